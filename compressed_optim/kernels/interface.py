@@ -1,0 +1,110 @@
+"""The operations that every back end provides."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from compressed_optim.kernels.tables import Coefficients, Column, Slices
+
+SKETCH = 16  # floats in a count sketch
+TILE = 16384  # elements whose sums the survey takes in float32
+
+
+class Kernels(ABC):
+    """Passes over slices of tensors. All back ends give the same bits as the reference.
+
+    Messages are uint8 tensors; ``received`` has one row per peer. Columns are float32 unless
+    stated. In the formulas, ``g = grad * grad_scale``, and the other names are coefficients.
+
+    To *compress* a block is to send its signs and its root mean square, and to keep what that
+    loses as the residual (float32, or float16 that saturates). A block that is not finite is sent
+    as NaN and leaves its residual as it was.
+    """
+
+    name: str
+
+    @abstractmethod
+    def survey(self, grad: Column, seed: int) -> Tensor:
+        """Return, on the CPU, a row per tensor: its count sketch, then its sum of squares.
+
+        Element ``i`` joins bin ``i % SKETCH`` with a sign that is a hash of ``seed``, the tensor's
+        number and ``i``. A missing tensor's row is zero.
+        """
+
+    @abstractmethod
+    def adamw(
+        self,
+        slices: Slices,
+        table: Coefficients,
+        param: Column,
+        grad: Column,
+        momentum: Column,
+        variance: Column,
+    ) -> None:
+        """Take an exact step::
+
+        momentum = beta1 * momentum + momentum_gain * g
+        variance = beta2 * variance + variance_gain * g**2
+        param = decay * param - lr * momentum / (sqrt(variance * variance_scale) + eps)
+        """
+
+    @abstractmethod
+    def pack(self, slices: Slices, values: Column, residual: Column, out: Tensor) -> None:
+        """Compress ``values + residual``."""
+
+    @abstractmethod
+    def pack_update(
+        self,
+        slices: Slices,
+        table: Coefficients,
+        grad: Column,
+        variance: Column,
+        denominator: Column,
+        update_bits: Column,
+        update_floats: Column,
+        residual: Column,
+        out: Tensor,
+    ) -> None:
+        """Update the variance, and compress this rank's next update::
+
+        variance = beta2 * variance + variance_gain * g**2
+        beta1 * update + momentum_gain * g / max(denominator, sqrt(variance * share)) + residual
+
+        The update is read as floats where a tensor has them, and as bits elsewhere. The
+        denominator is bfloat16 and the residual is float16.
+        """
+
+    @abstractmethod
+    def repack(self, slices: Slices, residual: Column, received: Tensor, out: Tensor) -> None:
+        """Compress the residual plus the mean of the peers' messages, added in rank order."""
+
+    @abstractmethod
+    def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
+        """Decode a message into ``values``."""
+
+    @abstractmethod
+    def apply_update(
+        self,
+        slices: Slices,
+        table: Coefficients,
+        param: Column,
+        update_bits: Column,
+        message: Tensor,
+    ) -> None:
+        """Set ``param = decay * param - lr * message``, and keep the message as the update."""
+
+    @abstractmethod
+    def pack_variance(
+        self, slices: Slices, table: Coefficients, grad: Column, variance: Column, out: Tensor
+    ) -> None:
+        """Write, as bfloat16, the variance that this step will leave. A missing grad is zero."""
+
+    @abstractmethod
+    def average_variance(
+        self, slices: Slices, table: Coefficients, received: Tensor, out: Tensor
+    ) -> None:
+        """Write ``sqrt(mean variance * variance_scale) + eps`` as bfloat16."""
+
+    @abstractmethod
+    def store_denominator(self, slices: Slices, denominator: Column, message: Tensor) -> None:
+        """Copy a bfloat16 message into ``denominator``."""

@@ -1,0 +1,213 @@
+"""The kernels in plain PyTorch: the specification of the native ones, down to the last bit."""
+
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from compressed_optim.kernels import wire
+from compressed_optim.kernels.interface import SKETCH, TILE, Kernels
+from compressed_optim.kernels.tables import COEFFICIENTS, Coefficients, Column, Slices
+from compressed_optim.kernels.wire import BLOCK
+
+Word = TypeVar("Word", int, Tensor)
+
+COLUMNS = 128  # a sum adds rows of this width in sequence, then folds the columns in halves
+SIGN_ROWS = 32  # rows that take their signs from one hash
+WORD = 0xFFFFFFFF
+
+
+class ReferenceKernels(Kernels):
+    name = "reference"
+
+    def survey(self, grad: Column, seed: int) -> Tensor:
+        report = torch.zeros(len(grad.tensors), SKETCH + 1, device=grad.device)
+        for number, tensor in enumerate(grad.tensors):
+            if tensor is None or not tensor.numel():
+                continue
+            tiles = _rows(tensor.detach().view(-1), TILE)
+            signs = _random_signs(seed, number, tiles.numel(), tiles.device).view_as(tiles)
+            sums = torch.cat([_sum(tiles * signs, SKETCH), _sum(tiles * tiles, 1)], dim=1)
+            report[number] = sums.sum(0, dtype=torch.float64)
+        return report.cpu()
+
+    def adamw(
+        self,
+        slices: Slices,
+        table: Coefficients,
+        param: Column,
+        grad: Column,
+        momentum: Column,
+        variance: Column,
+    ) -> None:
+        for run in _runs(slices):
+            c, p, m, v = run.scalars(table), run.of(param), run.of(momentum), run.of(variance)
+            g = run.of(grad) * c.grad_scale
+            m.copy_(_next_momentum(m, g, c))
+            v.copy_(_next_variance(v, g, c))
+            p.copy_(_next_parameter(p, m / _adam_denominator(v, c), c))
+
+    def pack(self, slices: Slices, values: Column, residual: Column, out: Tensor) -> None:
+        for run in _runs(slices):
+            _compress(run.of(values) + run.of(residual), run.of(residual), run.within(out))
+
+    def pack_update(
+        self,
+        slices: Slices,
+        table: Coefficients,
+        grad: Column,
+        variance: Column,
+        denominator: Column,
+        update_bits: Column,
+        update_floats: Column,
+        residual: Column,
+        out: Tensor,
+    ) -> None:
+        for run in _runs(slices):
+            c, v = run.scalars(table), run.of(variance)
+            g = run.of(grad) * c.grad_scale
+            v.copy_(_next_variance(v, g, c))
+            guarded = torch.maximum(run.of(denominator).float(), _root(v * c.share))
+            if update_floats.tensors[run.tensor] is None:
+                last = wire.decode(run.of(update_bits), run.count)
+            else:
+                last = run.of(update_floats)
+            update = _next_momentum(last, g / guarded, c)
+            _compress(update + run.of(residual), run.of(residual), run.within(out))
+
+    def repack(self, slices: Slices, residual: Column, received: Tensor, out: Tensor) -> None:
+        for run in _runs(slices):
+            total = run.of(residual).float()
+            for message in received:
+                total = total + wire.decode(run.within(message), run.count) * (1 / len(received))
+            _compress(total, run.of(residual), run.within(out))
+
+    def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
+        for run in _runs(slices):
+            run.of(values).copy_(wire.decode(run.within(message), run.count))
+
+    def apply_update(
+        self,
+        slices: Slices,
+        table: Coefficients,
+        param: Column,
+        update_bits: Column,
+        message: Tensor,
+    ) -> None:
+        for run in _runs(slices):
+            update = wire.decode(run.within(message), run.count)
+            run.of(param).copy_(_next_parameter(run.of(param), update, run.scalars(table)))
+            run.of(update_bits).copy_(run.within(message))
+
+    def pack_variance(
+        self, slices: Slices, table: Coefficients, grad: Column, variance: Column, out: Tensor
+    ) -> None:
+        for run in _runs(slices):
+            c, v = run.scalars(table), run.of(variance)
+            missing = grad.tensors[run.tensor] is None
+            g = torch.zeros_like(v) if missing else run.of(grad) * c.grad_scale
+            run.within(out).view(torch.bfloat16).copy_(_next_variance(v, g, c))
+
+    def average_variance(
+        self, slices: Slices, table: Coefficients, received: Tensor, out: Tensor
+    ) -> None:
+        for run in _runs(slices):
+            mean = torch.zeros(run.count, device=out.device)
+            for message in received:
+                mean += run.within(message).view(torch.bfloat16).float() * (1 / len(received))
+            run.within(out).view(torch.bfloat16).copy_(_adam_denominator(mean, run.scalars(table)))
+
+    def store_denominator(self, slices: Slices, denominator: Column, message: Tensor) -> None:
+        for run in _runs(slices):
+            run.of(denominator).copy_(run.within(message).view(torch.bfloat16))
+
+
+class _Run:
+    """One slice, and views of it."""
+
+    def __init__(self, row: list[int], format: wire.Format) -> None:
+        self.tensor, self.start, self.count, self.offset = row
+        self.bytes = format.size(self.count)
+
+    def of(self, column: Column) -> Tensor:
+        tensor = column.tensors[self.tensor]
+        if tensor is None:
+            raise ValueError(f"tensor {self.tensor} is missing from a column that needs it")
+        if column.dtype is torch.uint8:
+            return tensor.narrow(0, wire.ONE_BIT.size(self.start), self.bytes)
+        return tensor.detach().view(-1).narrow(0, self.start, self.count)
+
+    def within(self, message: Tensor) -> Tensor:
+        return message.narrow(0, self.offset, self.bytes)
+
+    def scalars(self, table: Coefficients) -> SimpleNamespace:
+        values = table[self.tensor].tolist()
+        return SimpleNamespace(**dict(zip(COEFFICIENTS.names or (), values, strict=True)))
+
+
+def _runs(slices: Slices) -> Iterator[_Run]:
+    return (_Run(row, slices.wire) for row in slices.rows.tolist())
+
+
+def _next_momentum(momentum: Tensor, grad: Tensor, c: SimpleNamespace) -> Tensor:
+    return momentum.mul(c.beta1) + grad.mul(c.momentum_gain)
+
+
+def _next_variance(variance: Tensor, grad: Tensor, c: SimpleNamespace) -> Tensor:
+    return variance.mul(c.beta2) + (grad * grad).mul(c.variance_gain)
+
+
+def _adam_denominator(variance: Tensor, c: SimpleNamespace) -> Tensor:
+    return _root(variance.mul(c.variance_scale)).add(c.eps)
+
+
+def _next_parameter(param: Tensor, direction: Tensor, c: SimpleNamespace) -> Tensor:
+    return param.mul(c.decay) - direction.mul(c.lr)
+
+
+def _compress(values: Tensor, residual: Tensor, out: Tensor) -> None:
+    count = len(values)
+    x = _rows(values, BLOCK)
+    real = (count - BLOCK * torch.arange(len(x), device=x.device)).clamp(max=BLOCK)
+    scales = _root(_sum(x * x, 1) / real[:, None].float())
+    finite = scales.isfinite()
+    out.copy_(wire.encode(x.signbit() & finite, scales.where(finite, np.nan).flatten(), count))
+    limit = torch.finfo(residual.dtype).max
+    lost = (x - scales.copysign(x)).clamp(-limit, limit)
+    residual.copy_(lost.where(finite, _rows(residual, BLOCK)).flatten()[:count])
+
+
+def _root(x: Tensor) -> Tensor:
+    # Torch's float32 root comes from a vector library that does not always round correctly.
+    return x.double().sqrt().float()
+
+
+def _rows(values: Tensor, width: int) -> Tensor:
+    return F.pad(values, (0, -len(values) % width)).view(-1, width)
+
+
+def _sum(x: Tensor, keep: int) -> Tensor:
+    """Reduce each row to ``keep`` sums, in the fixed order."""
+    total = x.new_zeros(len(x), COLUMNS)
+    for row in x.split(COLUMNS, dim=1):
+        total += row
+    while total.shape[1] > keep:
+        total = torch.add(*total.chunk(2, dim=1))
+    return total
+
+
+def _mix(x: Word) -> Word:
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & WORD
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & WORD
+    return x ^ (x >> 16)
+
+
+def _random_signs(seed: int, tensor: int, count: int, device: torch.device) -> Tensor:
+    key = _mix((_mix(seed & WORD) + tensor) & WORD)
+    words = _mix((key + torch.arange(count // SIGN_ROWS, device=device)) & WORD).int()
+    shifts = torch.arange(SIGN_ROWS, dtype=torch.int32, device=device)
+    return torch.where((words.view(-1, 1, COLUMNS) << shifts[:, None]) < 0, -1.0, 1.0)

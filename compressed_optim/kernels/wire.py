@@ -1,0 +1,60 @@
+"""The wire formats.
+
+A tensor is cut into blocks of 1,024 elements; only its last can be shorter. In the one-bit format
+a block is a float32 scale and then one bit per element, rounded up to whole 32-bit words. Element
+``i`` is bit ``i % 8`` of byte ``i // 8``, a set bit means minus the scale, and all is
+little-endian. Variances and denominators travel as plain bfloat16.
+"""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+Ints = NDArray[np.int64]
+Count = TypeVar("Count", int, Ints)
+
+BLOCK = 1024
+
+
+@dataclass(frozen=True)
+class Format:
+    """How many bytes blocks take: a header, then words that each hold some elements."""
+
+    header_bytes: int
+    word_bytes: int
+    word_elements: int
+
+    def size(self, count: Count) -> Count:
+        """Bytes for ``count`` elements that start on a block boundary."""
+        return blocks(count) * self.header_bytes - (-count // self.word_elements) * self.word_bytes
+
+
+ONE_BIT = Format(header_bytes=4, word_bytes=4, word_elements=32)
+BFLOAT16 = Format(header_bytes=0, word_bytes=2, word_elements=1)
+
+
+def blocks(count: Count) -> Count:
+    return -(-count // BLOCK)
+
+
+def encode(negative: Tensor, scales: Tensor, count: int) -> Tensor:
+    """The bytes for signs ``[blocks, BLOCK]`` and their scales, of which ``count`` are real."""
+    shifts = torch.arange(8, dtype=torch.uint8, device=scales.device)
+    bits = (negative.view(len(scales), -1, 8).to(torch.uint8) << shifts).sum(-1, dtype=torch.uint8)
+    records = torch.cat([scales.contiguous().view(torch.uint8).view(len(scales), -1), bits], dim=1)
+    return records.flatten()[: ONE_BIT.size(count)]
+
+
+def decode(payload: Tensor, count: int) -> Tensor:
+    """The ``count`` floats that the start of a one-bit payload stands for."""
+    size, record = ONE_BIT.size(count), ONE_BIT.size(BLOCK)
+    records = F.pad(payload[:size], (0, -size % record)).view(-1, record)
+    scales = records[:, : ONE_BIT.header_bytes].clone().view(torch.float32)
+    shifts = torch.arange(8, dtype=torch.uint8, device=payload.device)
+    negative = ((records[:, ONE_BIT.header_bytes :, None] >> shifts) & 1).flatten(1)
+    return (scales * (1 - 2 * negative.float())).flatten()[:count]

@@ -1,0 +1,52 @@
+// The per-element mathematics. F is a float or a vector of them, and U is its unsigned twin.
+//
+// The including file defines ELEMENTWISE (the function qualifiers), root(F) and larger(F, F).
+// Each operation rounds once, in the order written, as in compressed_optim/kernels/reference.py.
+#pragma once
+
+#include "format.h"
+
+namespace compressed_optim {
+
+template <class F>
+ELEMENTWISE F next_variance(F variance, F grad, const Coefficients& c) {
+  return variance * c.beta2 + grad * grad * c.variance_gain;
+}
+
+template <class F>
+ELEMENTWISE F next_momentum(F momentum, F grad, const Coefficients& c) {
+  return momentum * c.beta1 + grad * c.momentum_gain;
+}
+
+template <class F>
+ELEMENTWISE F adam_denominator(F variance, const Coefficients& c) {
+  return root(variance * c.variance_scale) + c.eps;
+}
+
+// However stale the shared denominator is, the shared variance is at least this rank's share.
+template <class F>
+ELEMENTWISE F guarded_denominator(F shared, F variance, const Coefficients& c) {
+  return larger(shared, root(variance * c.share));
+}
+
+template <class F>
+ELEMENTWISE F next_parameter(F parameter, F direction, const Coefficients& c) {
+  return parameter * c.decay - direction * c.lr;
+}
+
+// Rounds a finite float's bits to the nearest bfloat16, ties to even.
+template <class U>
+ELEMENTWISE U bfloat16_bits(U bits) {
+  return (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
+}
+
+template <class U>
+ELEMENTWISE U mix(U x) {
+  x = (x ^ (x >> 16)) * 0x85ebca6bu;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35u;
+  return x ^ (x >> 16);
+}
+
+ELEMENTWISE unsigned sketch_key(unsigned seed, unsigned tensor) { return mix(mix(seed) + tensor); }
+
+}  // namespace compressed_optim

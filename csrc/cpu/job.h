@@ -1,0 +1,51 @@
+// One call of a kernel, as Python hands it over. compressed_optim/kernels/cpu.py checks it first.
+#pragma once
+
+#include <stdint.h>
+
+#include "../common/format.h"
+
+namespace compressed_optim {
+
+// In the order of Operation in cpu.py.
+enum Operation : int64_t {
+  kSurvey,
+  kAdamW,
+  kPackFloat,
+  kPackHalf,
+  kPackUpdate,
+  kRepackFloat,
+  kRepackHalf,
+  kUnpack,
+  kApplyUpdate,
+  kPackVariance,
+  kAverageVariance,
+  kStoreDenominator,
+};
+
+constexpr int kMaxColumns = 6;
+
+// Every field is 64 bits wide, so that Python can write a job as an array of integers.
+struct Job {
+  Operation operation;
+  int64_t threads;
+  int64_t slice_count;
+  int64_t peers;   // messages in `input`, back to back
+  int64_t stride;  // bytes in each of them
+  int64_t seed;
+  const Slice* slices;
+  const Coefficients* coefficients;  // by tensor
+  const uint8_t* input;
+  uint8_t* output;
+  void* const* columns[kMaxColumns];  // each holds one pointer per tensor
+};
+
+static_assert(sizeof(Job) == 8 * (10 + kMaxColumns), "the kernels need a 64-bit platform");
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the wire format is little-endian");
+
+void run_portable(const Job& job);
+void run_avx2(const Job& job);
+void run_avx512(const Job& job);
+void run_neon(const Job& job);
+
+}  // namespace compressed_optim

@@ -1,0 +1,60 @@
+"""Builds the CPU kernels. They use Python's limited API and no torch, so one wheel fits all."""
+
+import sysconfig
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError
+
+# Contraction into fused multiply-adds would make results differ between processors.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+
+
+def instruction_sets() -> dict[str, list[str]]:
+    """Each path for the target processor, with the flags that only its own file may get."""
+    target = sysconfig.get_platform()
+    paths: dict[str, list[str]] = {"portable": []}
+    if target.endswith("x86_64"):
+        paths |= {"avx2": ["-mavx2", "-mf16c"], "avx512": ["-mavx512f"]}
+    elif target.endswith(("aarch64", "arm64")):
+        paths |= {"neon": []}
+    return paths
+
+
+class BuildKernels(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        try:
+            self.build_with(ext, ["-fopenmp"])
+        except CCompilerError:
+            self.warn("building with OpenMP failed; trying single-threaded kernels")
+            self.build_with(ext, [])
+
+    def build_with(self, ext: Extension, threading: list[str]) -> None:
+        ext.extra_compile_args = FLAGS + threading
+        ext.extra_link_args = threading
+        ext.extra_objects = []
+        for name, flags in instruction_sets().items():
+            ext.extra_objects += self.compiler.compile(
+                [f"csrc/cpu/{name}.cpp"],
+                output_dir=self.build_temp,
+                extra_postargs=ext.extra_compile_args + flags,
+            )
+        super().build_extension(ext)
+
+
+setup(
+    ext_modules=[
+        Extension(
+            "compressed_optim.kernels._native",
+            sources=["csrc/cpu/module.cpp"],
+            depends=sorted(str(path) for path in Path("csrc").rglob("*.*")),
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            py_limited_api=True,
+            language="c++",
+            optional=True,  # without a compiler, the package runs on the PyTorch reference
+        )
+    ],
+    cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

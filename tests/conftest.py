@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def shared_configs():
+    folder = ROOT.parent / "shared" / "configs"
+    if not folder.is_dir():
+        pytest.skip("the sample configs beside the checkout are absent")
+    return folder

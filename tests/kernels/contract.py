@@ -1,0 +1,175 @@
+"""Every operation on seeded inputs, so that any back end can be held to the reference's bits."""
+
+import numpy as np
+import torch
+
+from compressed_optim.kernels import wire
+from compressed_optim.kernels.reference import ReferenceKernels
+from compressed_optim.kernels.tables import Column, Slices, coefficients
+
+CPU = torch.device("cpu")
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+GUARD = 40  # elements after each tensor, which no kernel may touch
+
+# Around the edges of a vector, a word, a row, a block and a tile.
+EDGE_SIZES = [0, 1, 3, 4, 7, 9, 15, 17, 31, 32, 33, 127, 129, 1023, 1024, 1025, 2100, 4097, 16385]
+KINDS = ["normal", "wide", "sparse", "broken"]
+
+
+class Inputs:
+    """Random columns and messages. Remembers their memory, guards included."""
+
+    def __init__(self, sizes, seed, kind):
+        self.sizes = np.array(sizes, np.int64)
+        self.random = torch.Generator().manual_seed(seed)
+        self.kind = kind
+        self.memory = []
+        everything = np.ones(len(sizes), bool)
+        self.bits = self.halves(Slices.whole(self.sizes, everything))
+        self.floats = self.halves(Slices.whole(self.sizes, everything, wire.BFLOAT16))
+        shape = (len(sizes),)
+        beta1, beta2 = self.uniform(shape).numpy(), 1 - self.uniform(shape).numpy() / 10
+        self.table = coefficients(
+            len(sizes),
+            grad_scale=0.7,
+            beta1=beta1,
+            momentum_gain=1 - beta1,
+            beta2=beta2,
+            variance_gain=(1 - beta2) / 1.7,
+            variance_scale=3.1,
+            share=1.3,
+            eps=1e-8,
+            decay=0.999,
+            lr=self.uniform(shape).numpy() / 100,
+        )
+
+    @staticmethod
+    def halves(slices):
+        """Cuts long tensors in two, so that slices also start inside a tensor."""
+        rows, block, step = [], wire.BLOCK, slices.wire.size(wire.BLOCK)
+        for tensor, _, count, offset in slices.rows.tolist():
+            if count > block:
+                rows += [(tensor, 0, block, offset), (tensor, block, count - block, offset + step)]
+            else:
+                rows += [(tensor, 0, count, offset)]
+        return Slices(np.array(rows, np.int64), slices.sizes, slices.wire)
+
+    def uniform(self, shape):
+        return torch.rand(shape, generator=self.random)
+
+    def values(self, count):
+        x = torch.randn(count, generator=self.random)
+        if self.kind == "wide":  # beyond float16's range at both ends
+            return x * 10 ** (self.uniform(count) * 18 - 12)
+        if self.kind == "sparse":  # zeros of both signs, and float16's subnormals
+            return x * (self.uniform(count) < 0.02) * 1e-5
+        return x
+
+    def keep(self, values):
+        """A copy that starts at an odd address and is followed by a guard."""
+        memory = torch.full((1 + len(values) + GUARD,), 77, dtype=values.dtype)
+        self.memory.append(memory)
+        return memory[1 : 1 + len(values)].copy_(values)
+
+    def column(self, dtype=F32, *, positive=False, every=1, breakable=False):
+        tensors = []
+        for number, size in enumerate(self.sizes.tolist()):
+            x = self.values(size)
+            x = x.abs() + 1e-8 if positive else x.clamp(-6e4, 6e4) if dtype is F16 else x
+            if breakable and self.kind == "broken" and size:
+                x[size // 2] = (np.nan, np.inf, -1e30)[number % 3]
+            tensors.append(None if number % every else self.keep(x.to(dtype)))
+        return Column(tensors, self.sizes, dtype, CPU)
+
+    def payload(self, count):
+        if not count:
+            return torch.zeros(0, dtype=torch.uint8)
+        blocks = wire.blocks(count)
+        negative = self.uniform((blocks, wire.BLOCK)) < 0.5
+        return wire.encode(negative, self.values(blocks).abs(), count)
+
+    def packed_column(self):
+        tensors = [self.keep(self.payload(size)) for size in self.sizes.tolist()]
+        return Column(tensors, self.sizes, torch.uint8, CPU)
+
+    def message(self):
+        return torch.cat([self.payload(size) for size in self.sizes.tolist()])
+
+    def float_message(self):
+        return self.values(int(self.sizes.sum())).abs().to(BF16).view(torch.uint8)
+
+    def out(self, slices):
+        self.memory.append(torch.full((slices.message_bytes + GUARD,), 77, dtype=torch.uint8))
+        return self.memory[-1][: slices.message_bytes]
+
+
+def survey(k, i, peers):
+    report = k.survey(i.column(every=1 + peers % 2, breakable=True), seed=2**33 + peers)
+    i.memory.append(report.nan_to_num(nan=-1.0))  # a NaN's own bits are the processor's choice
+
+
+def adamw(k, i, peers):
+    k.adamw(i.bits, i.table, i.column(), i.column(), i.column(), i.column(positive=True))
+
+
+def pack(k, i, peers):
+    for dtype in (F32, F16):
+        k.pack(i.bits, i.column(breakable=True), i.column(dtype), i.out(i.bits))
+
+
+def pack_update(k, i, peers):
+    grad, variance, denominator = i.column(), i.column(positive=True), i.column(BF16, positive=True)
+    update = i.packed_column(), i.column(every=1 + peers % 3)
+    k.pack_update(
+        i.bits, i.table, grad, variance, denominator, *update, i.column(F16), i.out(i.bits)
+    )
+
+
+def repack(k, i, peers):
+    for dtype in (F32, F16):
+        received = torch.stack([i.message() for _ in range(peers)])
+        k.repack(i.bits, i.column(dtype), received, i.out(i.bits))
+
+
+def unpack(k, i, peers):
+    k.unpack(i.bits, i.column(), i.message())
+
+
+def apply_update(k, i, peers):
+    k.apply_update(i.bits, i.table, i.column(), i.packed_column(), i.message())
+
+
+def pack_variance(k, i, peers):
+    k.pack_variance(i.floats, i.table, i.column(every=2), i.column(positive=True), i.out(i.floats))
+
+
+def average_variance(k, i, peers):
+    received = torch.stack([i.float_message() for _ in range(peers)])
+    k.average_variance(i.floats, i.table, received, i.out(i.floats))
+
+
+def store_denominator(k, i, peers):
+    k.store_denominator(i.floats, i.column(BF16), i.float_message())
+
+
+OPERATIONS = [
+    survey,
+    adamw,
+    pack,
+    pack_update,
+    repack,
+    unpack,
+    apply_update,
+    pack_variance,
+    average_variance,
+    store_denominator,
+]
+
+
+def assert_matches_reference(kernels, operation, sizes, *, seed=0, kind="normal", peers=2):
+    expected, actual = Inputs(sizes, seed, kind), Inputs(sizes, seed, kind)
+    operation(ReferenceKernels(), expected, peers)
+    operation(kernels, actual, peers)
+    for number, (want, got) in enumerate(zip(expected.memory, actual.memory, strict=True)):
+        wrong = (want.view(torch.uint8) != got.view(torch.uint8)).flatten().nonzero()
+        assert not len(wrong), f"buffer {number} ({want.dtype}) differs from byte {wrong[0]}"
