@@ -1,0 +1,107 @@
+"""The compressed all-reduce on its own."""
+
+import operator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compressed_optim import kernels
+from compressed_optim.comm.connect import connect, require_still_alone
+from compressed_optim.comm.exchange import Exchange
+from compressed_optim.comm.layout import plan
+from compressed_optim.comm.transport import require_agreement
+from compressed_optim.kernels.tables import Column, Slices
+
+
+class CompressedAllReduce:
+    """The mean of a tensor over ranks, at one bit per element, with error feedback.
+
+    Each rank adds its residual to its input and sends signs, with one root-mean-square scale per
+    1,024 elements. The owner of each chunk averages it and compresses it the same way. What either
+    stage loses is kept and sent by later calls, so that over all calls::
+
+        sum(outputs) + mean over ranks of residual() == sum(mean over ranks of the inputs)
+
+    A single result is coarse; it is the running sum that is accurate. One rank alone compresses
+    too. The scheme is from Tang et al., "1-bit Adam" (arXiv 2102.02888).
+
+    Example::
+
+        all_reduce = CompressedAllReduce(tensor.numel())
+        mean = all_reduce(tensor)
+
+    Args:
+        numel: The number of elements in every input.
+        process_group: The ranks to average over; by default all of them. Each of them must
+            construct this object and make every call.
+        comm_backend_name: ``"auto"``, or ``"gloo"`` or ``"nccl"`` to insist on one.
+        device: Where the inputs will be.
+        residual_dtype: ``torch.float32``, or ``torch.float16`` to halve the memory for inputs of
+            about unit size.
+    """
+
+    def __init__(
+        self,
+        numel: int,
+        *,
+        process_group: object = None,
+        comm_backend_name: str = "auto",
+        device: torch.device | str = "cpu",
+        residual_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self._numel = operator.index(numel)
+        if self._numel < 0:
+            raise ValueError(f"numel must not be negative, but is {numel}")
+        if residual_dtype not in (torch.float32, torch.float16):
+            raise ValueError(f"residual_dtype must be float32 or float16, not {residual_dtype}")
+        self._worker = torch.zeros(self._numel, dtype=residual_dtype, device=device)
+        device = self._worker.device
+        self._transport = transport = connect(process_group, comm_backend_name, device)
+        require_agreement(transport.inner, {"numel": self._numel}, device)
+        self._kernels = kernels.select(device)
+        self._sizes = np.array([self._numel])
+        everything = Slices.whole(self._sizes, np.array([True]))
+        layout = plan(everything, transport.rank, transport.world_size)
+        self._exchange = Exchange(layout, transport, device)
+        self._server = self._worker.new_zeros(int(layout.owned_size[0]))
+
+    @torch.no_grad()
+    def __call__(self, tensor: Tensor) -> Tensor:
+        """Return the compressed mean as a new tensor of the input's shape and type.
+
+        A block of 1,024 in which any rank's input, or the sum of its squares, is not finite comes
+        back as NaN. The residuals stay finite, so later calls are sound.
+        """
+        require_still_alone(self._transport)
+        device, dtype, run = self._worker.device, self._worker.dtype, self._kernels
+        if tensor.numel() != self._numel or tensor.device != device:
+            raise ValueError(
+                f"rank {self._transport.rank} passed {tensor.numel()} elements on {tensor.device} "
+                f"to an all-reduce that was built for {self._numel} on {device}"
+            )
+        if not tensor.is_floating_point():
+            raise TypeError(f"the tensor must be of a floating-point type, not {tensor.dtype}")
+        mean = torch.empty(tensor.shape, dtype=torch.float32, device=device)
+        values = Column([tensor.float().contiguous()], self._sizes, torch.float32, device)
+        result = Column([mean], self._sizes, torch.float32, device)
+        worker = Column([self._worker], self._sizes, dtype, device)
+        server = Column([self._server], self._exchange.layout.owned_size, dtype, device)
+        self._exchange.start(
+            lambda slices, out: run.pack(slices, values, worker, out),
+            lambda slices, received, out: run.repack(slices, server, received, out),
+            lambda slices, message: run.unpack(slices, result, message),
+        ).finish()
+        return mean.to(tensor.dtype)
+
+    def residual(self) -> Tensor:
+        """What this rank still owes, flat and float32, on the scale of its inputs."""
+        owed = self._worker.to(torch.float32, copy=True)
+        start = int(self._exchange.layout.owned_start[0])
+        owed[start : start + len(self._server)] += self._server.float() * self._transport.world_size
+        return owed
+
+    @property
+    def bytes_sent(self) -> int:
+        """The payload that this rank has sent to others."""
+        return self._transport.bytes_sent

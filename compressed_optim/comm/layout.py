@@ -1,0 +1,106 @@
+"""Fuses tensors into buckets, and gives each rank a chunk of each bucket to average.
+
+The blocks of all tensors stand in one line, which is cut into a region per rank, of equal bytes.
+Bucket ``k`` is the ``k``-th piece of every region. So a rank owns the same elements, and keeps
+the same residuals, however many buckets there are.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from compressed_optim.kernels.tables import Flags, Slices
+from compressed_optim.kernels.wire import BLOCK, Ints, blocks
+
+# More buckets hide more of the packing behind the link, and each costs two collectives.
+BUCKET_BYTES = 512 * 1024
+MIN_CHUNK_BYTES = 32 * 1024
+MAX_BUCKETS = 8
+
+
+@dataclass(frozen=True)
+class Bucket:
+    chunk_bytes: int
+    everything: Slices  # placed in a message of one chunk per rank
+    owned: Slices  # this rank's chunk, as slices of the parts that it owns
+
+    def only(self, chosen: Flags) -> "Bucket":
+        return Bucket(self.chunk_bytes, self.everything.only(chosen), self.owned.only(chosen))
+
+
+@dataclass(frozen=True)
+class Layout:
+    buckets: list[Bucket]
+    owned_start: Ints  # by tensor, the part that this rank averages
+    owned_size: Ints
+
+
+class Line:
+    """The blocks of some slices, numbered end to end."""
+
+    def __init__(self, slices: Slices) -> None:
+        self.slices = slices
+        self.block_bytes = slices.wire.size(BLOCK)
+        count = slices.rows[:, 2]
+        self.first_block = np.concatenate([[0], blocks(count).cumsum()])
+        self.first_byte = np.concatenate([[0], slices.wire.size(count).cumsum()])
+        self.blocks, self.bytes = int(self.first_block[-1]), int(self.first_byte[-1])
+
+    def block_near(self, byte: Ints) -> Ints:
+        """The block boundaries nearest to some byte positions."""
+        row = np.searchsorted(self.first_byte, byte, side="right") - 1
+        within = (byte - self.first_byte[row] + self.block_bytes // 2) // self.block_bytes
+        nearest: Ints = self.first_block[row] + within
+        return nearest
+
+    def byte_at(self, block: Ints) -> Ints:
+        row = np.searchsorted(self.first_block, block, side="right") - 1
+        byte: Ints = self.first_byte[row] + (block - self.first_block[row]) * self.block_bytes
+        return byte
+
+    def cut(self, edges: Ints) -> tuple[Ints, Ints]:
+        """The rows that lie between ascending block numbers, and the piece that each is in.
+
+        Each row's offset counts from the start of its piece.
+        """
+        bounds = np.union1d(edges, self.first_block.clip(edges[0], edges[-1]))
+        begin, end = bounds[:-1], bounds[1:]
+        row = np.searchsorted(self.first_block, begin, side="right") - 1
+        piece = np.searchsorted(edges, begin, side="right") - 1
+        tensor, start, count, _ = self.slices.rows[row].T
+        skipped = (begin - self.first_block[row]) * BLOCK
+        count = np.minimum(count - skipped, (end - begin) * BLOCK)
+        offset = self.byte_at(begin) - self.byte_at(edges)[piece]
+        return np.stack([tensor, start + skipped, count, offset], axis=1), piece
+
+
+def plan(slices: Slices, rank: int, world_size: int) -> Layout:
+    """Lay out ``slices``. Owned parts are meaningful where each tensor has one slice."""
+    line, sizes, wire = Line(slices), slices.sizes, slices.wire
+    target = max(BUCKET_BYTES, MIN_CHUNK_BYTES * world_size)
+    count = min(max(line.bytes // target, 1), MAX_BUCKETS)
+    pieces = world_size * count
+    edges = line.block_near(np.arange(pieces + 1) * line.bytes // pieces)
+    rows, piece = line.cut(edges)
+    owner, bucket = np.divmod(piece, count)
+    chunk_bytes = np.diff(line.byte_at(edges)).reshape(world_size, count).max(axis=0)
+
+    mine = rows[owner == rank]
+    owned_size, owned_start = np.zeros_like(sizes), np.zeros_like(sizes)
+    np.add.at(owned_size, mine[:, 0], mine[:, 2])
+    tensor, first = np.unique(mine[:, 0], return_index=True)
+    owned_start[tensor] = mine[first, 1]
+    # Within the owned part, a row starts after the rows of its tensor that come before it.
+    before = mine[:, 2].cumsum() - mine[:, 2]
+    mine[:, 1] = before - before[first][np.searchsorted(tensor, mine[:, 0])]
+    rows[:, 3] += owner * chunk_bytes[bucket]
+
+    buckets = [
+        Bucket(
+            int(chunk_bytes[k]),
+            Slices(rows[bucket == k], sizes, wire),
+            Slices(mine[bucket[owner == rank] == k], owned_size, wire),
+        )
+        for k in np.flatnonzero(chunk_bytes)
+    ]
+    return Layout(buckets, owned_start, owned_size)

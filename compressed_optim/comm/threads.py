@@ -1,0 +1,114 @@
+"""Ranks simulated as threads of one process, for tests and for studies of many ranks."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from compressed_optim.comm.transport import Pending, Transport
+
+T = TypeVar("T")
+
+
+def simulate(world_size: int, work: Callable[[Transport], T], timeout: float = 120) -> list[T]:
+    """Run ``work`` on every rank and return the results. The first error stops all ranks."""
+    world = _World(world_size, timeout)
+
+    def run(rank: int) -> T:
+        try:
+            return work(ThreadTransport(world, rank))
+        except BaseException as error:
+            world.fail(error)
+            raise
+
+    with ThreadPoolExecutor(world_size) as pool:
+        results = [pool.submit(run, rank) for rank in range(world_size)]
+    if world.error:
+        raise world.error
+    return [result.result() for result in results]
+
+
+@dataclass
+class _Collective:
+    """Runs when the last rank joins, so a buffer that is touched too early gives wrong results."""
+
+    signature: tuple[object, ...]
+    sent: dict[int, Tensor] = field(default_factory=dict)
+    done: threading.Event = field(default_factory=threading.Event)
+    result: Tensor | None = None
+
+
+class _World:
+    def __init__(self, size: int, timeout: float) -> None:
+        self.size, self.timeout = size, timeout
+        self.lock = threading.Lock()
+        self.open: dict[int, _Collective] = {}
+        self.error: BaseException | None = None
+
+    def fail(self, error: BaseException) -> None:
+        with self.lock:
+            self.error = self.error or error
+            for collective in self.open.values():
+                collective.done.set()
+
+
+@dataclass
+class _Delivery:
+    world: _World
+    collective: _Collective
+    received: Tensor
+    column: int | None
+
+    def wait(self) -> None:
+        self.collective.done.wait(self.world.timeout)
+        if (result := self.collective.result) is None:
+            raise RuntimeError(f"a rank did not join {self.collective.signature}")
+        self.received.copy_(result if self.column is None else result[:, self.column])
+
+
+class ThreadTransport(Transport):
+    name = "threads"
+
+    def __init__(self, world: _World, rank: int) -> None:
+        self.world, self.rank, self.world_size = world, rank, world.size
+        self.collectives = 0
+
+    def all_reduce(self, values: Tensor) -> Pending:
+        return self._join("all_reduce", values, values, lambda rows: sum(rows[1:], rows[0].clone()))
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
+        return self._join("all_to_all", received, sent, torch.stack, column=self.rank)
+
+    def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
+        return self._join("all_gather", received, sent, torch.stack)
+
+    def broadcast(self, values: Tensor) -> Pending:
+        return self._join("broadcast", values, values, lambda rows: rows[0].clone())
+
+    def _join(
+        self,
+        kind: str,
+        received: Tensor,
+        sent: Tensor,
+        combine: Callable[[list[Tensor]], Tensor],
+        column: int | None = None,
+    ) -> Pending:
+        world, signature = self.world, (kind, tuple(sent.shape), sent.dtype)
+        with world.lock:
+            if world.error:
+                raise RuntimeError("another rank failed")
+            collective = world.open.setdefault(self.collectives, _Collective(signature))
+            if collective.signature != signature:
+                raise RuntimeError(
+                    f"rank {self.rank} called {signature}, not {collective.signature}"
+                )
+            collective.sent[self.rank] = sent
+            if len(collective.sent) == world.size:
+                collective.result = combine([collective.sent[rank] for rank in range(world.size)])
+                world.open.pop(self.collectives).done.set()
+        self.collectives += 1
+        return _Delivery(world, collective, received, column)

@@ -1,0 +1,116 @@
+"""The collectives that everything else is built on."""
+
+import json
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Pending(Protocol):
+    """A collective in flight. Its tensors must be left alone until ``wait`` returns."""
+
+    def wait(self) -> object: ...
+
+
+class Done:
+    """A collective that finished as it began."""
+
+    def wait(self) -> None:
+        return
+
+
+class Transport(ABC):
+    """Non-blocking collectives on contiguous tensors. All ranks call them in the same order."""
+
+    name: str
+    rank: int
+    world_size: int
+
+    @abstractmethod
+    def all_reduce(self, values: Tensor) -> Pending:
+        """Replace float32 ``values`` by their sum over ranks: the same bits on every rank."""
+
+    @abstractmethod
+    def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
+        """Send row ``i`` of ``sent`` to rank ``i``; row ``j`` of ``received`` is from rank ``j``."""
+
+    @abstractmethod
+    def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
+        """Fill row ``j`` of ``received`` with rank ``j``'s ``sent``."""
+
+    @abstractmethod
+    def broadcast(self, values: Tensor) -> Pending:
+        """Replace ``values`` by rank 0's."""
+
+
+class Solo(Transport):
+    """A world of one."""
+
+    name = "none"
+    rank = 0
+    world_size = 1
+
+    def all_reduce(self, values: Tensor) -> Pending:
+        return Done()
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
+        received.copy_(sent)
+        return Done()
+
+    def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
+        received.copy_(sent)
+        return Done()
+
+    def broadcast(self, values: Tensor) -> Pending:
+        return Done()
+
+
+class Metered(Transport):
+    """Counts the payload bytes that this rank sends to others during steps."""
+
+    def __init__(self, inner: Transport) -> None:
+        self.inner = inner
+        self.name, self.rank, self.world_size = inner.name, inner.rank, inner.world_size
+        self.bytes_sent = 0
+
+    def all_reduce(self, values: Tensor) -> Pending:
+        # What a ring sends, which is the least that any algorithm can.
+        self.bytes_sent += 2 * (self.world_size - 1) * values.nbytes // self.world_size
+        return self.inner.all_reduce(values)
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
+        self.bytes_sent += (self.world_size - 1) * sent.nbytes // self.world_size
+        return self.inner.all_to_all(received, sent)
+
+    def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
+        self.bytes_sent += (self.world_size - 1) * sent.nbytes
+        return self.inner.all_gather(received, sent)
+
+    def broadcast(self, values: Tensor) -> Pending:
+        return self.inner.broadcast(values)
+
+
+def gather_json(transport: Transport, value: object, device: torch.device) -> list[Any]:
+    """Every rank's ``value``, as it reads back from JSON."""
+    text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(device)
+    lengths = torch.empty(transport.world_size, 1, dtype=torch.int64, device=device)
+    transport.all_gather(lengths, torch.tensor([len(text)], device=device)).wait()
+    longest = int(lengths.max())
+    texts = text.new_empty(transport.world_size, longest)
+    transport.all_gather(texts, F.pad(text, (0, longest - len(text)), value=ord(" "))).wait()
+    return [json.loads(row.tobytes()) for row in texts.cpu().numpy()]
+
+
+def require_agreement(transport: Transport, facts: dict[str, object], device: torch.device) -> None:
+    """Raise on every rank, naming the first difference, unless all hold the same ``facts``."""
+    first, *others = gather_json(transport, facts, device)
+    for rank, other in enumerate(others, start=1):
+        for name in first | other:
+            if first.get(name) != other.get(name):
+                raise ValueError(
+                    f"ranks differ in {name}: {first.get(name)} on rank 0, {other.get(name)} on "
+                    f"rank {rank}. Every rank must use the same shapes and options."
+                )

@@ -1,0 +1,1 @@
+"""The optimizers, their update rules and their state."""

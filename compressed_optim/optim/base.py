@@ -1,0 +1,211 @@
+"""The bookkeeping that all the optimizers share."""
+
+from collections.abc import Callable
+from typing import Any, overload
+
+import torch
+from torch import nn
+from torch.optim.optimizer import ParamsT
+
+from compressed_optim import kernels
+from compressed_optim.comm.connect import connect, require_still_alone
+from compressed_optim.comm.transport import require_agreement
+from compressed_optim.kernels.tables import Column
+from compressed_optim.notices import notify
+from compressed_optim.optim import ddp, options, saved_state
+from compressed_optim.optim.exact import ExactRule
+from compressed_optim.optim.live import LiveRule
+from compressed_optim.optim.noise import update_noise_ratio
+from compressed_optim.optim.parameters import Parameters, indices
+from compressed_optim.optim.progress import Progress
+from compressed_optim.optim.survey import Survey, take_survey
+
+
+class DataParallelOptimizer(torch.optim.Optimizer):
+    """Takes each rank's own gradients, and leaves the same parameters on all ranks.
+
+    Steps are exact for the first ``freeze_step`` (for ever if that is None), then compressed.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: dict[str, Any],
+        *,
+        max_grad_norm: float | None,
+        freeze_step: int | None,
+        refresh_interval: int | None,
+        process_group: object,
+        comm_backend_name: str,
+    ) -> None:
+        self._max_grad_norm = options.number("max_grad_norm", max_grad_norm or 0)
+        self._freeze_step, self._refresh_interval = freeze_step, refresh_interval
+        self._connected = False
+        super().__init__(params, defaults)
+        tensors = [p for group in self.param_groups for p in group["params"]]
+        if not tensors:
+            raise ValueError("optimizer got an empty parameter list")
+        self._parameters = Parameters(tensors[0].device)
+        self._transport = connect(process_group, comm_backend_name, self._parameters.device)
+        self._kernels = kernels.select(self._parameters.device)
+        self._progress = Progress()
+        self._rule: ExactRule | LiveRule | None = None
+        self._last_step_bits = 0.0
+        self._noticed: set[str] = set()
+        self._join(dict(enumerate(self.param_groups)))
+        self._connected = True
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Take one step from each rank's own gradients. Every rank must call it."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        transport, progress = self._transport, self._progress
+        require_still_alone(transport)
+        sent_before = transport.bytes_sent
+        grads = self._parameters.gradients()
+        survey = take_survey(grads, progress.step + 1, self._kernels, transport)
+        self._notice_surprises(survey)
+        if not survey.finite.all():
+            progress.skipped_steps += 1
+        elif survey.present.any():
+            self._update(grads, survey)
+            progress.step += 1
+        sent = transport.bytes_sent - sent_before
+        progress.bytes_sent += sent
+        trained = self._parameters.sizes[survey.present].sum()
+        self._last_step_bits = 8 * sent / int(trained) if trained else 0.0
+        return loss
+
+    def attach(self, model: nn.Module) -> None:
+        """Stop a ``DistributedDataParallel`` model from averaging this optimizer's gradients.
+
+        Call it before the first backward pass. DDP goes on averaging any other parameters.
+        """
+        ddp.attach(model, self._parameters.numbers, self._transport.inner)
+
+    def synchronize(self) -> None:
+        """Make replicas agree. These optimizers leave them identical after every step."""
+
+    def stats(self) -> dict[str, Any]:
+        """This rank's figures. It calls no collective.
+
+        Returns:
+            ``step`` (steps taken), ``phase`` (of the last step: ``"warmup"``, ``"compressed"``, or
+            ``"exact"`` if it will never compress), ``bytes_sent`` (payload, over all steps),
+            ``bits_per_parameter`` (in the last step), ``skipped_steps`` and ``kernel``.
+        """
+        progress = self._progress
+        exact = "warmup" if self._can_compress else "exact"
+        return {
+            "step": progress.step,
+            "phase": "compressed" if progress.compressing else exact,
+            "bytes_sent": progress.bytes_sent,
+            "bits_per_parameter": self._last_step_bits,
+            "skipped_steps": progress.skipped_steps,
+            "kernel": self._kernels.name,
+        }
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, with rank 0's values. Every rank must call it."""
+        super().add_param_group(param_group)
+        try:
+            options.check_group(self.param_groups[-1])
+            if self._connected:
+                self._join({len(self.param_groups) - 1: self.param_groups[-1]})
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state. It calls no collective, and loads with ``weights_only=True``."""
+        saved = super().state_dict()
+        saved_state.annotate(saved, self._parameters, self._progress, self._transport)
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a ``state_dict()``. One that does not fit raises, and changes nothing."""
+        restored = saved_state.restore(
+            state_dict,
+            self.param_groups,
+            self._parameters,
+            self._transport,
+            can_compress=self._can_compress,
+        )
+        # Torch would cast the state to each parameter's type, so it gets only the groups.
+        super().load_state_dict({"state": {}, "param_groups": restored.groups})
+        self.state.update(restored.states)
+        self._parameters.orders, self._progress = restored.orders, restored.progress
+        self._rule = None
+        if restored.notice:
+            notify(restored.notice)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For copies and pickles. A rule holds only buffers, and pointers that a copy must not."""
+        own = ("_max_grad_norm", "_freeze_step", "_refresh_interval", "_connected", "_parameters")
+        own += ("_transport", "_kernels", "_progress", "_last_step_bits", "_noticed")
+        return (
+            super().__getstate__() | {name: getattr(self, name) for name in own} | {"_rule": None}
+        )
+
+    @property
+    def _can_compress(self) -> bool:
+        return self._freeze_step is not None and self._transport.world_size > 1
+
+    def _join(self, groups: dict[int, dict[str, Any]]) -> None:
+        """Check that all ranks hold the same options and groups, and take the groups on."""
+        facts: dict[str, object] = {
+            "the optimizer": type(self).__name__,
+            "max_grad_norm": self._max_grad_norm,
+            "freeze_step": self._freeze_step,
+            "refresh_interval": self._refresh_interval,
+        }
+        for number, group in groups.items():
+            for key in ("lr", "eps", "weight_decay"):
+                facts[f"{key} of group {number}"] = float(group[key])
+            facts[f"betas of group {number}"] = [float(beta) for beta in group["betas"]]
+        require_agreement(self._transport.inner, facts, self._parameters.device)
+        self._parameters.add(groups, self._transport.inner)
+
+    def _update(self, grads: Column, survey: Survey) -> None:
+        parameters, progress, transport = self._parameters, self._progress, self._transport
+        parameters.bind(self.state, survey.present)
+        hyper = parameters.hyperparameters(self.param_groups)
+        if self._can_compress:
+            ratio = update_noise_ratio(parameters, survey, transport.world_size)
+            progress.compressing |= progress.step >= (self._freeze_step or 0)
+        if progress.compressing:
+            if not isinstance(self._rule, LiveRule):
+                self._rule = LiveRule(parameters, self._kernels, transport, self._refresh_interval)
+            self._rule.step(grads, survey, ratio, hyper, self._max_grad_norm, progress)
+        else:
+            if not isinstance(self._rule, ExactRule):
+                self._rule = ExactRule(parameters, self._kernels, transport)
+            self._rule.step(grads, survey, hyper, self._max_grad_norm)
+
+    def _notice_surprises(self, survey: Survey) -> None:
+        if not survey.finite.all():
+            label = self._parameters.labels[indices(~survey.finite)[0]]
+            self._notify_once(
+                "skipped",
+                f"All ranks skipped step {self._progress.step + 1}: on some rank the gradient of "
+                f"{label} was not finite. stats() counts this and any further skips.",
+            )
+        elif self._transport.world_size > 1 and survey.ranks_look_identical:
+            self._notify_once(
+                "identical",
+                "All ranks have the same gradients. If the model is wrapped in "
+                "DistributedDataParallel, call optimizer.attach(model), or DDP will go on sending "
+                "them in full. Otherwise, check that each rank gets its own data.",
+            )
+
+    def _notify_once(self, topic: str, message: str) -> None:
+        if topic not in self._noticed:
+            self._noticed.add(topic)
+            notify(message)

@@ -1,0 +1,60 @@
+"""A tensor's state under the live rule, and conversions to and from it."""
+
+import torch
+
+from compressed_optim.comm.layout import Layout
+from compressed_optim.kernels import wire
+from compressed_optim.optim.parameters import Parameters, State
+
+RESIDUAL = torch.float16  # bfloat16 would round small steady gradients away
+
+
+def enter(parameters: Parameters, number: int, beta1: float, beta2: float, eps: float) -> None:
+    """Turn Adam's state, or none, into the live rule's."""
+    state, size = parameters.states[number], int(parameters.sizes[number])
+    state["update_bits"] = torch.zeros(
+        wire.ONE_BIT.size(size), dtype=torch.uint8, device=parameters.device
+    )
+    state["residual"] = parameters.zeros(number, RESIDUAL)
+    state["denominator"] = parameters.zeros(number, torch.bfloat16).fill_(eps)
+    if "exp_avg" not in state:
+        state |= {"exp_avg_sq": parameters.zeros(number), "variance_sum": 0.0, "refreshed_sum": 0.0}
+        return
+    correction = 1 - beta2 ** state["step"]
+    denominator = (state["exp_avg_sq"] / correction).sqrt_().add_(eps)
+    state["denominator"].copy_(denominator)
+    # Adam's last direction takes over the momentum's memory, until the first bits replace it.
+    state["update"] = state.pop("exp_avg").div_(denominator).div_(1 - beta1 ** state["step"])
+    # NumPy's sum does not depend on the thread count, and all ranks must get the same.
+    variance = parameters.arranged(number, state["exp_avg_sq"]).cpu().numpy()
+    state["variance_sum"] = float(variance.sum(dtype="float64"))
+    state["refreshed_sum"] = state["variance_sum"] / correction
+
+
+def leave(parameters: Parameters, number: int, state: State, beta1: float) -> State:
+    """Adam's state, rebuilt from the live rule's."""
+    momentum = parameters.zeros(number)
+    if "update" in state:
+        momentum.copy_(state["update"])
+    else:
+        flat = parameters.arranged(number, momentum).view(-1)
+        flat.copy_(wire.decode(state["update_bits"], len(flat)))
+    momentum.mul_(state["denominator"]).mul_(1 - beta1 ** state["step"])
+    return {"step": state["step"], "exp_avg": momentum, "exp_avg_sq": state["exp_avg_sq"]}
+
+
+def assign_owners(parameters: Parameters, layout: Layout, world_size: int) -> None:
+    """Give each tensor a server residual for the part of it that this rank averages."""
+    owned = zip(layout.owned_start.tolist(), layout.owned_size.tolist(), strict=True)
+    for number, (state, (start, size)) in enumerate(zip(parameters.states, owned, strict=True)):
+        if "residual" not in state:
+            continue
+        if (old := state.get("server_residual")) is not None:
+            if (state["server_start"], len(old)) == (start, size):
+                continue
+            # What this rank owed as an owner it now sends as a worker, so nothing is lost.
+            residual = parameters.arranged(number, state["residual"]).view(-1)
+            part = residual.narrow(0, state["server_start"], len(old))
+            limit = torch.finfo(RESIDUAL).max
+            part.copy_((part + old.float() * world_size).clamp(-limit, limit))
+        state |= {"server_start": start, "server_residual": state["residual"].new_zeros(size)}

@@ -1,0 +1,207 @@
+"""The parameters as one numbered list, and columns of their gradients and state."""
+
+from collections.abc import Iterable, Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from compressed_optim.comm.transport import Transport, gather_json, require_agreement
+from compressed_optim.kernels.tables import Column, Flags
+from compressed_optim.kernels.wire import Ints
+
+T = TypeVar("T")
+State = dict[str, Any]
+Floats = NDArray[np.float64]
+Order = tuple[int, ...] | None  # dimensions from the outermost in memory; None if as declared
+
+FUSED_BYTES = 25 * 2**20  # of full-precision tensors in one collective
+
+
+class Hyperparameters(NamedTuple):
+    """By tensor."""
+
+    lr: Floats
+    beta1: Floats
+    beta2: Floats
+    eps: Floats
+    weight_decay: Floats
+
+
+class Parameters:
+    """Every rank numbers tensors, and the elements within them, in the same way.
+
+    Elements are numbered in the order in which rank 0 held them in memory when they were added.
+    A tensor that lies that way is used in place, and any other is copied for the step.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.tensors: list[Tensor] = []
+        self.orders: list[Order] = []
+        self.sizes: Ints = np.zeros(0, np.int64)
+        self.states: list[State] = []
+        self.labels: list[str] = []
+        self.numbers: dict[Tensor, int] = {}
+        self._groups: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def add(self, groups: dict[int, dict[str, Any]], transport: Transport) -> None:
+        """Take on numbered groups, and give their parameters rank 0's values."""
+        added: dict[Tensor, tuple[int, str]] = {}
+        for number, group in groups.items():
+            names = group.get("param_names", range(len(group["params"])))
+            for name, tensor in zip(names, group["params"], strict=True):
+                added.setdefault(tensor, (number, f"parameter {name} of group {number}"))
+        facts: dict[str, object] = {"the number of parameters": len(added)}
+        facts |= {label: f"{tuple(p.shape)} {p.dtype}" for p, (_, label) in added.items()}
+        require_agreement(transport, facts, self.device)
+        for tensor, (_, label) in added.items():
+            self._check(tensor, label, trained=tensor.requires_grad)
+        _require_distinct_memory([*self.tensors, *added])
+
+        orders = gather_json(transport, [_memory_order(p) for p in added], self.device)[0]
+        if transport.world_size > 1:
+            for batch in fuse({p: p.nbytes for p in added if p.numel()}):
+                _broadcast(batch, transport)
+        self.numbers |= {tensor: number for number, tensor in enumerate(added, start=len(self))}
+        self.tensors += added
+        self.orders += [order and tuple(order) for order in orders]
+        self.sizes = np.append(self.sizes, np.array([p.numel() for p in added], np.int64))
+        self._groups += [number for number, _ in added.values()]
+        self.labels += [label for _, label in added.values()]
+
+    def bind(self, state: MutableMapping[Tensor, State], stepping: Flags) -> None:
+        """Look up each tensor's state for this step. A tensor gets one with its first gradient."""
+        self.states = [
+            state[tensor] if steps else state.get(tensor, {})
+            for tensor, steps in zip(self.tensors, stepping.tolist(), strict=True)
+        ]
+
+    def hyperparameters(self, groups: list[dict[str, Any]]) -> Hyperparameters:
+        rows = [(g["lr"], *g["betas"], g["eps"], g["weight_decay"]) for g in groups]
+        table = np.array([[float(value) for value in row] for row in rows])
+        return Hyperparameters(*table[self._groups].T)
+
+    def read(self, key: str) -> Floats:
+        """A number from each tensor's state; zero where there is none."""
+        return np.array([state.get(key, 0) for state in self.states], np.float64)
+
+    def write(self, key: str, values: NDArray[Any], chosen: Flags) -> None:
+        for number, value in zip(indices(chosen), values[chosen].tolist(), strict=True):
+            self.states[number][key] = value
+
+    def holding(self, key: str) -> Flags:
+        return np.array([key in state for state in self.states], np.bool_)
+
+    def arranged(self, number: int, tensor: Tensor) -> Tensor:
+        """A view of a tensor of this parameter's shape, with dimensions in the agreed order."""
+        order = self.orders[number]
+        return tensor if order is None else tensor.permute(order)
+
+    def zeros(self, number: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """New state of this parameter's shape, which lies in memory in the agreed order."""
+        shape = self.tensors[number].shape
+        order = self.orders[number] or tuple(range(len(shape)))
+        return torch.empty_permuted(shape, order, dtype=dtype, device=self.device).zero_()
+
+    def state_column(self, key: str, dtype: torch.dtype = torch.float32) -> Column:
+        """State that has each parameter's shape."""
+        tensors = [state.get(key) for state in self.states]
+        for number, order in enumerate(self.orders):
+            if order is not None and (tensor := tensors[number]) is not None:
+                tensors[number] = tensor.permute(order)
+        return Column(tensors, self.sizes, dtype, self.device)
+
+    def flat_column(self, key: str, dtype: torch.dtype, sizes: Ints) -> Column:
+        return Column([state.get(key) for state in self.states], sizes, dtype, self.device)
+
+    def gradients(self) -> Column:
+        grads: list[Tensor | None] = []
+        for number, tensor in enumerate(self.tensors):
+            if (grad := tensor.grad) is not None:
+                self._check(tensor, self.labels[number], trained=True)
+                if grad.dtype is not torch.float32 or grad.layout is not torch.strided:
+                    grad = grad.to_dense().float()
+                grad = self.arranged(number, grad).contiguous()
+            grads.append(grad)
+        return Column(grads, self.sizes, torch.float32, self.device)
+
+    @contextmanager
+    def writing(self, chosen: Flags) -> Iterator[Column]:
+        """The chosen parameters, for kernels to change."""
+        views = {number: self.arranged(number, self.tensors[number]) for number in indices(chosen)}
+        dense = {number: view.contiguous() for number, view in views.items()}
+        yield Column(list(map(dense.get, range(len(self)))), self.sizes, torch.float32, self.device)
+        for number, view in views.items():
+            if dense[number] is not view:
+                view.copy_(dense[number])
+        # Autograd cannot see a write through a pointer.
+        torch.autograd.graph.increment_version(self.tensors[number] for number in views)
+
+    def _check(self, tensor: Tensor, label: str, *, trained: bool) -> None:
+        if tensor.device != self.device:
+            raise ValueError(
+                f"{label} is on {tensor.device}, but the optimizer is on {self.device}. Put the "
+                "whole model on one device before you build the optimizer."
+            )
+        if trained and tensor.dtype is not torch.float32:
+            raise TypeError(
+                f"{label} is {tensor.dtype}, but only float32 parameters can be trained. "
+                "For mixed precision, keep them in float32 and use torch.autocast."
+            )
+        if tensor.layout is not torch.strided or hasattr(tensor, "__tensor_flatten__"):
+            raise TypeError(f"{label} is sparse, sharded or wrapped; only plain tensors will do")
+
+
+def indices(chosen: Flags) -> list[int]:
+    numbers: list[int] = np.flatnonzero(chosen).tolist()
+    return numbers
+
+
+def fuse(nbytes: dict[T, int]) -> Iterator[list[T]]:
+    """Runs of items that fill one collective each."""
+    batch: list[T] = []
+    filled = 0
+    for item, size in nbytes.items():
+        batch.append(item)
+        filled += size
+        if filled >= FUSED_BYTES:
+            yield batch
+            batch, filled = [], 0
+    if batch:
+        yield batch
+
+
+def _broadcast(tensors: list[Tensor], transport: Transport) -> None:
+    # As bytes, because frozen parameters may be of any type.
+    fused = torch.cat([_as_bytes(p) for p in tensors])
+    transport.broadcast(fused).wait()
+    if transport.rank:
+        for p, part in zip(tensors, fused.split([p.nbytes for p in tensors]), strict=True):
+            p.detach().copy_(part.clone().view(p.dtype).view(p.shape))
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
+def _memory_order(tensor: Tensor) -> Order:
+    if tensor.is_contiguous():
+        return None
+    return tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim)))
+
+
+def _require_distinct_memory(tensors: Iterable[Tensor]) -> None:
+    """Two threads that stepped the same memory would race, and replicas would drift apart."""
+    pointers = [p.data_ptr() for p in tensors if p.requires_grad and p.numel()]
+    if len(set(pointers)) < len(pointers):
+        raise ValueError(
+            "two different parameters share their memory. Tie weights by sharing the parameter "
+            "itself (a.weight = b.weight), not its data."
+        )

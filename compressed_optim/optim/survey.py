@@ -1,0 +1,60 @@
+"""The first pass of every step: one small all-reduce that tells all ranks about the gradients.
+
+Whatever decides which collectives follow is computed from its result, so all ranks agree.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from compressed_optim.comm.transport import Transport
+from compressed_optim.kernels.interface import SKETCH, Kernels
+from compressed_optim.kernels.tables import Column, Flags
+from compressed_optim.optim.parameters import Floats
+
+
+@dataclass(frozen=True)
+class Survey:
+    """By tensor."""
+
+    present: Flags  # on any rank
+    finite: Flags
+    sum_of_squares: Floats  # mean over ranks of |g|^2
+    local_power: Floats  # mean over ranks of |sketch(g)|^2
+    mean_power: Floats  # |sketch(mean g)|^2, which estimates |mean g|^2
+
+    @property
+    def ranks_look_identical(self) -> bool:
+        """Whether all ranks had the same gradients, and those were not zero."""
+        same = self.local_power <= self.mean_power * (1 + 1e-6)
+        return bool(same.all() and self.local_power.any())
+
+
+def take_survey(grads: Column, step: int, kernels: Kernels, transport: Transport) -> Survey:
+    own = kernels.survey(grads, step).numpy()
+    report = np.empty((len(own), SKETCH + 3), np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        report[:, : SKETCH + 1] = own
+        report[:, SKETCH + 1] = _power(own)
+        report[:, SKETCH + 2] = grads.pointers != 0
+        shared = torch.from_numpy(report).to(grads.device)
+        transport.all_reduce(shared).wait()
+        mean = shared.cpu().numpy().astype(np.float64) / transport.world_size
+        return Survey(
+            present=(mean[:, SKETCH + 2] > 0) & (grads.sizes > 0),
+            finite=np.asarray(np.isfinite(mean).all(axis=1)),
+            sum_of_squares=mean[:, SKETCH],
+            local_power=mean[:, SKETCH + 1],
+            mean_power=_power(mean),
+        )
+
+
+def clip_factor(squared_norm: float, max_norm: float) -> float:
+    """As ``torch.nn.utils.clip_grad_norm_`` scales gradients. A ``max_norm`` of 0 means never."""
+    return min(1.0, max_norm / (float(np.sqrt(squared_norm)) + 1e-6)) if max_norm else 1.0
+
+
+def _power(report: np.ndarray) -> Floats:
+    power: Floats = np.square(report[:, :SKETCH], dtype=np.float64).sum(axis=1)
+    return power
