@@ -11,9 +11,8 @@ from setuptools.errors import CCompilerError
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 
 
-def instruction_sets() -> dict[str, list[str]]:
+def instruction_sets(target: str) -> dict[str, list[str]]:
     """Each path for the target processor, with the flags that only its own file may get."""
-    target = sysconfig.get_platform()
     paths: dict[str, list[str]] = {"portable": []}
     if target.endswith("x86_64"):
         paths |= {"avx2": ["-mavx2", "-mf16c"], "avx512": ["-mavx512f"]}
@@ -34,7 +33,7 @@ class BuildKernels(build_ext):
         ext.extra_compile_args = FLAGS + threading
         ext.extra_link_args = threading
         ext.extra_objects = []
-        for name, flags in instruction_sets().items():
+        for name, flags in instruction_sets(sysconfig.get_platform()).items():
             ext.extra_objects += self.compiler.compile(
                 [f"csrc/cpu/{name}.cpp"],
                 output_dir=self.build_temp,
@@ -43,18 +42,19 @@ class BuildKernels(build_ext):
         super().build_extension(ext)
 
 
-setup(
-    ext_modules=[
-        Extension(
-            "compressed_optim.kernels._native",
-            sources=["csrc/cpu/module.cpp"],
-            depends=sorted(str(path) for path in Path("csrc").rglob("*.*")),
-            define_macros=[("Py_LIMITED_API", "0x030B0000")],
-            py_limited_api=True,
-            language="c++",
-            optional=True,  # without a compiler, the package runs on the PyTorch reference
-        )
-    ],
-    cmdclass={"build_ext": BuildKernels},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
-)
+if __name__ == "__main__":  # the tests import the flags
+    setup(
+        ext_modules=[
+            Extension(
+                "compressed_optim.kernels._native",
+                sources=["csrc/cpu/module.cpp"],
+                depends=sorted(str(path) for path in Path("csrc").rglob("*.*")),
+                define_macros=[("Py_LIMITED_API", "0x030B0000")],
+                py_limited_api=True,
+                language="c++",
+                optional=True,  # without a compiler, the package runs on the PyTorch reference
+            )
+        ],
+        cmdclass={"build_ext": BuildKernels},
+        options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    )
