@@ -5,6 +5,7 @@ A stage is a generator that yields each collective it starts, and resumes once t
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,6 +44,19 @@ class Pipeline:
             self._waiting.append((pending, stages))
 
 
+class _Buffers(NamedTuple):
+    message: Tensor  # first as this rank sends it, then as the owners share it
+    chunks: Tensor  # the same memory, with a row per rank
+    received: Tensor
+    mean: Tensor
+
+    @classmethod
+    def allocate(cls, peers: int, chunk_bytes: int, device: torch.device) -> "_Buffers":
+        memory = torch.zeros(2 * peers + 1, chunk_bytes, dtype=torch.uint8, device=device)
+        chunks, received, mean = memory.split_with_sizes([peers, peers, 1])
+        return cls(chunks.view(-1), chunks, received, mean.view(-1))
+
+
 class Exchange:
     """A mean in two stages, with the buffers for one layout.
 
@@ -53,9 +67,8 @@ class Exchange:
     def __init__(self, layout: Layout, transport: Transport, device: torch.device) -> None:
         self.layout = layout
         self._transport = transport
-        peers = transport.world_size
         self._buffers = [
-            torch.zeros(2 * peers + 1, bucket.chunk_bytes, dtype=torch.uint8, device=device)
+            _Buffers.allocate(transport.world_size, bucket.chunk_bytes, device)
             for bucket in layout.buckets
         ]
 
@@ -67,17 +80,16 @@ class Exchange:
         chosen: Flags | None = None,
     ) -> Pipeline:
         """Encode and send the chosen tensors. The others keep their place on the wire, unread."""
-        transport, peers = self._transport, self._transport.world_size
 
-        def stages(bucket: Bucket, buffer: Tensor) -> Stages:
-            message, received, mean = buffer[:peers], buffer[peers:-1], buffer[-1]
-            encode(bucket.everything, message.view(-1))
-            yield transport.all_to_all(received, message)
+        def stages(bucket: Bucket, buffers: _Buffers) -> Stages:
+            message, chunks, received, mean = buffers
+            encode(bucket.everything, message)
+            yield self._transport.all_to_all(received, chunks)
             average(bucket.owned, received, mean)
-            yield transport.all_gather(message, mean)
-            decode(bucket.everything, message.view(-1))
+            yield self._transport.all_gather(chunks, mean)
+            decode(bucket.everything, message)
 
         return Pipeline(
-            stages(bucket if chosen is None else bucket.only(chosen), buffer)
-            for bucket, buffer in zip(self.layout.buckets, self._buffers, strict=True)
+            stages(bucket if chosen is None else bucket.only(chosen), buffers)
+            for bucket, buffers in zip(self.layout.buckets, self._buffers, strict=True)
         )

@@ -13,7 +13,7 @@ from compressed_optim.kernels.tables import Flags, Slices
 from compressed_optim.kernels.wire import BLOCK, Ints, blocks
 
 # More buckets hide more of the packing behind the link, and each costs two collectives.
-BUCKET_BYTES = 512 * 1024
+BUCKET_BYTES = 768 * 1024
 MIN_CHUNK_BYTES = 32 * 1024
 MAX_BUCKETS = 8
 

@@ -1,5 +1,6 @@
 """The native CPU kernels: checks each call, then hands it to csrc/cpu as a job."""
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from enum import IntEnum
@@ -10,11 +11,13 @@ import torch
 from torch import Tensor
 
 from compressed_optim.kernels.interface import SKETCH, TILE, Kernels
-from compressed_optim.kernels.tables import COEFFICIENTS, Coefficients, Column, Slices
-from compressed_optim.kernels.wire import BFLOAT16, ONE_BIT
+from compressed_optim.kernels.tables import Coefficients, Column, Slices
+from compressed_optim.kernels.wire import BFLOAT16, ONE_BIT, Format, Ints
 
 F32, F16, BF16, BITS = torch.float32, torch.float16, torch.bfloat16, torch.uint8
+CPU = torch.device("cpu")
 MAX_COLUMNS = 6
+_REPORTS = Format(header_bytes=0, word_bytes=4 * (SKETCH + 1), word_elements=TILE)
 _JOB = struct.Struct(f"={10 + MAX_COLUMNS}Q")
 
 
@@ -53,7 +56,7 @@ _SIGNATURES = {
 
 class Job(NamedTuple):
     operation: Operation
-    rows: np.ndarray
+    slices: Slices
     columns: Sequence[Column]
     table: Coefficients | None = None
     input: Tensor | None = None  # one message, or a row of them per peer
@@ -64,7 +67,7 @@ class Job(NamedTuple):
         """The fields of the C++ Job that come before its pointers."""
         *peers, stride = (0,) if self.input is None else self.input.shape
         threads = torch.get_num_threads()
-        return self.operation, threads, len(self.rows), sum(peers), stride, self.seed
+        return self.operation, threads, len(self.slices.rows), sum(peers), stride, self.seed
 
 
 class CpuKernels(Kernels):
@@ -73,17 +76,14 @@ class CpuKernels(Kernels):
         self._native_run = run
 
     def survey(self, grad: Column, seed: int) -> Tensor:
-        _require(grad.dtype is F32 and grad.device.type == "cpu", "a column has the wrong type")
-        tensor = np.flatnonzero((grad.pointers != 0) & (grad.sizes > 0))
-        tiles = -(-grad.sizes[tensor] // TILE)
-        first = tiles.cumsum() - tiles
-        sums = torch.empty(int(tiles.sum()), SKETCH + 1, dtype=F32, device="cpu")
-        offset = first * (SKETCH + 1) * sums.element_size()
-        rows = np.stack([tensor, np.zeros_like(tensor), grad.sizes[tensor], offset], axis=1)
-        self.execute(Job(Operation.SURVEY, rows, [grad], output=sums, seed=seed & 0xFFFFFFFF))
+        _require(grad.dtype is F32 and grad.device == CPU, "a column has the wrong type")
+        slices, first_tile = _survey_plan(grad.sizes.tobytes(), grad.held.tobytes())
+        sums = np.empty((slices.message_bytes // _REPORTS.word_bytes, SKETCH + 1), np.float32)
+        output = torch.from_numpy(sums)
+        self.execute(Job(Operation.SURVEY, slices, [grad], output=output, seed=seed & 0xFFFFFFFF))
         report = np.zeros((len(grad.sizes), SKETCH + 1), np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
-            report[tensor] = np.add.reduceat(sums.numpy().astype(np.float64), first)
+            report[slices.tensor] = np.add.reduceat(sums, first_tile, dtype=np.float64)
         return torch.from_numpy(report)
 
     def adamw(
@@ -117,7 +117,7 @@ class CpuKernels(Kernels):
         self._run(Operation.PACK_UPDATE, slices, columns, table, output=out, optional=update_floats)
 
     def repack(self, slices: Slices, residual: Column, received: Tensor, out: Tensor) -> None:
-        _require(received.dim() == 2 and len(received) > 0, "there must be a row for each peer")
+        _require(received.dim() == 2, "there must be a row for each peer")
         operation = Operation.REPACK_HALF if residual.dtype is F16 else Operation.REPACK_FLOAT
         self._run(operation, slices, [residual], input=received, output=out)
 
@@ -144,7 +144,7 @@ class CpuKernels(Kernels):
     def average_variance(
         self, slices: Slices, table: Coefficients, received: Tensor, out: Tensor
     ) -> None:
-        _require(received.dim() == 2 and len(received) > 0, "there must be a row for each peer")
+        _require(received.dim() == 2, "there must be a row for each peer")
         self._run(Operation.AVERAGE_VARIANCE, slices, [], table, input=received, output=out)
 
     def store_denominator(self, slices: Slices, denominator: Column, message: Tensor) -> None:
@@ -153,8 +153,8 @@ class CpuKernels(Kernels):
     def execute(self, job: Job) -> None:
         """Run a job that has been checked."""
         pointers = [
-            job.rows.ctypes.data,
-            0 if job.table is None else job.table.ctypes.data,
+            job.slices.address,
+            0 if job.table is None else job.table.address,
             0 if job.input is None else job.input.data_ptr(),
             0 if job.output is None else job.output.data_ptr(),
             *(column.address for column in job.columns),
@@ -173,36 +173,37 @@ class CpuKernels(Kernels):
         output: Tensor | None = None,
         optional: Column | None = None,
     ) -> None:
-        if not len(slices.rows):
+        if not slices.needs:
             return
         wire, dtypes = _SIGNATURES[operation]
-        _require(slices.wire == wire, "the slices are for another wire format")
+        _require(slices.wire is wire, "the slices are for another wire format")
+        _require(table is None or len(table) == len(slices.sizes), "coefficients are missing")
         for column, dtype in zip(columns, dtypes, strict=True):
-            _require(
-                column.dtype is dtype and column.device.type == "cpu", "a column has the wrong type"
-            )
+            _require(column.dtype is dtype and column.device == CPU, "a column has the wrong type")
             _require(
                 column.sizes is slices.sizes or np.array_equal(column.sizes, slices.sizes),
                 "the slices are for tensors of other sizes",
             )
             _require(
-                column is optional or bool(column.pointers[slices.tensor].all()),
+                column is optional or column.missing.isdisjoint(slices.needs),
                 "a tensor is missing from a column that needs it",
             )
-        if table is not None:
-            fits = table.dtype == COEFFICIENTS and table.shape == slices.sizes.shape
-            _require(fits and table.flags.c_contiguous, "each tensor needs its coefficients")
         for message in (input, output):
             if message is not None:
                 _require(
                     message.dtype is BITS and message.is_cpu and message.is_contiguous(),
                     "a message must be contiguous bytes",
                 )
-                _require(
-                    message.numel() > 0 and message.shape[-1] >= slices.message_bytes,
-                    "a message is too short",
-                )
-        self.execute(Job(operation, slices.rows, columns, table, input, output))
+                shape = message.shape
+                _require(all(shape) and shape[-1] >= slices.message_bytes, "a message is too short")
+        self.execute(Job(operation, slices, columns, table, input, output))
+
+
+@functools.lru_cache(maxsize=16)
+def _survey_plan(sizes: bytes, held: bytes) -> tuple[Slices, Ints]:
+    """Where each tensor's tiles report, and the number of its first tile."""
+    slices = Slices.whole(np.frombuffer(sizes, np.int64), np.frombuffer(held, np.bool_), _REPORTS)
+    return slices, slices.rows[:, 3] // _REPORTS.word_bytes
 
 
 def _require(condition: bool, problem: str) -> None:

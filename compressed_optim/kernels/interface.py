@@ -7,14 +7,14 @@ from torch import Tensor
 from compressed_optim.kernels.tables import Coefficients, Column, Slices
 
 SKETCH = 16  # floats in a count sketch
-TILE = 16384  # elements whose sums the survey takes in float32
+TILE = 65536  # elements whose sums the survey takes in float32
 
 
 class Kernels(ABC):
     """Passes over slices of tensors. All back ends give the same bits as the reference.
 
     Messages are uint8 tensors; ``received`` has one row per peer. Columns are float32 unless
-    stated. In the formulas, ``g = grad * grad_scale``, and the other names are coefficients.
+    stated. In the formulas, the names that are not arguments are coefficients.
 
     To *compress* a block is to send its signs and its root mean square, and to keep what that
     loses as the residual (float32, or float16 that saturates). A block that is not finite is sent
@@ -43,8 +43,8 @@ class Kernels(ABC):
     ) -> None:
         """Take an exact step::
 
-        momentum = beta1 * momentum + momentum_gain * g
-        variance = beta2 * variance + variance_gain * g**2
+        momentum = beta1 * momentum + momentum_gain * grad
+        variance = beta2 * variance + variance_gain * grad**2
         param = decay * param - lr * momentum / (sqrt(variance * variance_scale) + eps)
         """
 
@@ -67,8 +67,9 @@ class Kernels(ABC):
     ) -> None:
         """Update the variance, and compress this rank's next update::
 
-        variance = beta2 * variance + variance_gain * g**2
-        beta1 * update + momentum_gain * g / max(denominator, sqrt(variance * share)) + residual
+        variance = beta2 * variance + variance_gain * grad**2
+        guarded = max(denominator, sqrt(variance * share))
+        compress(beta1 * update + momentum_gain * grad / guarded + residual)
 
         The update is read as floats where a tensor has them, and as bits elsewhere. The
         denominator is bfloat16 and the residual is float16.

@@ -1,7 +1,6 @@
 """The kernels in plain PyTorch: the specification of the native ones, down to the last bit."""
 
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import TypeVar
 
 import numpy as np
@@ -11,12 +10,15 @@ from torch import Tensor
 
 from compressed_optim.kernels import wire
 from compressed_optim.kernels.interface import SKETCH, TILE, Kernels
-from compressed_optim.kernels.tables import COEFFICIENTS, Coefficients, Column, Slices
+from compressed_optim.kernels.tables import Coefficients, Column, Scalars, Slices
 from compressed_optim.kernels.wire import BLOCK
 
 Word = TypeVar("Word", int, Tensor)
 
-COLUMNS = 128  # a sum adds rows of this width in sequence, then folds the columns in halves
+# A sum adds rows in sequence, then folds their columns in halves. See csrc/common/format.h.
+BLOCK_COLUMNS = 128
+SURVEY_COLUMNS = 32
+TILE_PARTS = 4
 SIGN_ROWS = 32  # rows that take their signs from one hash
 WORD = 0xFFFFFFFF
 
@@ -29,9 +31,11 @@ class ReferenceKernels(Kernels):
         for number, tensor in enumerate(grad.tensors):
             if tensor is None or not tensor.numel():
                 continue
-            tiles = _rows(tensor.detach().view(-1), TILE)
-            signs = _random_signs(seed, number, tiles.numel(), tiles.device).view_as(tiles)
-            sums = torch.cat([_sum(tiles * signs, SKETCH), _sum(tiles * tiles, 1)], dim=1)
+            parts = _rows(tensor.detach().view(-1), TILE).view(-1, TILE_PARTS, TILE // TILE_PARTS)
+            used = min(-(-tensor.numel() // BLOCK) * BLOCK, parts.shape[2])
+            rows = parts[:, :, :used].unflatten(2, (-1, SURVEY_COLUMNS)).transpose(1, 2).flatten(1, 2)
+            signs = _random_signs(seed, number, rows.numel(), rows.device).view_as(rows)
+            sums = torch.cat([_sum(rows * signs, SKETCH), _sum(rows * rows, 1)], dim=1)
             report[number] = sums.sum(0, dtype=torch.float64)
         return report.cpu()
 
@@ -45,8 +49,8 @@ class ReferenceKernels(Kernels):
         variance: Column,
     ) -> None:
         for run in _runs(slices):
-            c, p, m, v = run.scalars(table), run.of(param), run.of(momentum), run.of(variance)
-            g = run.of(grad) * c.grad_scale
+            c, p, m, v = table[run.tensor], run.of(param), run.of(momentum), run.of(variance)
+            g = run.of(grad)
             m.copy_(_next_momentum(m, g, c))
             v.copy_(_next_variance(v, g, c))
             p.copy_(_next_parameter(p, m / _adam_denominator(v, c), c))
@@ -68,8 +72,8 @@ class ReferenceKernels(Kernels):
         out: Tensor,
     ) -> None:
         for run in _runs(slices):
-            c, v = run.scalars(table), run.of(variance)
-            g = run.of(grad) * c.grad_scale
+            c, v = table[run.tensor], run.of(variance)
+            g = run.of(grad)
             v.copy_(_next_variance(v, g, c))
             guarded = torch.maximum(run.of(denominator).float(), _root(v * c.share))
             if update_floats.tensors[run.tensor] is None:
@@ -100,16 +104,16 @@ class ReferenceKernels(Kernels):
     ) -> None:
         for run in _runs(slices):
             update = wire.decode(run.within(message), run.count)
-            run.of(param).copy_(_next_parameter(run.of(param), update, run.scalars(table)))
+            run.of(param).copy_(_next_parameter(run.of(param), update, table[run.tensor]))
             run.of(update_bits).copy_(run.within(message))
 
     def pack_variance(
         self, slices: Slices, table: Coefficients, grad: Column, variance: Column, out: Tensor
     ) -> None:
         for run in _runs(slices):
-            c, v = run.scalars(table), run.of(variance)
+            c, v = table[run.tensor], run.of(variance)
             missing = grad.tensors[run.tensor] is None
-            g = torch.zeros_like(v) if missing else run.of(grad) * c.grad_scale
+            g = torch.zeros_like(v) if missing else run.of(grad)
             run.within(out).view(torch.bfloat16).copy_(_next_variance(v, g, c))
 
     def average_variance(
@@ -119,7 +123,7 @@ class ReferenceKernels(Kernels):
             mean = torch.zeros(run.count, device=out.device)
             for message in received:
                 mean += run.within(message).view(torch.bfloat16).float() * (1 / len(received))
-            run.within(out).view(torch.bfloat16).copy_(_adam_denominator(mean, run.scalars(table)))
+            run.within(out).view(torch.bfloat16).copy_(_adam_denominator(mean, table[run.tensor]))
 
     def store_denominator(self, slices: Slices, denominator: Column, message: Tensor) -> None:
         for run in _runs(slices):
@@ -144,28 +148,24 @@ class _Run:
     def within(self, message: Tensor) -> Tensor:
         return message.narrow(0, self.offset, self.bytes)
 
-    def scalars(self, table: Coefficients) -> SimpleNamespace:
-        values = table[self.tensor].tolist()
-        return SimpleNamespace(**dict(zip(COEFFICIENTS.names or (), values, strict=True)))
-
 
 def _runs(slices: Slices) -> Iterator[_Run]:
     return (_Run(row, slices.wire) for row in slices.rows.tolist())
 
 
-def _next_momentum(momentum: Tensor, grad: Tensor, c: SimpleNamespace) -> Tensor:
+def _next_momentum(momentum: Tensor, grad: Tensor, c: Scalars[float]) -> Tensor:
     return momentum.mul(c.beta1) + grad.mul(c.momentum_gain)
 
 
-def _next_variance(variance: Tensor, grad: Tensor, c: SimpleNamespace) -> Tensor:
+def _next_variance(variance: Tensor, grad: Tensor, c: Scalars[float]) -> Tensor:
     return variance.mul(c.beta2) + (grad * grad).mul(c.variance_gain)
 
 
-def _adam_denominator(variance: Tensor, c: SimpleNamespace) -> Tensor:
+def _adam_denominator(variance: Tensor, c: Scalars[float]) -> Tensor:
     return _root(variance.mul(c.variance_scale)).add(c.eps)
 
 
-def _next_parameter(param: Tensor, direction: Tensor, c: SimpleNamespace) -> Tensor:
+def _next_parameter(param: Tensor, direction: Tensor, c: Scalars[float]) -> Tensor:
     return param.mul(c.decay) - direction.mul(c.lr)
 
 
@@ -173,7 +173,7 @@ def _compress(values: Tensor, residual: Tensor, out: Tensor) -> None:
     count = len(values)
     x = _rows(values, BLOCK)
     real = (count - BLOCK * torch.arange(len(x), device=x.device)).clamp(max=BLOCK)
-    scales = _root(_sum(x * x, 1) / real[:, None].float())
+    scales = _root(_sum((x * x).unflatten(1, (-1, BLOCK_COLUMNS)), 1) / real[:, None].float())
     finite = scales.isfinite()
     out.copy_(wire.encode(x.signbit() & finite, scales.where(finite, np.nan).flatten(), count))
     limit = torch.finfo(residual.dtype).max
@@ -190,11 +190,11 @@ def _rows(values: Tensor, width: int) -> Tensor:
     return F.pad(values, (0, -len(values) % width)).view(-1, width)
 
 
-def _sum(x: Tensor, keep: int) -> Tensor:
-    """Reduce each row to ``keep`` sums, in the fixed order."""
-    total = x.new_zeros(len(x), COLUMNS)
-    for row in x.split(COLUMNS, dim=1):
-        total += row
+def _sum(rows: Tensor, keep: int) -> Tensor:
+    """Reduce each matrix of ``rows`` to ``keep`` sums, in the fixed order."""
+    # Unlike sum(), this adds one row after another, in float32.
+    first = torch.zeros((), dtype=torch.int64, device=rows.device).expand_as(rows)
+    total = torch.zeros_like(rows[:, :1]).scatter_add_(1, first, rows).squeeze(1)
     while total.shape[1] > keep:
         total = torch.add(*total.chunk(2, dim=1))
     return total
@@ -210,4 +210,4 @@ def _random_signs(seed: int, tensor: int, count: int, device: torch.device) -> T
     key = _mix((_mix(seed & WORD) + tensor) & WORD)
     words = _mix((key + torch.arange(count // SIGN_ROWS, device=device)) & WORD).int()
     shifts = torch.arange(SIGN_ROWS, dtype=torch.int32, device=device)
-    return torch.where((words.view(-1, 1, COLUMNS) << shifts[:, None]) < 0, -1.0, 1.0)
+    return torch.where((words.view(-1, 1, SURVEY_COLUMNS) << shifts[:, None]) < 0, -1.0, 1.0)

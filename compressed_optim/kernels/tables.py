@@ -3,45 +3,48 @@
 Native kernels trust raw pointers, so these classes check types and bounds when they are built.
 """
 
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
 from compressed_optim.kernels.wire import BLOCK, ONE_BIT, Format, Ints
 
 Flags = NDArray[np.bool_]
-Coefficients = NDArray[Any]
 
-# The fields of Coefficients in csrc/common/format.h. Kernels says how each is used.
-COEFFICIENTS = np.dtype(
-    [
-        (name, np.float32)
-        for name in (
-            "grad_scale",
-            "beta1",
-            "momentum_gain",
-            "beta2",
-            "variance_gain",
-            "variance_scale",
-            "share",
-            "eps",
-            "decay",
-            "lr",
-        )
-    ]
-)
+Value = TypeVar("Value")
 
 
-def coefficients(tensors: int, **values: ArrayLike) -> Coefficients:
-    """One record per tensor. Fields that are not given are zero."""
-    table = np.zeros(tensors, COEFFICIENTS)
-    for name, value in values.items():
-        table[name] = value
-    return table
+class Scalars(NamedTuple, Generic[Value]):
+    """The fields of Coefficients in csrc/common/format.h. Kernels says how each is used."""
+
+    beta1: Value
+    momentum_gain: Value
+    beta2: Value
+    variance_gain: Value
+    variance_scale: Value
+    share: Value
+    eps: Value
+    decay: Value
+    lr: Value
+
+
+class Coefficients:
+    """The float32 scalars of one step, in a row per tensor."""
+
+    def __init__(self, scalars: Scalars[NDArray[np.float64]]) -> None:
+        self.rows = np.array(scalars, np.float32).T.copy()
+        self.address: int = self.rows.ctypes.data
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, tensor: int) -> Scalars[float]:
+        return Scalars(*self.rows[tensor].tolist())
 
 
 class Column:
@@ -79,8 +82,16 @@ class Column:
         self.sizes = sizes
         self.dtype = dtype
         self.device = device
-        self.pointers = np.array(pointers, np.uint64)
-        self.address: int = self.pointers.ctypes.data
+        self._pointers = pointers
+        self._table = np.array(pointers, np.uint64)
+        self.address: int = self._table.ctypes.data
+        self.held: Flags = self._table != 0  # neither None nor empty
+        self.missing = frozenset(n for n, pointer in enumerate(pointers) if not pointer)
+
+    def still_holds(self, tensors: Sequence[Tensor | None]) -> bool:
+        """Whether these are this column's tensors, and have not moved."""
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        return pointers == self._pointers and all(map(operator.is_, tensors, self.tensors))
 
 
 class Slices:
@@ -100,6 +111,8 @@ class Slices:
         if (self.rows < 0).any() or (misaligned | ragged | (left < 0) | (count == 0)).any():
             raise ValueError("a slice must be whole blocks, or the end, of its tensor")
         self.message_bytes = int((offset + wire.size(count)).max(initial=0))
+        self.needs = frozenset(self.tensor.tolist())
+        self.address: int = self.rows.ctypes.data
 
     @classmethod
     def whole(cls, sizes: Ints, chosen: Flags, wire: Format = ONE_BIT) -> "Slices":

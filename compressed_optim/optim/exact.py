@@ -9,14 +9,15 @@ from torch import Tensor
 
 from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.interface import SKETCH, Kernels
-from compressed_optim.kernels.tables import Column, Flags, Slices, coefficients
-from compressed_optim.optim.parameters import Hyperparameters, Parameters, fuse, indices
+from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars, Slices
+from compressed_optim.optim.parameters import Hyperparameters, Parameters, StateColumns, fuse, indices
 from compressed_optim.optim.survey import Survey, clip_factor
 
 
 class ExactRule:
     def __init__(self, parameters: Parameters, kernels: Kernels, transport: Transport) -> None:
         self._parameters, self._kernels, self._transport = parameters, kernels, transport
+        self._columns = StateColumns(parameters)
         self._sum: _GradientSum | None = None
 
     def step(self, grads: Column, survey: Survey, hyper: Hyperparameters, max_norm: float) -> None:
@@ -24,8 +25,8 @@ class ExactRule:
         for number in indices(present & ~parameters.holding("exp_avg")):
             for key in ("exp_avg", "exp_avg_sq"):
                 parameters.states[number][key] = parameters.zeros(number)
-        momentum, variance = map(parameters.state_column, ("exp_avg", "exp_avg_sq"))
-        steps = parameters.read("step").astype(np.int64) + 1
+        momentum, variance = map(self._columns.shaped, ("exp_avg", "exp_avg_sq"))
+        steps = parameters.read("step", np.int64) + 1
 
         if peers == 1:
             total, arrivals = grads, iter([Slices.whole(grads.sizes, present)])
@@ -40,18 +41,19 @@ class ExactRule:
                 squares = self._kernels.survey(total, seed=0)[:, SKETCH].numpy()
                 squared_norm = squares.sum(dtype=np.float64) / peers**2
 
-        table = coefficients(
-            len(parameters),
-            grad_scale=clip_factor(squared_norm, max_norm) / peers,
+        scale = clip_factor(squared_norm, max_norm) / peers
+        scalars = Scalars(
             beta1=hyper.beta1,
-            momentum_gain=1 - hyper.beta1,
+            momentum_gain=(1 - hyper.beta1) * scale,
             beta2=hyper.beta2,
-            variance_gain=1 - hyper.beta2,
+            variance_gain=(1 - hyper.beta2) * scale**2,
             variance_scale=1 / (1 - hyper.beta2**steps),
+            share=np.ones(len(steps)),
             eps=hyper.eps,
             decay=1 - hyper.lr * hyper.weight_decay,
             lr=hyper.lr / (1 - hyper.beta1**steps),
         )
+        table = Coefficients(scalars)
         with parameters.writing(present) as params:
             for slices in arrivals:
                 self._kernels.adamw(slices, table, params, total, momentum, variance)

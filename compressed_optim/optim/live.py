@@ -8,13 +8,19 @@ import torch
 from torch import Tensor
 
 from compressed_optim.comm.exchange import Exchange
-from compressed_optim.comm.layout import Line, plan
+from compressed_optim.comm.layout import Layout, plan
 from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.interface import Kernels
-from compressed_optim.kernels.tables import Coefficients, Column, Flags, Slices, coefficients
+from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars, Slices
 from compressed_optim.optim import live_state, refresh
 from compressed_optim.optim.live_state import RESIDUAL
-from compressed_optim.optim.parameters import Floats, Hyperparameters, Parameters, indices
+from compressed_optim.optim.parameters import (
+    Floats,
+    Hyperparameters,
+    Parameters,
+    StateColumns,
+    indices,
+)
 from compressed_optim.optim.progress import Progress
 from compressed_optim.optim.survey import Survey, clip_factor
 
@@ -29,6 +35,7 @@ class LiveRule:
     ) -> None:
         self._parameters, self._kernels, self._transport = parameters, kernels, transport
         self._refresh_interval = refresh_interval
+        self._columns = StateColumns(parameters)
         self._members: Flags = np.zeros(0, np.bool_)
 
     def step(
@@ -40,45 +47,44 @@ class LiveRule:
         max_norm: float,
         progress: Progress,
     ) -> None:
-        parameters, kernels, present = self._parameters, self._kernels, survey.present
+        parameters, run, present = self._parameters, self._kernels, survey.present
         self._admit(present, hyper)
-        steps = parameters.read("step").astype(np.int64) + present
-        table = _coefficients(
-            survey, noise_ratio, hyper, max_norm, steps, self._transport.world_size
-        )
         grads = _with_zeros(grads, present)
-        variance = parameters.state_column("exp_avg_sq")
-        denominator = parameters.state_column("denominator", torch.bfloat16)
-        residual = parameters.state_column("residual", RESIDUAL)
-        floats = parameters.state_column("update")
-        bits = parameters.flat_column("update_bits", torch.uint8, parameters.sizes)
-        server = parameters.flat_column("server_residual", RESIDUAL, self._owned_size)
+        variance = self._columns.shaped("exp_avg_sq")
+        denominator = self._columns.shaped("denominator", torch.bfloat16)
+        residual = self._columns.shaped("residual", RESIDUAL)
+        floats = self._columns.shaped("update")
+        bits = self._columns.flat("update_bits", torch.uint8, parameters.sizes)
+        server = self._columns.flat("server_residual", RESIDUAL, self._exchange.layout.owned_size)
 
-        due, urgent = self._due_for_refresh(survey, table, progress)
-        refreshing = refresh.start_refresh(
-            due, table, grads, variance, denominator, kernels, self._transport
+        steps = parameters.read("step", np.int64) + present
+        scalars = _scalars(survey, noise_ratio, hyper, max_norm, steps, self._transport.world_size)
+        table = Coefficients(scalars)
+        due, urgent = self._due_for_refresh(survey, scalars, progress)
+        refreshing = Exchange(due, self._transport, parameters.device).start(
+            lambda part, out: run.pack_variance(part, table, grads, variance, out),
+            lambda part, received, out: run.average_variance(part, table, received, out),
+            lambda part, message: run.store_denominator(part, denominator, message),
         )
         if urgent:  # otherwise it travels beside the update, and serves from the next step on
             refreshing.finish()
 
         def pack(part: Slices, out: Tensor) -> None:
-            kernels.pack_update(
-                part, table, grads, variance, denominator, bits, floats, residual, out
-            )
+            run.pack_update(part, table, grads, variance, denominator, bits, floats, residual, out)
 
         with parameters.writing(present) as params:
             updating = self._exchange.start(
                 pack,
-                lambda part, received, out: kernels.repack(part, server, received, out),
-                lambda part, message: kernels.apply_update(part, table, params, bits, message),
-                chosen=present,
+                lambda part, received, out: run.repack(part, server, received, out),
+                lambda part, message: run.apply_update(part, table, params, bits, message),
+                chosen=None if np.array_equal(present, self._members) else present,
             )
             refreshing.advance()
             updating.finish()
             refreshing.finish()
         parameters.write("step", steps, present)
-        for number in indices(present & (floats.pointers != 0)):
-            del parameters.states[number]["update"]
+        for number in indices(present & floats.held):
+            self._columns.discard("update", number)
 
     def _admit(self, present: Flags, hyper: Hyperparameters) -> None:
         """Lay out the tensors that have ever had a gradient. Frozen ones cost nothing."""
@@ -92,52 +98,46 @@ class LiveRule:
             layout = plan(everything, transport.rank, transport.world_size)
             live_state.assign_owners(parameters, layout, transport.world_size)
             self._exchange = Exchange(layout, transport, parameters.device)
-            self._members, self._owned_size = members, layout.owned_size
-            self._line = Line(everything)
+            self._sweep = refresh.Sweep(everything, transport)
+            self._members = members
 
     def _due_for_refresh(
-        self, survey: Survey, table: Coefficients, progress: Progress
-    ) -> tuple[Slices, bool]:
+        self, survey: Survey, c: Scalars[Floats], progress: Progress
+    ) -> tuple[Layout, bool]:
         """What to refresh in this step, and whether the step has to wait for it."""
         parameters = self._parameters
-        squares = survey.sum_of_squares * table["grad_scale"].astype(np.float64) ** 2
-        total = table["beta2"] * parameters.read("variance_sum") + table["variance_gain"] * squares
+        # The sum of the ranks' mean variance follows from the survey, with no pass over memory.
+        total = c.beta2 * parameters.read("variance_sum") + c.variance_gain * survey.sum_of_squares
         parameters.write("variance_sum", total, self._members)
-        level = total * table["variance_scale"]
-        floor = parameters.sizes * table["eps"].astype(np.float64) ** 2
-        stale = level > refresh.STALE_FACTOR * (parameters.read("refreshed_sum") + floor)
-        stale &= survey.present
+        level = total * c.variance_scale
+        refreshed = parameters.read("refreshed_sum") + parameters.sizes * c.eps**2
+        stale = survey.present & (level > refresh.STALE_FACTOR * refreshed)
 
         interval = self._refresh_interval or refresh.interval_at(progress.step + 1)
-        due, progress.refresh_cursor = refresh.sweep(self._line, progress.refresh_cursor, interval)
-        if urgent := bool(stale.any()):
-            due = refresh.with_whole_tensors(due, stale)
+        due, progress.refresh_cursor = self._sweep.advance(progress.refresh_cursor, interval, stale)
         # A tensor that takes several steps to sweep counts as refreshed when the sweep enters it.
-        entered = np.zeros_like(stale)
-        entered[due.tensor[due.rows[:, 1] == 0]] = True
-        parameters.write("refreshed_sum", level, entered)
-        return due, urgent
+        parameters.write("refreshed_sum", level, due.entered)
+        return due.layout, bool(stale.any())
 
 
-def _coefficients(
+def _scalars(
     survey: Survey,
     noise_ratio: Floats,
     hyper: Hyperparameters,
     max_norm: float,
     steps: np.ndarray,
     world_size: int,
-) -> Coefficients:
-    correction = 1 - hyper.beta2 ** np.maximum(steps, 1)
-    return coefficients(
-        len(steps),
-        grad_scale=clip_factor(survey.mean_power.sum(), max_norm),
+) -> Scalars[Floats]:
+    clip = clip_factor(survey.mean_power.sum(), max_norm)
+    variance_scale = 1 / (1 - hyper.beta2 ** np.maximum(steps, 1))
+    return Scalars(
         beta1=hyper.beta1,
-        momentum_gain=1 - hyper.beta1,
+        momentum_gain=(1 - hyper.beta1) * clip,
         # A tensor that sits out this step may still be refreshed, from its variance as it is.
         beta2=np.where(survey.present, hyper.beta2, 1.0),
-        variance_gain=(1 - hyper.beta2) / noise_ratio,
-        variance_scale=1 / correction,
-        share=1 / (correction * world_size),
+        variance_gain=(1 - hyper.beta2) * clip**2 / noise_ratio,
+        variance_scale=variance_scale,
+        share=variance_scale / world_size,
         eps=hyper.eps,
         decay=1 - hyper.lr * hyper.weight_decay,
         lr=hyper.lr,
@@ -146,7 +146,7 @@ def _coefficients(
 
 def _with_zeros(grads: Column, present: Flags) -> Column:
     """``grads``, with zeros for those that only other ranks have."""
-    if not (missing := indices(present & (grads.pointers == 0))):
+    if not (missing := indices(present & ~grads.held)):
         return grads
     zeros = torch.zeros(int(grads.sizes[missing].max()), dtype=grads.dtype, device=grads.device)
     tensors = list(grads.tensors)

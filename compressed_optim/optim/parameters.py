@@ -88,9 +88,9 @@ class Parameters:
         table = np.array([[float(value) for value in row] for row in rows])
         return Hyperparameters(*table[self._groups].T)
 
-    def read(self, key: str) -> Floats:
+    def read(self, key: str, dtype: type = np.float64) -> NDArray[Any]:
         """A number from each tensor's state; zero where there is none."""
-        return np.array([state.get(key, 0) for state in self.states], np.float64)
+        return np.array([state.get(key, 0) for state in self.states], dtype)
 
     def write(self, key: str, values: NDArray[Any], chosen: Flags) -> None:
         for number, value in zip(indices(chosen), values[chosen].tolist(), strict=True):
@@ -110,39 +110,42 @@ class Parameters:
         order = self.orders[number] or tuple(range(len(shape)))
         return torch.empty_permuted(shape, order, dtype=dtype, device=self.device).zero_()
 
-    def state_column(self, key: str, dtype: torch.dtype = torch.float32) -> Column:
-        """State that has each parameter's shape."""
-        tensors = [state.get(key) for state in self.states]
-        for number, order in enumerate(self.orders):
-            if order is not None and (tensor := tensors[number]) is not None:
-                tensors[number] = tensor.permute(order)
-        return Column(tensors, self.sizes, dtype, self.device)
-
-    def flat_column(self, key: str, dtype: torch.dtype, sizes: Ints) -> Column:
-        return Column([state.get(key) for state in self.states], sizes, dtype, self.device)
-
     def gradients(self) -> Column:
-        grads: list[Tensor | None] = []
-        for number, tensor in enumerate(self.tensors):
-            if (grad := tensor.grad) is not None:
-                self._check(tensor, self.labels[number], trained=True)
-                if grad.dtype is not torch.float32 or grad.layout is not torch.strided:
-                    grad = grad.to_dense().float()
-                grad = self.arranged(number, grad).contiguous()
-            grads.append(grad)
-        return Column(grads, self.sizes, torch.float32, self.device)
+        grads = [tensor.grad for tensor in self.tensors]
+        for number, (grad, order) in enumerate(zip(grads, self.orders, strict=True)):
+            if grad is None:
+                continue
+            if grad.dtype is not torch.float32 or grad.layout is not torch.strided:
+                self._check(self.tensors[number], self.labels[number], trained=True)
+                grads[number] = grad = grad.to_dense().float()
+            if order or not grad.is_contiguous():
+                grads[number] = self.arranged(number, grad).contiguous()
+        return self._column(grads)
 
     @contextmanager
     def writing(self, chosen: Flags) -> Iterator[Column]:
         """The chosen parameters, for kernels to change."""
-        views = {number: self.arranged(number, self.tensors[number]) for number in indices(chosen)}
-        dense = {number: view.contiguous() for number, view in views.items()}
-        yield Column(list(map(dense.get, range(len(self)))), self.sizes, torch.float32, self.device)
-        for number, view in views.items():
-            if dense[number] is not view:
-                view.copy_(dense[number])
+        stepping = indices(chosen)
+        tensors: list[Tensor | None] = [None] * len(self)
+        copies = []
+        for number in stepping:
+            tensors[number] = view = self.arranged(number, self.tensors[number])
+            if not view.is_contiguous():
+                tensors[number] = dense = view.contiguous()
+                copies.append((view, dense))
+        yield self._column(tensors)
+        for view, dense in copies:
+            view.copy_(dense)
         # Autograd cannot see a write through a pointer.
-        torch.autograd.graph.increment_version(self.tensors[number] for number in views)
+        torch.autograd.graph.increment_version([self.tensors[number] for number in stepping])
+
+    def _column(self, tensors: list[Tensor | None]) -> Column:
+        try:
+            return Column(tensors, self.sizes, torch.float32, self.device)
+        except ValueError:  # name the cause, if the model was moved or cast
+            for tensor, label, used in zip(self.tensors, self.labels, tensors, strict=True):
+                self._check(tensor, label, trained=used is not None)
+            raise
 
     def _check(self, tensor: Tensor, label: str, *, trained: bool) -> None:
         if tensor.device != self.device:
@@ -159,8 +162,40 @@ class Parameters:
             raise TypeError(f"{label} is sparse, sharded or wrapped; only plain tensors will do")
 
 
+class StateColumns:
+    """Columns of the optimizer's state, checked again only if their tensors have changed."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+        self._last: dict[str, Column] = {}
+
+    def shaped(self, key: str, dtype: torch.dtype = torch.float32) -> Column:
+        """State that has each parameter's shape."""
+        parameters = self._parameters
+        tensors = [state.get(key) for state in parameters.states]
+        if any(parameters.orders):
+            tensors = [t if t is None else parameters.arranged(n, t) for n, t in enumerate(tensors)]
+        return self._column(key, tensors, dtype, parameters.sizes)
+
+    def flat(self, key: str, dtype: torch.dtype, sizes: Ints) -> Column:
+        return self._column(key, [s.get(key) for s in self._parameters.states], dtype, sizes)
+
+    def discard(self, key: str, number: int) -> None:
+        """Remove a tensor from the state, and let go of its memory."""
+        del self._parameters.states[number][key]
+        self._last.pop(key, None)
+
+    def _column(
+        self, key: str, tensors: list[Tensor | None], dtype: torch.dtype, sizes: Ints
+    ) -> Column:
+        last = self._last.get(key)
+        if last is None or last.sizes is not sizes or not last.still_holds(tensors):
+            self._last[key] = Column(tensors, sizes, dtype, self._parameters.device)
+        return self._last[key]
+
+
 def indices(chosen: Flags) -> list[int]:
-    numbers: list[int] = np.flatnonzero(chosen).tolist()
+    numbers: list[int] = chosen.nonzero()[0].tolist()
     return numbers
 
 

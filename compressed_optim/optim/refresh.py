@@ -1,54 +1,57 @@
-"""Keeps the shared denominator near the root of the ranks' mean variance."""
+"""Decides which shared denominators to refresh in each step."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from compressed_optim.comm.exchange import Exchange, Pipeline
-from compressed_optim.comm.layout import Line, plan
+from compressed_optim.comm.layout import Layout, Line, plan
 from compressed_optim.comm.transport import Transport
-from compressed_optim.kernels.interface import Kernels
-from compressed_optim.kernels.tables import Coefficients, Column, Flags, Slices
+from compressed_optim.kernels.tables import Flags, Slices
 from compressed_optim.kernels.wire import BFLOAT16
 
 LONGEST_INTERVAL = 128
 STEPS_PER_INTERVAL = 8  # variances change fastest early in a run
-STALE_FACTOR = 2.0
+STALE_FACTOR = 2.0  # a tensor whose variance has grown this much cannot wait for the sweep
 
 
 def interval_at(step: int) -> int:
     return min(LONGEST_INTERVAL, max(1, step // STEPS_PER_INTERVAL))
 
 
-def sweep(line: Line, cursor: float, interval: int) -> tuple[Slices, float]:
-    """This step's share of a sweep that takes ``interval`` steps, and the next cursor in [0, 1)."""
-    end = cursor + 1 / interval
-    first, last = math.floor(cursor * line.blocks), math.floor(end * line.blocks)
-    wrapped = min(max(last - line.blocks, 0), first)
-    rows, piece = line.cut(np.array([0, wrapped, first, min(last, line.blocks)]))
-    return Slices(rows[piece != 1], line.slices.sizes, BFLOAT16), end % 1
+class Refresh(NamedTuple):
+    layout: Layout
+    entered: Flags  # the tensors whose first block it covers
 
 
-def with_whole_tensors(slices: Slices, chosen: Flags) -> Slices:
-    """``slices``, widened to all of each chosen tensor."""
-    whole = Slices.whole(slices.sizes, chosen, BFLOAT16)
-    rows = np.concatenate([slices.only(~chosen).rows, whole.rows])
-    return Slices(rows[np.argsort(rows[:, 0], kind="stable")], slices.sizes, BFLOAT16)
+class Sweep:
+    """Goes round all the blocks once per interval, so that each step sends an equal share."""
 
+    def __init__(self, everything: Slices, transport: Transport) -> None:
+        self._line, self._transport = Line(everything), transport
+        # Once the interval stops growing, the same shares come round again.
+        self._recent: dict[tuple[int, int], Refresh] = {}
 
-def start_refresh(
-    slices: Slices,
-    table: Coefficients,
-    grads: Column,
-    variance: Column,
-    denominator: Column,
-    kernels: Kernels,
-    transport: Transport,
-) -> Pipeline:
-    """Send the variances that this step will leave. Denominators change when it finishes."""
-    layout = plan(slices, transport.rank, transport.world_size)
-    return Exchange(layout, transport, grads.device).start(
-        lambda part, out: kernels.pack_variance(part, table, grads, variance, out),
-        lambda part, received, out: kernels.average_variance(part, table, received, out),
-        lambda part, message: kernels.store_denominator(part, denominator, message),
-    )
+    def advance(self, cursor: float, interval: int, stale: Flags) -> tuple[Refresh, float]:
+        """This step's share and all of each stale tensor; and the next cursor, in [0, 1)."""
+        end = cursor + 1 / interval
+        share = math.floor(cursor * self._line.blocks), math.floor(end * self._line.blocks)
+        if stale.any():
+            return self._plan(*share, stale), end % 1
+        if share not in self._recent:
+            if len(self._recent) > LONGEST_INTERVAL:
+                del self._recent[next(iter(self._recent))]
+            self._recent[share] = self._plan(*share, stale)
+        return self._recent[share], end % 1
+
+    def _plan(self, first: int, last: int, stale: Flags) -> Refresh:
+        line, sizes = self._line, self._line.slices.sizes
+        wrapped = min(max(last - line.blocks, 0), first)
+        rows, piece = line.cut(np.array([0, wrapped, first, min(last, line.blocks)]))
+        swept = rows[(piece != 1) & ~stale[rows[:, 0]]]
+        rows = np.concatenate([swept, Slices.whole(sizes, stale).rows])
+        rows = rows[np.argsort(rows[:, 0], kind="stable")]
+        entered = np.zeros_like(stale)
+        entered[rows[rows[:, 1] == 0, 0]] = True
+        slices = Slices(rows, sizes, BFLOAT16)
+        return Refresh(plan(slices, self._transport.rank, self._transport.world_size), entered)

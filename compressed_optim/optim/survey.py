@@ -37,12 +37,12 @@ def take_survey(grads: Column, step: int, kernels: Kernels, transport: Transport
     with np.errstate(over="ignore", invalid="ignore"):
         report[:, : SKETCH + 1] = own
         report[:, SKETCH + 1] = _power(own)
-        report[:, SKETCH + 2] = grads.pointers != 0
+        report[:, SKETCH + 2] = grads.held
         shared = torch.from_numpy(report).to(grads.device)
         transport.all_reduce(shared).wait()
         mean = shared.cpu().numpy().astype(np.float64) / transport.world_size
         return Survey(
-            present=(mean[:, SKETCH + 2] > 0) & (grads.sizes > 0),
+            present=mean[:, SKETCH + 2] > 0,
             finite=np.asarray(np.isfinite(mean).all(axis=1)),
             sum_of_squares=mean[:, SKETCH],
             local_power=mean[:, SKETCH + 1],

@@ -8,19 +8,20 @@ constexpr int kBlock = 1024;
 constexpr int kScaleBytes = 4;
 constexpr int kBlockBytes = kScaleBytes + kBlock / 8;
 
-// A sum adds rows of kColumns elements in sequence, then folds the columns in halves.
+// A sum adds rows in sequence, then folds their columns in halves. A block's rows are this wide.
 constexpr int kColumns = 128;
 
-// The survey reports on tiles. One hash gives a column its signs for kSignRows rows.
-constexpr int kTile = 16384;
-constexpr int kSignRows = 32;
+// The survey reports on tiles. It takes a row from each part of a tile in turn, because a core
+// reads several streams faster than one. A hash gives a column its signs for 32 rows so taken.
+constexpr int kTile = 65536;
+constexpr int kTileParts = 4;
+constexpr int kSurveyColumns = 32;
 constexpr int kSketch = 16;
 
 constexpr float kHalfMax = 65504.0f;
 
 // The scalars of one step for one tensor.
 struct Coefficients {
-  float grad_scale;
   float beta1;
   float momentum_gain;
   float beta2;

@@ -13,9 +13,10 @@ ELEMENTWISE F next_variance(F variance, F grad, const Coefficients& c) {
   return variance * c.beta2 + grad * grad * c.variance_gain;
 }
 
+// `decayed` is beta1 times the last momentum: for bits, that costs one product per block.
 template <class F>
-ELEMENTWISE F next_momentum(F momentum, F grad, const Coefficients& c) {
-  return momentum * c.beta1 + grad * c.momentum_gain;
+ELEMENTWISE F next_momentum(F decayed, F grad, const Coefficients& c) {
+  return decayed + grad * c.momentum_gain;
 }
 
 template <class F>
@@ -29,9 +30,10 @@ ELEMENTWISE F guarded_denominator(F shared, F variance, const Coefficients& c) {
   return larger(shared, root(variance * c.share));
 }
 
+// Likewise, `step` is lr times the direction.
 template <class F>
-ELEMENTWISE F next_parameter(F parameter, F direction, const Coefficients& c) {
-  return parameter * c.decay - direction * c.lr;
+ELEMENTWISE F next_parameter(F parameter, F step, const Coefficients& c) {
+  return parameter * c.decay - step;
 }
 
 // Rounds a finite float's bits to the nearest bfloat16, ties to even.

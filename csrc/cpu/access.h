@@ -16,7 +16,7 @@ struct BFloat16 {
   uint16_t bits;
 };
 
-// One unit of work: a block (or, for the survey, a tile) of one tensor.
+// One unit of work: up to a tile of one tensor, from a block boundary.
 struct Span {
   const Job& job;
   int64_t tensor;
@@ -37,24 +37,34 @@ struct Span {
   const uint8_t* input(int64_t peer = 0) const { return job.input + peer * job.stride + offset; }
   uint8_t* output() const { return job.output + offset; }
   Coefficients coefficients() const { return job.coefficients[tensor]; }
-  int packed_bytes() const { return kScaleBytes + (count + 31) / 32 * 4; }
+
+  int blocks() const { return (count + kBlock - 1) / kBlock; }
+  INLINE Span block(int number) const {
+    const int left = count - number * kBlock;
+    return {job, tensor, start + number * kBlock, left < kBlock ? left : kBlock,
+            offset + number * kBlockBytes};
+  }
+  int packed_bytes() const { return blocks() * kScaleBytes + (count + 31) / 32 * 4; }
 };
 
 // One vector of a span. Only the last can be short: it loads zeros in its missing lanes.
 template <bool kWhole>
 struct At {
-  int index;
+  size_t word;  // counts 32 elements, which share a word of sign bits
+  int first;    // within those
   int lanes;
+
+  INLINE size_t index() const { return word * 32 + first; }
 
   template <class V, class T>
   INLINE V read(const T* from) const {
     V value = {};
-    __builtin_memcpy(&value, from + index, (kWhole ? kLanes : lanes) * sizeof(T));
+    __builtin_memcpy(&value, from + index(), (kWhole ? kLanes : lanes) * sizeof(T));
     return value;
   }
   template <class V, class T>
   INLINE void write(T* to, V value) const {
-    __builtin_memcpy(to + index, &value, (kWhole ? kLanes : lanes) * sizeof(T));
+    __builtin_memcpy(to + index(), &value, (kWhole ? kLanes : lanes) * sizeof(T));
   }
 
   INLINE F load(const float* from) const { return read<F>(from); }
@@ -62,66 +72,64 @@ struct At {
   INLINE F load(const BFloat16* from) const { return (F)(widen(read<H>(from)) << 16); }
 
   INLINE void store(float* to, F x) const { write(to, x); }
-  INLINE void store(Half* to, F x) const {
-    write(to, to_half(larger(smaller(x, splat(kHalfMax)), splat(-kHalfMax))));
-  }
+  INLINE void store(Half* to, F x) const { write(to, to_half(x)); }
   INLINE void store(BFloat16* to, F x) const { write(to, narrow(bfloat16_bits((U)x))); }
 
-  // This vector's share of a block's sign bits. Bits past the vector's own may be set.
-  INLINE unsigned load_signs(const uint8_t* bits) const {
-    uint16_t word = 0;
-    __builtin_memcpy(&word, bits + (index >> 3), (kLanes + 7) / 8);
-    return kLanes < 8 ? word >> (index & 7) : word;
-  }
-  INLINE void store_signs(uint8_t* bits, unsigned value) const {
-    if (kLanes < 8 && (index & 7)) value = bits[index >> 3] | value << (index & 7);
-    const uint16_t word = static_cast<uint16_t>(value);
-    __builtin_memcpy(bits + (index >> 3), &word, (kLanes + 7) / 8);
-  }
-
-  // Asks for this place in the next block. The hardware's prefetcher stops at each page, and
-  // while a kernel works on what it holds in cache. A prefetch never faults.
+  // For kernels whose arithmetic keeps the processor from looking far enough ahead. It slows
+  // the others down. A prefetch never faults.
   template <class T>
   INLINE void prefetch(const T* stream) const {
-    if (index * sizeof(T) % 64 != 0) return;
-    const uintptr_t next = reinterpret_cast<uintptr_t>(stream) + (index + kBlock) * sizeof(T);
-    __builtin_prefetch(reinterpret_cast<const void*>(next));
+    constexpr size_t kLine = 64, kAhead = 256;
+    if (first * sizeof(T) % kLine) return;
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(stream) + (index() + kAhead) * sizeof(T);
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead));
+  }
+
+  INLINE void store_signs(uint8_t* bits, unsigned value) const {
+    uint8_t* const byte = bits + word * 4 + first / 8;
+    const uint16_t merged = static_cast<uint16_t>(first % 8 ? *byte | value << first % 8 : value);
+    __builtin_memcpy(byte, &merged, (kLanes + 7) / 8);
   }
 };
+
+// Calls body(at) for each vector of 32 elements.
+template <class Body>
+ELEMENTWISE void for_word(size_t word, Body body) {
+#pragma GCC unroll 8
+  for (int first = 0; first < 32; first += kLanes) body(At<true>{word, first, kLanes});
+}
 
 // Calls body(at) for each vector of `count` elements.
 template <class Body>
 ELEMENTWISE void for_vectors(int count, Body body) {
-  constexpr int kGroup = 32;  // a cache line of 16-bit values
-  int index = 0;
-  for (int group = 0; group < count / kGroup; ++group, index += kGroup) {
-#pragma GCC unroll 8
-    for (int i = 0; i < kGroup; i += kLanes) body(At<true>{group * kGroup | i, kLanes});
-  }
-  for (; index < count; index += kLanes) {
-    body(At<false>{index, count - index < kLanes ? count - index : kLanes});
+  const size_t words = count / 32;
+  for (size_t word = 0; word < words; ++word) for_word(word, body);
+  for (int first = 0, left = count % 32; left > 0; first += kLanes, left -= kLanes) {
+    body(At<false>{words, first, left < kLanes ? left : kLanes});
   }
 }
 
-// A block in the wire format.
+// A block in the wire format, times a factor.
 struct Packed {
   float scale;
   const uint8_t* bits;
 
-  explicit Packed(const uint8_t* block) : bits(block + kScaleBytes) {
+  explicit Packed(const uint8_t* block, float factor = 1.0f) : bits(block + kScaleBytes) {
     __builtin_memcpy(&scale, block, kScaleBytes);
+    scale *= factor;
   }
   template <class Place>
   INLINE F decode(Place at) const {
-    return with_signs(splat(scale), at.load_signs(bits));
+    uint32_t word;
+    __builtin_memcpy(&word, bits + at.word * 4, 4);
+    return with_signs(scale, word, at.first);
   }
 };
 
-constexpr int kRowVectors = kColumns / kLanes;
-
 // Folds a row of column sums in halves until `keep` are left, and writes those to `out`.
-ELEMENTWISE void fold(F* row, int keep, float* out) {
-  int width = kColumns;
+template <int kVectors>
+ELEMENTWISE void fold(F (&row)[kVectors], int keep, float* out) {
+  int width = kVectors * kLanes;
   for (; width > keep && width > kLanes; width /= 2) {
     const int half = width / 2 / kLanes;
     for (int i = 0; i < half; ++i) row[i] += row[i + half];

@@ -17,9 +17,9 @@ ELEMENTWISE H narrow(U x) {
 ELEMENTWISE F from_half(H x) { return _mm256_cvtph_ps((__m128i)x); }
 ELEMENTWISE H to_half(F x) { return (H)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 ELEMENTWISE unsigned signs(F x) { return _mm256_movemask_ps(x); }
-ELEMENTWISE F with_signs(F x, unsigned bits) {
-  const U spread = (U)_mm256_set1_epi8(static_cast<char>(bits));
-  return (F)((U)x ^ ((spread << (31 - lane_numbers())) & kSignBit));
+ELEMENTWISE F with_signs(float x, uint32_t word, int first) {
+  const U picks = (U{} + word) >> (lane_numbers() + first);
+  return _mm256_permutevar_ps(F{x, -x, x, -x, x, -x, x, -x}, (__m256i)picks);
 }
 
 }  // namespace compressed_optim

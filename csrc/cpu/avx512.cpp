@@ -1,4 +1,7 @@
 // The kernels for AVX-512. They need its foundation subset only.
+#ifndef __clang__  // GCC 12 warns about its own header
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
 
 #define LANES 16
@@ -16,9 +19,8 @@ ELEMENTWISE H to_half(F x) { return (H)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_
 ELEMENTWISE unsigned signs(F x) {
   return _mm512_cmplt_epi32_mask((__m512i)x, _mm512_setzero_si512());
 }
-ELEMENTWISE F with_signs(F x, unsigned bits) {
-  return (F)_mm512_mask_xor_epi32((__m512i)x, static_cast<__mmask16>(bits), (__m512i)x,
-                                  (__m512i)(U{} + kSignBit));
+ELEMENTWISE F with_signs(float x, uint32_t word, int first) {
+  return _mm512_mask_blend_ps(static_cast<__mmask16>(word >> first), splat(x), splat(-x));
 }
 
 }  // namespace compressed_optim

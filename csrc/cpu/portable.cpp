@@ -43,9 +43,9 @@ ELEMENTWISE unsigned signs(F x) {
   return static_cast<unsigned>(both | both >> 32);
 }
 
-ELEMENTWISE F with_signs(F x, unsigned bits) {
-  const U lanes = {1, 2, 4, 8};
-  return (F)((U)x ^ ((U)(((U{} + bits) & lanes) == lanes) & kSignBit));
+ELEMENTWISE F with_signs(float x, uint32_t word, int first) {
+  const U lanes = U{1, 2, 4, 8} << first;
+  return (F)((U)splat(x) ^ ((U)(((U{} + word) & lanes) == lanes) & kSignBit));
 }
 
 }  // namespace compressed_optim

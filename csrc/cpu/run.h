@@ -9,10 +9,9 @@ namespace {
 // Waking a thread costs more than it saves on fewer elements than this.
 constexpr int64_t kElementsPerThread = 32768;
 
-// Runs `kernel` on every span of kUnit elements, each of which takes kUnitBytes of a message.
-template <int kUnit, int kUnitBytes>
-void for_spans(const Job& job, void (*kernel)(const Span&)) {
-  const auto units_in = [](int64_t count) { return (count + kUnit - 1) / kUnit; };
+// Runs `kernel` on every span. A whole tile takes `tile_bytes` of a message.
+void for_spans(const Job& job, void (*kernel)(const Span&), int64_t tile_bytes) {
+  const auto tiles_in = [](int64_t count) { return (count + kTile - 1) / kTile; };
   int64_t elements = 0;
   for (int64_t i = 0; i < job.slice_count; ++i) elements += job.slices[i].count;
   const int64_t worthwhile = elements / kElementsPerThread + 1;
@@ -25,12 +24,12 @@ void for_spans(const Job& job, void (*kernel)(const Span&)) {
     int64_t begin = elements * part / parts, end = elements * (part + 1) / parts;
     for (int64_t i = 0; i < job.slice_count && end > 0; ++i) {
       const Slice& slice = job.slices[i];
-      const int64_t stop = units_in(end < slice.count ? end : slice.count);
-      for (int64_t unit = begin > 0 ? units_in(begin) : 0; unit < stop; ++unit) {
-        const int64_t left = slice.count - unit * kUnit;
-        kernel(Span{job, slice.tensor, slice.start + unit * kUnit,
-                    static_cast<int>(left < kUnit ? left : kUnit),
-                    slice.offset + unit * kUnitBytes});
+      const int64_t stop = tiles_in(end < slice.count ? end : slice.count);
+      for (int64_t tile = begin > 0 ? tiles_in(begin) : 0; tile < stop; ++tile) {
+        const int64_t left = slice.count - tile * kTile;
+        kernel(Span{job, slice.tensor, slice.start + tile * kTile,
+                    static_cast<int>(left < kTile ? left : kTile),
+                    slice.offset + tile * tile_bytes});
       }
       begin -= slice.count, end -= slice.count;
     }
@@ -38,22 +37,21 @@ void for_spans(const Job& job, void (*kernel)(const Span&)) {
 }
 
 void run(const Job& job) {
-  const auto tiles = for_spans<kTile, (kSketch + 1) * sizeof(float)>;
-  const auto bit_blocks = for_spans<kBlock, kBlockBytes>;
-  const auto bfloat16_blocks = for_spans<kBlock, kBlock * sizeof(BFloat16)>;
+  constexpr int64_t kReport = (kSketch + 1) * sizeof(float);
+  constexpr int64_t kBits = kTile / kBlock * kBlockBytes, kBFloat16 = kTile * sizeof(BFloat16);
   switch (job.operation) {
-    case kSurvey: return tiles(job, survey);
-    case kAdamW: return bit_blocks(job, adamw);
-    case kPackFloat: return bit_blocks(job, pack<float>);
-    case kPackHalf: return bit_blocks(job, pack<Half>);
-    case kPackUpdate: return bit_blocks(job, pack_update);
-    case kRepackFloat: return bit_blocks(job, repack<float>);
-    case kRepackHalf: return bit_blocks(job, repack<Half>);
-    case kUnpack: return bit_blocks(job, unpack);
-    case kApplyUpdate: return bit_blocks(job, apply_update);
-    case kPackVariance: return bfloat16_blocks(job, pack_variance);
-    case kAverageVariance: return bfloat16_blocks(job, average_variance);
-    case kStoreDenominator: return bfloat16_blocks(job, store_denominator);
+    case kSurvey: return for_spans(job, survey, kReport);
+    case kAdamW: return for_spans(job, adamw, 0);
+    case kPackFloat: return for_spans(job, pack<float>, kBits);
+    case kPackHalf: return for_spans(job, pack<Half>, kBits);
+    case kPackUpdate: return for_spans(job, pack_update, kBits);
+    case kRepackFloat: return for_spans(job, repack<float>, kBits);
+    case kRepackHalf: return for_spans(job, repack<Half>, kBits);
+    case kUnpack: return for_spans(job, unpack, kBits);
+    case kApplyUpdate: return for_spans(job, apply_update, kBits);
+    case kPackVariance: return for_spans(job, pack_variance, kBFloat16);
+    case kAverageVariance: return for_spans(job, average_variance, kBFloat16);
+    case kStoreDenominator: return for_spans(job, store_denominator, kBFloat16);
   }
 }
 

@@ -4,12 +4,13 @@
 //   U widen(H);  H narrow(U)             16-bit integers to 32 and back
 //   F from_half(H);  H to_half(F)        finite values in float16's range only
 //   unsigned signs(F)                    the lanes' sign bits, lane 0 lowest
-//   F with_signs(F, unsigned)            flips the lanes whose bits are set
+//   F with_signs(float, word, first)     negative in the lanes whose bits, from `first`, are set
 //
 // All of it has internal linkage: the linker must never pick one file's AVX-512 copy of a
 // function for another file.
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 #define ELEMENTWISE static inline __attribute__((always_inline))

@@ -5,7 +5,7 @@ import torch
 
 from compressed_optim.kernels import wire
 from compressed_optim.kernels.reference import ReferenceKernels
-from compressed_optim.kernels.tables import Column, Slices, coefficients
+from compressed_optim.kernels.tables import Coefficients, Column, Scalars, Slices
 
 CPU = torch.device("cpu")
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -13,6 +13,7 @@ GUARD = 40  # elements after each tensor, which no kernel may touch
 
 # Around the edges of a vector, a word, a row, a block and a tile.
 EDGE_SIZES = [0, 1, 3, 4, 7, 9, 15, 17, 31, 32, 33, 127, 129, 1023, 1024, 1025, 2100, 4097, 16385]
+EDGE_SIZES += [65536 + 5000]
 KINDS = ["normal", "wide", "sparse", "broken"]
 
 
@@ -27,20 +28,9 @@ class Inputs:
         everything = np.ones(len(sizes), bool)
         self.bits = self.halves(Slices.whole(self.sizes, everything))
         self.floats = self.halves(Slices.whole(self.sizes, everything, wire.BFLOAT16))
-        shape = (len(sizes),)
-        beta1, beta2 = self.uniform(shape).numpy(), 1 - self.uniform(shape).numpy() / 10
-        self.table = coefficients(
-            len(sizes),
-            grad_scale=0.7,
-            beta1=beta1,
-            momentum_gain=1 - beta1,
-            beta2=beta2,
-            variance_gain=(1 - beta2) / 1.7,
-            variance_scale=3.1,
-            share=1.3,
-            eps=1e-8,
-            decay=0.999,
-            lr=self.uniform(shape).numpy() / 100,
+        typical = Scalars(0.9, 0.1, 0.99, 0.01, 3.1, 1.3, 1e-8, 0.999, 0.01)
+        self.table = Coefficients(
+            Scalars(*(value * (1 - self.uniform(len(sizes)).numpy() / 5) for value in typical))
         )
 
     @staticmethod

@@ -16,8 +16,8 @@ class Arena:
         self.image = bytearray(8 * (len(counts) + 4 + MAX_COLUMNS))
         self.storages = {}  # by their address in this process: (bytes, offset in the image)
         pointers = [
-            self.add_array(job.rows),
-            self.add_array(job.table),
+            self.add_array(job.slices.rows),
+            self.add_array(job.table and job.table.rows),
             self.add_tensor(job.input),
             self.add_tensor(job.output),
             *(self.add_column(column) for column in job.columns),

@@ -1,0 +1,124 @@
+"""The model that timings are taken on, and the plumbing that the benchmarks share."""
+
+import json
+import os
+import platform
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from compressed_optim.comm.transport import Pending, Transport
+
+WIDTH, LAYERS, TOKENS = 512, 4, 256
+STEADY_INTERVAL = 128  # the refresh interval of a run that is past step 1,024
+
+
+class Transformer(nn.Module):
+    """12.6M parameters in 48 tensors."""
+
+    def __init__(self, seed: int = 0) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            *(
+                nn.TransformerEncoderLayer(WIDTH, 8, 4 * WIDTH, 0.0, "gelu", batch_first=True)
+                for _ in range(LAYERS)
+            )
+        )
+        self.random = torch.Generator().manual_seed(seed)
+        self.size = sum(p.numel() for p in self.parameters())
+
+    def backward(self) -> None:
+        """Fresh gradients, from this rank's next batch."""
+        self.zero_grad()
+        inputs, targets = torch.randn(2, 4, TOKENS // 4, WIDTH, generator=self.random)
+        nn.functional.mse_loss(self.layers(inputs), inputs.roll(1, -1) + targets).backward()
+
+
+class Stopwatch(Transport):
+    """Adds up the milliseconds spent inside a transport. Gives up ``turn``, if any, to wait."""
+
+    def __init__(self, inner: Transport, turn: "threading.Lock | None" = None) -> None:
+        self.name, self.rank, self.world_size = inner.name, inner.rank, inner.world_size
+        self.inner, self.turn, self.waited = inner, turn, 0.0
+
+    def all_reduce(self, values: Tensor) -> Pending:
+        return self._start(self.inner.all_reduce, values)
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
+        return self._start(self.inner.all_to_all, received, sent)
+
+    def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
+        return self._start(self.inner.all_gather, received, sent)
+
+    def broadcast(self, values: Tensor) -> Pending:
+        return self._start(self.inner.broadcast, values)
+
+    def _start(self, collective: Callable[..., Pending], *tensors: Tensor) -> Pending:
+        start = time.perf_counter()
+        pending = _TimedWait(self, collective(*tensors))
+        if self.turn:  # simulated ranks move their bytes here; starting a real collective counts
+            self.waited += 1000 * (time.perf_counter() - start)
+        return pending
+
+
+@dataclass
+class _TimedWait:
+    link: Stopwatch
+    pending: Pending
+
+    def wait(self) -> None:
+        start = time.perf_counter()
+        if self.link.turn:
+            self.link.turn.release()
+        try:
+            self.pending.wait()
+        finally:
+            if self.link.turn:
+                self.link.turn.acquire()
+        self.link.waited += 1000 * (time.perf_counter() - start)
+
+
+def milliseconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return 1000 * (time.perf_counter() - start)
+
+
+def spread(samples: list[float]) -> dict[str, float]:
+    low, median, high = statistics.quantiles(samples, n=4)
+    return {"median": median, "q1": low, "q3": high, "mean": statistics.fmean(samples)}
+
+
+def on_gloo_ranks(work: Callable[[], None], world_size: int = 2) -> None:
+    """Run ``work`` in local processes of one thread each."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(_rank, (work, world_size, folder), world_size)
+
+
+def _rank(rank: int, work: Callable[[], None], world_size: int, folder: str) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world_size)
+    work()
+    dist.destroy_process_group()
+
+
+def save(name: str, results: dict[str, Any]) -> None:
+    machine = {
+        "platform": platform.machine(),
+        "cores": os.cpu_count(),
+        "vectors": torch.backends.cpu.get_cpu_capability(),
+        "torch": torch.__version__,
+    }
+    path = Path("runs", "benchmarks", f"{name}.json")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"machine": machine, **results}, indent=2))
+    print(f"\nWrote {path}")

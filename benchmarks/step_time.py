@@ -1,0 +1,149 @@
+"""A compressed step's own computation beside fused AdamW's, and each kernel's bandwidth.
+
+Two ranks run as threads and take turns, so that the timed one has every core to itself. All of its
+``step()`` counts (the survey, the refreshes, Python) but the time inside the transport.
+"""
+
+import argparse
+import statistics
+import threading
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from benchmarks.harness import STEADY_INTERVAL, Stopwatch, Transformer, milliseconds, save, spread
+from compressed_optim import AdamW, OneBitAdam
+from compressed_optim.comm.threads import simulate
+from compressed_optim.comm.transport import Transport
+from compressed_optim.kernels.cpu import CpuKernels, Job, Operation
+
+TARGET = 1.5
+UNTIMED_STEPS = 2 * STEADY_INTERVAL
+BITS = 132 / 1024  # bytes per element of a one-bit message
+# Bytes that each kernel reads and writes per element, on two ranks.
+BYTES_MOVED = {
+    Operation.SURVEY: 4.0,
+    Operation.PACK_UPDATE: 18 + 2 * BITS,
+    Operation.REPACK_HALF: 4 + 3 * BITS,
+    Operation.APPLY_UPDATE: 8 + 2 * BITS,
+    Operation.PACK_VARIANCE: 10.0,
+    Operation.AVERAGE_VARIANCE: 6.0,
+    Operation.STORE_DENOMINATOR: 4.0,
+    Operation.ADAMW: 28.0,
+}
+
+
+class KernelLog:
+    """The time and bytes of an optimizer's kernel calls."""
+
+    def __init__(self, optimizer: OneBitAdam | AdamW) -> None:
+        kernels = optimizer._kernels
+        if not isinstance(kernels, CpuKernels):
+            raise SystemExit("This benchmark needs the native kernels.")
+        self.calls: list[tuple[Job, float]] = []
+        execute = kernels.execute
+        vars(kernels)["execute"] = lambda job: self.calls.append(
+            (job._replace(columns=()), milliseconds(lambda: execute(job)))
+        )
+
+    def take(self, operation: Operation) -> tuple[float, float]:
+        """Milliseconds and GB/s."""
+        calls = [(job, ms) for job, ms in self.calls if job.operation is operation]
+        elements, spent = sum(j.slices.rows[:, 2].sum() for j, _ in calls), sum(t for _, t in calls)
+        return spent, BYTES_MOVED[operation] * elements / spent / 1e6
+
+
+def steady_optimizer(model: Transformer, transport: Transport) -> OneBitAdam:
+    optimizer = OneBitAdam(
+        model.parameters(),
+        lr=1e-5,
+        freeze_step=3,
+        weight_decay=0.01,
+        refresh_interval=STEADY_INTERVAL,
+        process_group=transport,
+    )
+    for step in range(UNTIMED_STEPS):
+        if step % 32 == 0:
+            model.backward()
+        optimizer.step()
+    return optimizer
+
+
+def timed_rank(link: Stopwatch, rounds: int) -> dict[str, Any]:
+    models = {name: Transformer() for name in ("fused", "onebit", "exact")}
+    onebit, exact = steady_optimizer(models["onebit"], link), AdamW(models["exact"].parameters())
+    fused = torch.optim.AdamW(models["fused"].parameters(), fused=True)
+    optimizers = {"fused": fused, "onebit": onebit, "exact": exact}
+    logs = {"onebit": KernelLog(onebit), "exact": KernelLog(exact)}
+    source, destination = torch.randn(2, models["fused"].size)
+    times: dict[str, list[float]] = defaultdict(list)
+    kernels: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for _ in range(rounds + 1):
+        for name, optimizer in optimizers.items():
+            models[name].backward()
+            link.waited = 0.0
+            times[name].append(milliseconds(optimizer.step) - link.waited)
+        for operation in BYTES_MOVED:
+            log = logs["exact" if operation is Operation.ADAMW else "onebit"]
+            kernels[operation.name.lower()].append(log.take(operation))
+        for log in logs.values():
+            log.calls.clear()
+        copy = milliseconds(lambda: destination.copy_(source))
+        kernels["plain copy"].append((copy, 2 * source.nbytes / copy / 1e6))
+
+    stats = onebit.stats()
+    if stats["phase"] != "compressed" or stats["skipped_steps"]:
+        raise RuntimeError(f"the timed steps were not compressed ones: {stats}")
+    # The first round allocates the other optimizers' state.
+    ratios = [a / b for a, b in zip(times["onebit"][1:], times["fused"][1:], strict=True)]
+    return {
+        "kernel": stats["kernel"],
+        "threads": torch.get_num_threads(),
+        "step_ms": {name: spread(samples[1:]) for name, samples in times.items()},
+        "ratio": spread(ratios),
+        "kernels": {
+            name: [statistics.median(column) for column in zip(*samples[1:], strict=True)]
+            for name, samples in kernels.items()
+        },
+    }
+
+
+def measure(threads: int, rounds: int) -> dict[str, Any]:
+    turn = threading.Lock()
+
+    def rank(transport: Transport) -> dict[str, Any]:
+        with turn:
+            link = Stopwatch(transport, turn)
+            torch.get_num_threads()  # a thread's first use of torch would undo the next line
+            torch.set_num_threads(1 if transport.rank else threads)
+            if transport.rank == 0:
+                return timed_rank(link, rounds)
+            peer = steady_optimizer(Transformer(seed=1), link)
+            for _ in range(rounds + 1):
+                peer.step()
+            return {}
+
+    return simulate(2, rank)[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=60)
+    args = parser.parse_args()
+    titles = {"fused": "torch AdamW, fused", "onebit": "OneBitAdam", "exact": "AdamW, one rank"}
+    results = {}
+    for threads in args.threads:
+        results[f"{threads} threads"] = result = measure(threads, args.rounds)
+        print(f"\n{result['threads']} thread(s), {result['kernel']} kernels; median (quartiles)")
+        rows = {f"{titles[name]}, ms": ms for name, ms in result["step_ms"].items()}
+        for title, row in (rows | {f"ratio (target {TARGET})": result["ratio"]}).items():
+            print(f"  {title:24}{row['median']:7.2f} ({row['q1']:.2f} to {row['q3']:.2f})")
+        for name, (ms, rate) in result["kernels"].items():
+            print(f"    {name:22}{ms:7.2f} ms {rate:6.1f} GB/s")
+    save("step_time", results)
+
+
+if __name__ == "__main__":
+    main()
