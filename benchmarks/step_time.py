@@ -24,8 +24,7 @@ BITS = 132 / 1024  # bytes per element of a one-bit message
 # Bytes that each kernel reads and writes per element, on two ranks.
 BYTES_MOVED = {
     Operation.SURVEY: 4.0,
-    Operation.PACK_UPDATE: 18 + 2 * BITS,
-    Operation.REPACK_HALF: 4 + 3 * BITS,
+    Operation.PACK_UPDATE: 18 + 2.5 * BITS,
     Operation.APPLY_UPDATE: 8 + 2 * BITS,
     Operation.PACK_VARIANCE: 10.0,
     Operation.AVERAGE_VARIANCE: 6.0,

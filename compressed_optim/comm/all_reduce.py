@@ -17,11 +17,11 @@ from compressed_optim.kernels.tables import Column, Slices
 class CompressedAllReduce:
     """The mean of a tensor over ranks, at one bit per element, with error feedback.
 
-    Each rank adds its residual to its input and sends signs, with one root-mean-square scale per
-    1,024 elements. The owner of each chunk averages it and compresses it the same way. What either
-    stage loses is kept and sent by later calls, so that over all calls::
+    Each rank adds its residual to its input, and sends each chunk to its owner as signs, with one
+    root-mean-square scale per 1,024 elements. The owner adds its own values, and shares the mean
+    in the same form. What a rank loses in either role is sent by later calls, so that::
 
-        sum(outputs) + mean over ranks of residual() == sum(mean over ranks of the inputs)
+        sum(outputs) + mean over ranks of residual == sum(mean over ranks of the inputs)
 
     A single result is coarse; it is the running sum that is accurate. One rank alone compresses
     too. The scheme is from Tang et al., "1-bit Adam" (arXiv 2102.02888).
@@ -55,16 +55,15 @@ class CompressedAllReduce:
             raise ValueError(f"numel must not be negative, but is {numel}")
         if residual_dtype not in (torch.float32, torch.float16):
             raise ValueError(f"residual_dtype must be float32 or float16, not {residual_dtype}")
-        self._worker = torch.zeros(self._numel, dtype=residual_dtype, device=device)
-        device = self._worker.device
+        self._residual = torch.zeros(self._numel, dtype=residual_dtype, device=device)
+        device = self._residual.device
         self._transport = transport = connect(process_group, comm_backend_name, device)
         require_agreement(transport.inner, {"numel": self._numel}, device)
         self._kernels = kernels.select(device)
         self._sizes = np.array([self._numel])
         everything = Slices.whole(self._sizes, np.array([True]))
-        layout = plan(everything, transport.rank, transport.world_size)
-        self._exchange = Exchange(layout, transport, device)
-        self._server = self._worker.new_zeros(int(layout.owned_size[0]))
+        buckets = plan(everything, transport.rank, transport.world_size)
+        self._exchange = Exchange(buckets, transport, device)
 
     @torch.no_grad()
     def __call__(self, tensor: Tensor) -> Tensor:
@@ -74,7 +73,7 @@ class CompressedAllReduce:
         back as NaN. The residuals stay finite, so later calls are sound.
         """
         require_still_alone(self._transport)
-        device, dtype, run = self._worker.device, self._worker.dtype, self._kernels
+        device, dtype, run = self._residual.device, self._residual.dtype, self._kernels
         if tensor.numel() != self._numel or tensor.device != device:
             raise ValueError(
                 f"rank {self._transport.rank} passed {tensor.numel()} elements on {tensor.device} "
@@ -85,21 +84,18 @@ class CompressedAllReduce:
         mean = torch.empty(tensor.shape, dtype=torch.float32, device=device)
         values = Column([tensor.float().contiguous()], self._sizes, torch.float32, device)
         result = Column([mean], self._sizes, torch.float32, device)
-        worker = Column([self._worker], self._sizes, dtype, device)
-        server = Column([self._server], self._exchange.layout.owned_size, dtype, device)
+        residual = Column([self._residual], self._sizes, dtype, device)
         self._exchange.start(
-            lambda slices, out: run.pack(slices, values, worker, out),
-            lambda slices, received, out: run.repack(slices, server, received, out),
-            lambda slices, message: run.unpack(slices, result, message),
+            lambda bucket, out: run.pack(bucket.others, values, residual, out),
+            lambda bucket, out, received: run.pack(bucket.owned, values, residual, out, received),
+            lambda bucket, message: run.unpack(bucket.everything, result, message),
         ).finish()
         return mean.to(tensor.dtype)
 
+    @property
     def residual(self) -> Tensor:
-        """What this rank still owes, flat and float32, on the scale of its inputs."""
-        owed = self._worker.to(torch.float32, copy=True)
-        start = int(self._exchange.layout.owned_start[0])
-        owed[start : start + len(self._server)] += self._server.float() * self._transport.world_size
-        return owed
+        """What this rank has yet to send, flat. To resume a run, copy the saved values into it."""
+        return self._residual
 
     @property
     def bytes_sent(self) -> int:

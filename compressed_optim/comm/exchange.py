@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compressed_optim.comm.layout import Bucket, Layout
+from compressed_optim.comm.layout import Bucket
 from compressed_optim.comm.transport import Pending, Transport
-from compressed_optim.kernels.tables import Flags, Slices
+from compressed_optim.kernels.interface import Received
+from compressed_optim.kernels.tables import Flags
 
 Stages = Iterator[Pending]
 
@@ -58,38 +59,38 @@ class _Buffers(NamedTuple):
 
 
 class Exchange:
-    """A mean in two stages, with the buffers for one layout.
+    """A mean in two stages, with the buffers for some buckets.
 
     Every rank sends each chunk to its owner, who averages it and shares the result. All ranks
     then decode the same bytes, so they agree to the last bit.
     """
 
-    def __init__(self, layout: Layout, transport: Transport, device: torch.device) -> None:
-        self.layout = layout
+    def __init__(self, buckets: list[Bucket], transport: Transport, device: torch.device) -> None:
+        self._buckets = buckets
         self._transport = transport
         self._buffers = [
             _Buffers.allocate(transport.world_size, bucket.chunk_bytes, device)
-            for bucket in layout.buckets
+            for bucket in buckets
         ]
 
     def start(
         self,
-        encode: Callable[[Slices, Tensor], None],
-        average: Callable[[Slices, Tensor, Tensor], None],
-        decode: Callable[[Slices, Tensor], None],
+        encode: Callable[[Bucket, Tensor], None],
+        average: Callable[[Bucket, Tensor, Received], None],
+        decode: Callable[[Bucket, Tensor], None],
         chosen: Flags | None = None,
     ) -> Pipeline:
         """Encode and send the chosen tensors. The others keep their place on the wire, unread."""
 
         def stages(bucket: Bucket, buffers: _Buffers) -> Stages:
             message, chunks, received, mean = buffers
-            encode(bucket.everything, message)
+            encode(bucket, message)
             yield self._transport.all_to_all(received, chunks)
-            average(bucket.owned, received, mean)
+            average(bucket, mean, Received(received, self._transport.rank))
             yield self._transport.all_gather(chunks, mean)
-            decode(bucket.everything, message)
+            decode(bucket, message)
 
         return Pipeline(
             stages(bucket if chosen is None else bucket.only(chosen), buffers)
-            for bucket, buffers in zip(self.layout.buckets, self._buffers, strict=True)
+            for bucket, buffers in zip(self._buckets, self._buffers, strict=True)
         )

@@ -1,8 +1,8 @@
 """Fuses tensors into buckets, and gives each rank a chunk of each bucket to average.
 
 The blocks of all tensors stand in one line, which is cut into a region per rank, of equal bytes.
-Bucket ``k`` is the ``k``-th piece of every region. So a rank owns the same elements, and keeps
-the same residuals, however many buckets there are.
+Bucket ``k`` is the ``k``-th piece of every region. So a rank owns the same elements, and results
+are the same, however many buckets there are.
 """
 
 from dataclasses import dataclass
@@ -22,17 +22,12 @@ MAX_BUCKETS = 8
 class Bucket:
     chunk_bytes: int
     everything: Slices  # placed in a message of one chunk per rank
-    owned: Slices  # this rank's chunk, as slices of the parts that it owns
+    others: Slices  # the same, without this rank's chunk
+    owned: Slices  # this rank's chunk, placed in a message of its own
 
     def only(self, chosen: Flags) -> "Bucket":
-        return Bucket(self.chunk_bytes, self.everything.only(chosen), self.owned.only(chosen))
-
-
-@dataclass(frozen=True)
-class Layout:
-    buckets: list[Bucket]
-    owned_start: Ints  # by tensor, the part that this rank averages
-    owned_size: Ints
+        parts = self.everything, self.others, self.owned
+        return Bucket(self.chunk_bytes, *(slices.only(chosen) for slices in parts))
 
 
 class Line:
@@ -74,8 +69,7 @@ class Line:
         return np.stack([tensor, start + skipped, count, offset], axis=1), piece
 
 
-def plan(slices: Slices, rank: int, world_size: int) -> Layout:
-    """Lay out ``slices``. Owned parts are meaningful where each tensor has one slice."""
+def plan(slices: Slices, rank: int, world_size: int) -> list[Bucket]:
     line, sizes, wire = Line(slices), slices.sizes, slices.wire
     target = max(BUCKET_BYTES, MIN_CHUNK_BYTES * world_size)
     count = min(max(line.bytes // target, 1), MAX_BUCKETS)
@@ -85,22 +79,14 @@ def plan(slices: Slices, rank: int, world_size: int) -> Layout:
     owner, bucket = np.divmod(piece, count)
     chunk_bytes = np.diff(line.byte_at(edges)).reshape(world_size, count).max(axis=0)
 
-    mine = rows[owner == rank]
-    owned_size, owned_start = np.zeros_like(sizes), np.zeros_like(sizes)
-    np.add.at(owned_size, mine[:, 0], mine[:, 2])
-    tensor, first = np.unique(mine[:, 0], return_index=True)
-    owned_start[tensor] = mine[first, 1]
-    # Within the owned part, a row starts after the rows of its tensor that come before it.
-    before = mine[:, 2].cumsum() - mine[:, 2]
-    mine[:, 1] = before - before[first][np.searchsorted(tensor, mine[:, 0])]
-    rows[:, 3] += owner * chunk_bytes[bucket]
-
-    buckets = [
+    placed = rows.copy()
+    placed[:, 3] += owner * chunk_bytes[bucket]
+    return [
         Bucket(
             int(chunk_bytes[k]),
-            Slices(rows[bucket == k], sizes, wire),
-            Slices(mine[bucket[owner == rank] == k], owned_size, wire),
+            everything=Slices(placed[bucket == k], sizes, wire),
+            others=Slices(placed[(bucket == k) & (owner != rank)], sizes, wire),
+            owned=Slices(rows[(bucket == k) & (owner == rank)], sizes, wire),
         )
         for k in np.flatnonzero(chunk_bytes)
     ]
-    return Layout(buckets, owned_start, owned_size)

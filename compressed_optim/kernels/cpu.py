@@ -4,21 +4,20 @@ import functools
 import struct
 from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from compressed_optim.kernels.interface import SKETCH, TILE, Kernels
+from compressed_optim.kernels.interface import SKETCH, TILE, Kernels, Received
 from compressed_optim.kernels.tables import Coefficients, Column, Slices
 from compressed_optim.kernels.wire import BFLOAT16, ONE_BIT, Format, Ints
 
 F32, F16, BF16, BITS = torch.float32, torch.float16, torch.bfloat16, torch.uint8
-CPU = torch.device("cpu")
 MAX_COLUMNS = 6
 _REPORTS = Format(header_bytes=0, word_bytes=4 * (SKETCH + 1), word_elements=TILE)
-_JOB = struct.Struct(f"={10 + MAX_COLUMNS}Q")
+_JOB = struct.Struct(f"={11 + MAX_COLUMNS}Q")
 
 
 class Operation(IntEnum):
@@ -29,13 +28,11 @@ class Operation(IntEnum):
     PACK_FLOAT = 2
     PACK_HALF = 3
     PACK_UPDATE = 4
-    REPACK_FLOAT = 5
-    REPACK_HALF = 6
-    UNPACK = 7
-    APPLY_UPDATE = 8
-    PACK_VARIANCE = 9
-    AVERAGE_VARIANCE = 10
-    STORE_DENOMINATOR = 11
+    UNPACK = 5
+    APPLY_UPDATE = 6
+    PACK_VARIANCE = 7
+    AVERAGE_VARIANCE = 8
+    STORE_DENOMINATOR = 9
 
 
 # Each operation's wire format, and the types of its columns.
@@ -44,8 +41,6 @@ _SIGNATURES = {
     Operation.PACK_FLOAT: (ONE_BIT, [F32, F32]),
     Operation.PACK_HALF: (ONE_BIT, [F32, F16]),
     Operation.PACK_UPDATE: (ONE_BIT, [F32, F32, BF16, BITS, F32, F16]),
-    Operation.REPACK_FLOAT: (ONE_BIT, [F32]),
-    Operation.REPACK_HALF: (ONE_BIT, [F16]),
     Operation.UNPACK: (ONE_BIT, [F32]),
     Operation.APPLY_UPDATE: (ONE_BIT, [F32, BITS]),
     Operation.PACK_VARIANCE: (BFLOAT16, [F32, F32]),
@@ -61,13 +56,15 @@ class Job(NamedTuple):
     table: Coefficients | None = None
     input: Tensor | None = None  # one message, or a row of them per peer
     output: Tensor | None = None
+    rank: int = 0
     seed: int = 0
 
     def counts(self) -> tuple[int, ...]:
         """The fields of the C++ Job that come before its pointers."""
-        *peers, stride = (0,) if self.input is None else self.input.shape
-        threads = torch.get_num_threads()
-        return self.operation, threads, len(self.slices.rows), sum(peers), stride, self.seed
+        shape = () if self.input is None else self.input.shape
+        peers, stride = shape if len(shape) == 2 else (0, 0)
+        threads, rows = torch.get_num_threads(), len(self.slices.rows)
+        return self.operation, threads, rows, peers, stride, self.rank, self.seed
 
 
 class CpuKernels(Kernels):
@@ -76,7 +73,8 @@ class CpuKernels(Kernels):
         self._native_run = run
 
     def survey(self, grad: Column, seed: int) -> Tensor:
-        _require(grad.dtype is F32 and grad.device == CPU, "a column has the wrong type")
+        if grad.dtype is not F32 or not grad.on_cpu:
+            _refuse("a column has the wrong type")
         slices, first_tile = _survey_plan(grad.sizes.tobytes(), grad.held.tobytes())
         sums = np.empty((slices.message_bytes // _REPORTS.word_bytes, SKETCH + 1), np.float32)
         output = torch.from_numpy(sums)
@@ -97,9 +95,16 @@ class CpuKernels(Kernels):
     ) -> None:
         self._run(Operation.ADAMW, slices, [param, grad, momentum, variance], table)
 
-    def pack(self, slices: Slices, values: Column, residual: Column, out: Tensor) -> None:
+    def pack(
+        self,
+        slices: Slices,
+        values: Column,
+        residual: Column,
+        out: Tensor,
+        received: Received | None = None,
+    ) -> None:
         operation = Operation.PACK_HALF if residual.dtype is F16 else Operation.PACK_FLOAT
-        self._run(operation, slices, [values, residual], output=out)
+        self._run(operation, slices, [values, residual], output=out, received=received)
 
     def pack_update(
         self,
@@ -112,14 +117,18 @@ class CpuKernels(Kernels):
         update_floats: Column,
         residual: Column,
         out: Tensor,
+        received: Received | None = None,
     ) -> None:
         columns = [grad, variance, denominator, update_bits, update_floats, residual]
-        self._run(Operation.PACK_UPDATE, slices, columns, table, output=out, optional=update_floats)
-
-    def repack(self, slices: Slices, residual: Column, received: Tensor, out: Tensor) -> None:
-        _require(received.dim() == 2, "there must be a row for each peer")
-        operation = Operation.REPACK_HALF if residual.dtype is F16 else Operation.REPACK_FLOAT
-        self._run(operation, slices, [residual], input=received, output=out)
+        self._run(
+            Operation.PACK_UPDATE,
+            slices,
+            columns,
+            table,
+            output=out,
+            received=received,
+            optional=update_floats,
+        )
 
     def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
         self._run(Operation.UNPACK, slices, [values], input=message)
@@ -142,10 +151,16 @@ class CpuKernels(Kernels):
         )
 
     def average_variance(
-        self, slices: Slices, table: Coefficients, received: Tensor, out: Tensor
+        self, slices: Slices, table: Coefficients, messages: Tensor, out: Tensor
     ) -> None:
-        _require(received.dim() == 2, "there must be a row for each peer")
-        self._run(Operation.AVERAGE_VARIANCE, slices, [], table, input=received, output=out)
+        self._run(
+            Operation.AVERAGE_VARIANCE,
+            slices,
+            [],
+            table,
+            output=out,
+            received=Received(messages, 0),
+        )
 
     def store_denominator(self, slices: Slices, denominator: Column, message: Tensor) -> None:
         self._run(Operation.STORE_DENOMINATOR, slices, [denominator], input=message)
@@ -171,32 +186,36 @@ class CpuKernels(Kernels):
         *,
         input: Tensor | None = None,
         output: Tensor | None = None,
+        received: Received | None = None,
         optional: Column | None = None,
     ) -> None:
         if not slices.needs:
             return
         wire, dtypes = _SIGNATURES[operation]
-        _require(slices.wire is wire, "the slices are for another wire format")
-        _require(table is None or len(table) == len(slices.sizes), "coefficients are missing")
+        if slices.wire is not wire:
+            _refuse("the slices are for another wire format")
+        if table is not None and len(table.rows) != len(slices.sizes):
+            _refuse("the coefficients are for other tensors")
         for column, dtype in zip(columns, dtypes, strict=True):
-            _require(column.dtype is dtype and column.device == CPU, "a column has the wrong type")
-            _require(
-                column.sizes is slices.sizes or np.array_equal(column.sizes, slices.sizes),
-                "the slices are for tensors of other sizes",
-            )
-            _require(
-                column is optional or column.missing.isdisjoint(slices.needs),
-                "a tensor is missing from a column that needs it",
-            )
+            if column.dtype is not dtype or not column.on_cpu:
+                _refuse("a column has the wrong type")
+            if column.sizes is not slices.sizes and not np.array_equal(column.sizes, slices.sizes):
+                _refuse("the slices are for tensors of other sizes")
+            if column is not optional and not column.missing.isdisjoint(slices.needs):
+                _refuse("a tensor is missing from a column that needs it")
+        rank = 0
+        if received is not None:
+            input, rank = received
+            if input.dim() != 2 or not 0 <= rank < input.size(0):
+                _refuse("a rank has no message")
         for message in (input, output):
-            if message is not None:
-                _require(
-                    message.dtype is BITS and message.is_cpu and message.is_contiguous(),
-                    "a message must be contiguous bytes",
-                )
-                shape = message.shape
-                _require(all(shape) and shape[-1] >= slices.message_bytes, "a message is too short")
-        self.execute(Job(operation, slices, columns, table, input, output))
+            if message is None:
+                continue
+            if not (message.dtype is BITS and message.is_cpu and message.is_contiguous()):
+                _refuse("a message must be contiguous bytes")
+            if min(message.size(-1), message.numel()) < slices.message_bytes:
+                _refuse("a message is too short")
+        self.execute(Job(operation, slices, columns, table, input, output, rank))
 
 
 @functools.lru_cache(maxsize=16)
@@ -206,6 +225,5 @@ def _survey_plan(sizes: bytes, held: bytes) -> tuple[Slices, Ints]:
     return slices, slices.rows[:, 3] // _REPORTS.word_bytes
 
 
-def _require(condition: bool, problem: str) -> None:
-    if not condition:
-        raise ValueError(f"refused a kernel call: {problem}")
+def _refuse(problem: str) -> NoReturn:
+    raise ValueError(f"refused a kernel call: {problem}")

@@ -1,6 +1,7 @@
 """The operations that every back end provides."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,15 +11,23 @@ SKETCH = 16  # floats in a count sketch
 TILE = 65536  # elements whose sums the survey takes in float32
 
 
+class Received(NamedTuple):
+    """What the other ranks sent for the slices that this rank owns."""
+
+    messages: Tensor  # a row per rank
+    rank: int  # this rank's own row, which is not read
+
+
 class Kernels(ABC):
     """Passes over slices of tensors. All back ends give the same bits as the reference.
 
-    Messages are uint8 tensors; ``received`` has one row per peer. Columns are float32 unless
-    stated. In the formulas, the names that are not arguments are coefficients.
+    Messages are uint8 tensors, and columns are float32 unless stated. In the formulas, the names
+    that are not arguments are coefficients.
 
     To *compress* a block is to send its signs and its root mean square, and to keep what that
     loses as the residual (float32, or float16 that saturates). A block that is not finite is sent
-    as NaN and leaves its residual as it was.
+    as NaN and leaves its residual as it was. Given ``received``, the sum of the other ranks'
+    messages, in rank order, is added first, and the scale that is sent is divided by the ranks.
     """
 
     name: str
@@ -49,7 +58,14 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def pack(self, slices: Slices, values: Column, residual: Column, out: Tensor) -> None:
+    def pack(
+        self,
+        slices: Slices,
+        values: Column,
+        residual: Column,
+        out: Tensor,
+        received: Received | None = None,
+    ) -> None:
         """Compress ``values + residual``."""
 
     @abstractmethod
@@ -64,6 +80,7 @@ class Kernels(ABC):
         update_floats: Column,
         residual: Column,
         out: Tensor,
+        received: Received | None = None,
     ) -> None:
         """Update the variance, and compress this rank's next update::
 
@@ -74,10 +91,6 @@ class Kernels(ABC):
         The update is read as floats where a tensor has them, and as bits elsewhere. The
         denominator is bfloat16 and the residual is float16.
         """
-
-    @abstractmethod
-    def repack(self, slices: Slices, residual: Column, received: Tensor, out: Tensor) -> None:
-        """Compress the residual plus the mean of the peers' messages, added in rank order."""
 
     @abstractmethod
     def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
@@ -102,9 +115,9 @@ class Kernels(ABC):
 
     @abstractmethod
     def average_variance(
-        self, slices: Slices, table: Coefficients, received: Tensor, out: Tensor
+        self, slices: Slices, table: Coefficients, messages: Tensor, out: Tensor
     ) -> None:
-        """Write ``sqrt(mean variance * variance_scale) + eps`` as bfloat16."""
+        """Write ``sqrt(mean of the rows * variance_scale) + eps`` as bfloat16."""
 
     @abstractmethod
     def store_denominator(self, slices: Slices, denominator: Column, message: Tensor) -> None:

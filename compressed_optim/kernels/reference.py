@@ -1,6 +1,7 @@
 """The kernels in plain PyTorch: the specification of the native ones, down to the last bit."""
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import TypeVar
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compressed_optim.kernels import wire
-from compressed_optim.kernels.interface import SKETCH, TILE, Kernels
+from compressed_optim.kernels.interface import SKETCH, TILE, Kernels, Received
 from compressed_optim.kernels.tables import Coefficients, Column, Scalars, Slices
 from compressed_optim.kernels.wire import BLOCK
 
@@ -33,7 +34,9 @@ class ReferenceKernels(Kernels):
                 continue
             parts = _rows(tensor.detach().view(-1), TILE).view(-1, TILE_PARTS, TILE // TILE_PARTS)
             used = min(-(-tensor.numel() // BLOCK) * BLOCK, parts.shape[2])
-            rows = parts[:, :, :used].unflatten(2, (-1, SURVEY_COLUMNS)).transpose(1, 2).flatten(1, 2)
+            rows = (
+                parts[:, :, :used].unflatten(2, (-1, SURVEY_COLUMNS)).transpose(1, 2).flatten(1, 2)
+            )
             signs = _random_signs(seed, number, rows.numel(), rows.device).view_as(rows)
             sums = torch.cat([_sum(rows * signs, SKETCH), _sum(rows * rows, 1)], dim=1)
             report[number] = sums.sum(0, dtype=torch.float64)
@@ -55,9 +58,16 @@ class ReferenceKernels(Kernels):
             v.copy_(_next_variance(v, g, c))
             p.copy_(_next_parameter(p, m / _adam_denominator(v, c), c))
 
-    def pack(self, slices: Slices, values: Column, residual: Column, out: Tensor) -> None:
+    def pack(
+        self,
+        slices: Slices,
+        values: Column,
+        residual: Column,
+        out: Tensor,
+        received: Received | None = None,
+    ) -> None:
         for run in _runs(slices):
-            _compress(run.of(values) + run.of(residual), run.of(residual), run.within(out))
+            _send(run, run.of(values), run.of(residual), out, received)
 
     def pack_update(
         self,
@@ -70,6 +80,7 @@ class ReferenceKernels(Kernels):
         update_floats: Column,
         residual: Column,
         out: Tensor,
+        received: Received | None = None,
     ) -> None:
         for run in _runs(slices):
             c, v = table[run.tensor], run.of(variance)
@@ -81,14 +92,7 @@ class ReferenceKernels(Kernels):
             else:
                 last = run.of(update_floats)
             update = _next_momentum(last, g / guarded, c)
-            _compress(update + run.of(residual), run.of(residual), run.within(out))
-
-    def repack(self, slices: Slices, residual: Column, received: Tensor, out: Tensor) -> None:
-        for run in _runs(slices):
-            total = run.of(residual).float()
-            for message in received:
-                total = total + wire.decode(run.within(message), run.count) * (1 / len(received))
-            _compress(total, run.of(residual), run.within(out))
+            _send(run, update, run.of(residual), out, received)
 
     def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
         for run in _runs(slices):
@@ -117,12 +121,12 @@ class ReferenceKernels(Kernels):
             run.within(out).view(torch.bfloat16).copy_(_next_variance(v, g, c))
 
     def average_variance(
-        self, slices: Slices, table: Coefficients, received: Tensor, out: Tensor
+        self, slices: Slices, table: Coefficients, messages: Tensor, out: Tensor
     ) -> None:
         for run in _runs(slices):
             mean = torch.zeros(run.count, device=out.device)
-            for message in received:
-                mean += run.within(message).view(torch.bfloat16).float() * (1 / len(received))
+            for message in messages:
+                mean += run.within(message).view(torch.bfloat16).float() * (1 / len(messages))
             run.within(out).view(torch.bfloat16).copy_(_adam_denominator(mean, table[run.tensor]))
 
     def store_denominator(self, slices: Slices, denominator: Column, message: Tensor) -> None:
@@ -169,13 +173,22 @@ def _next_parameter(param: Tensor, direction: Tensor, c: Scalars[float]) -> Tens
     return param.mul(c.decay) - direction.mul(c.lr)
 
 
-def _compress(values: Tensor, residual: Tensor, out: Tensor) -> None:
+def _send(run: _Run, own: Tensor, residual: Tensor, out: Tensor, received: Received | None) -> None:
+    values, ranks = own + residual, 1
+    if received is not None and (ranks := len(received.messages)) > 1:
+        others = [m for rank, m in enumerate(received.messages) if rank != received.rank]
+        values += reduce(torch.add, (wire.decode(run.within(m), run.count) for m in others))
+    _compress(values, residual, run.within(out), weight=1 / ranks)
+
+
+def _compress(values: Tensor, residual: Tensor, out: Tensor, weight: float) -> None:
     count = len(values)
     x = _rows(values, BLOCK)
     real = (count - BLOCK * torch.arange(len(x), device=x.device)).clamp(max=BLOCK)
     scales = _root(_sum((x * x).unflatten(1, (-1, BLOCK_COLUMNS)), 1) / real[:, None].float())
     finite = scales.isfinite()
-    out.copy_(wire.encode(x.signbit() & finite, scales.where(finite, np.nan).flatten(), count))
+    sent = (scales * weight).where(finite, np.nan).flatten()
+    out.copy_(wire.encode(x.signbit() & finite, sent, count))
     limit = torch.finfo(residual.dtype).max
     lost = (x - scales.copysign(x)).clamp(-limit, limit)
     residual.copy_(lost.where(finite, _rows(residual, BLOCK)).flatten()[:count])

@@ -4,7 +4,9 @@ Native kernels trust raw pointers, so these classes check types and bounds when 
 """
 
 import operator
+from array import array
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -61,37 +63,39 @@ class Column:
         device: torch.device,
     ) -> None:
         lengths = ONE_BIT.size(sizes) if dtype is torch.uint8 else sizes
-        pointers = []
+        index = -1 if device.index is None or device.type == "cpu" else device.index
         for tensor, length in zip(tensors, lengths.tolist(), strict=True):
-            if tensor is None:
-                pointers.append(0)
-            elif (
+            if tensor is not None and not (
                 tensor.dtype is dtype
                 and tensor.numel() == length
                 and tensor.is_contiguous()
-                and tensor.device == device
+                and tensor.get_device() == index
             ):
-                pointers.append(tensor.data_ptr())
-            else:
                 raise ValueError(
-                    f"tensor {len(pointers)} must be {length} contiguous {dtype} elements on "
-                    f"{device}, but is {tensor.numel()} {tensor.dtype} elements on "
-                    f"{tensor.device} with strides {tensor.stride()}"
+                    f"expected {length} contiguous {dtype} elements on {device}, but got "
+                    f"{tensor.numel()} {tensor.dtype} elements on {tensor.device} with strides "
+                    f"{tensor.stride()}"
                 )
         self.tensors = tuple(tensors)  # keeps the pointers valid
-        self.sizes = sizes
-        self.dtype = dtype
-        self.device = device
-        self._pointers = pointers
-        self._table = np.array(pointers, np.uint64)
-        self.address: int = self._table.ctypes.data
-        self.held: Flags = self._table != 0  # neither None nor empty
-        self.missing = frozenset(n for n, pointer in enumerate(pointers) if not pointer)
+        self.sizes, self.dtype, self.device = sizes, dtype, device
+        self.on_cpu = index < 0
+        self._pointers = _pointers(tensors)
+        self.address = self._pointers.buffer_info()[0]
+        self.missing = frozenset([n for n, pointer in enumerate(self._pointers) if not pointer])
+
+    @cached_property
+    def held(self) -> Flags:
+        """The tensors that are neither None nor empty."""
+        return np.array(self._pointers, np.bool_)
 
     def still_holds(self, tensors: Sequence[Tensor | None]) -> bool:
         """Whether these are this column's tensors, and have not moved."""
-        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        return pointers == self._pointers and all(map(operator.is_, tensors, self.tensors))
+        same = _pointers(tensors) == self._pointers
+        return same and all(map(operator.is_, tensors, self.tensors))
+
+
+def _pointers(tensors: Sequence[Tensor | None]) -> "array[int]":
+    return array("Q", [0 if tensor is None else tensor.data_ptr() for tensor in tensors])
 
 
 class Slices:

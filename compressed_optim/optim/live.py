@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from compressed_optim.comm.exchange import Exchange
-from compressed_optim.comm.layout import Layout, plan
+from compressed_optim.comm.layout import Bucket, plan
 from compressed_optim.comm.transport import Transport
-from compressed_optim.kernels.interface import Kernels
+from compressed_optim.kernels.interface import Kernels, Received
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars, Slices
 from compressed_optim.optim import live_state, refresh
 from compressed_optim.optim.live_state import RESIDUAL
@@ -54,29 +54,30 @@ class LiveRule:
         denominator = self._columns.shaped("denominator", torch.bfloat16)
         residual = self._columns.shaped("residual", RESIDUAL)
         floats = self._columns.shaped("update")
-        bits = self._columns.flat("update_bits", torch.uint8, parameters.sizes)
-        server = self._columns.flat("server_residual", RESIDUAL, self._exchange.layout.owned_size)
+        bits = self._columns.packed("update_bits")
 
         steps = parameters.read("step", np.int64) + present
         scalars = _scalars(survey, noise_ratio, hyper, max_norm, steps, self._transport.world_size)
         table = Coefficients(scalars)
         due, urgent = self._due_for_refresh(survey, scalars, progress)
         refreshing = Exchange(due, self._transport, parameters.device).start(
-            lambda part, out: run.pack_variance(part, table, grads, variance, out),
-            lambda part, received, out: run.average_variance(part, table, received, out),
-            lambda part, message: run.store_denominator(part, denominator, message),
+            lambda b, out: run.pack_variance(b.everything, table, grads, variance, out),
+            lambda b, out, received: run.average_variance(b.owned, table, received.messages, out),
+            lambda b, message: run.store_denominator(b.everything, denominator, message),
         )
         if urgent:  # otherwise it travels beside the update, and serves from the next step on
             refreshing.finish()
 
-        def pack(part: Slices, out: Tensor) -> None:
-            run.pack_update(part, table, grads, variance, denominator, bits, floats, residual, out)
+        def pack(part: Slices, out: Tensor, received: Received | None = None) -> None:
+            run.pack_update(
+                part, table, grads, variance, denominator, bits, floats, residual, out, received
+            )
 
         with parameters.writing(present) as params:
             updating = self._exchange.start(
-                pack,
-                lambda part, received, out: run.repack(part, server, received, out),
-                lambda part, message: run.apply_update(part, table, params, bits, message),
+                lambda b, out: pack(b.others, out),
+                lambda b, out, received: pack(b.owned, out, received),
+                lambda b, message: run.apply_update(b.everything, table, params, bits, message),
                 chosen=None if np.array_equal(present, self._members) else present,
             )
             refreshing.advance()
@@ -95,15 +96,14 @@ class LiveRule:
             live_state.enter(parameters, n, hyper.beta1[n], hyper.beta2[n], hyper.eps[n])
         if new or not np.array_equal(members, self._members):
             everything = Slices.whole(parameters.sizes, members)
-            layout = plan(everything, transport.rank, transport.world_size)
-            live_state.assign_owners(parameters, layout, transport.world_size)
-            self._exchange = Exchange(layout, transport, parameters.device)
+            buckets = plan(everything, transport.rank, transport.world_size)
+            self._exchange = Exchange(buckets, transport, parameters.device)
             self._sweep = refresh.Sweep(everything, transport)
             self._members = members
 
     def _due_for_refresh(
         self, survey: Survey, c: Scalars[Floats], progress: Progress
-    ) -> tuple[Layout, bool]:
+    ) -> tuple[list[Bucket], bool]:
         """What to refresh in this step, and whether the step has to wait for it."""
         parameters = self._parameters
         # The sum of the ranks' mean variance follows from the survey, with no pass over memory.
@@ -117,7 +117,7 @@ class LiveRule:
         due, progress.refresh_cursor = self._sweep.advance(progress.refresh_cursor, interval, stale)
         # A tensor that takes several steps to sweep counts as refreshed when the sweep enters it.
         parameters.write("refreshed_sum", level, due.entered)
-        return due.layout, bool(stale.any())
+        return due.buckets, bool(stale.any())
 
 
 def _scalars(

@@ -2,7 +2,6 @@
 
 import torch
 
-from compressed_optim.comm.layout import Layout
 from compressed_optim.kernels import wire
 from compressed_optim.optim.parameters import Parameters, State
 
@@ -41,20 +40,3 @@ def leave(parameters: Parameters, number: int, state: State, beta1: float) -> St
         flat.copy_(wire.decode(state["update_bits"], len(flat)))
     momentum.mul_(state["denominator"]).mul_(1 - beta1 ** state["step"])
     return {"step": state["step"], "exp_avg": momentum, "exp_avg_sq": state["exp_avg_sq"]}
-
-
-def assign_owners(parameters: Parameters, layout: Layout, world_size: int) -> None:
-    """Give each tensor a server residual for the part of it that this rank averages."""
-    owned = zip(layout.owned_start.tolist(), layout.owned_size.tolist(), strict=True)
-    for number, (state, (start, size)) in enumerate(zip(parameters.states, owned, strict=True)):
-        if "residual" not in state:
-            continue
-        if (old := state.get("server_residual")) is not None:
-            if (state["server_start"], len(old)) == (start, size):
-                continue
-            # What this rank owed as an owner it now sends as a worker, so nothing is lost.
-            residual = parameters.arranged(number, state["residual"]).view(-1)
-            part = residual.narrow(0, state["server_start"], len(old))
-            limit = torch.finfo(RESIDUAL).max
-            part.copy_((part + old.float() * world_size).clamp(-limit, limit))
-        state |= {"server_start": start, "server_residual": state["residual"].new_zeros(size)}

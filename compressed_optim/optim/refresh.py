@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from compressed_optim.comm.layout import Layout, Line, plan
+from compressed_optim.comm.layout import Bucket, Line, plan
 from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.tables import Flags, Slices
 from compressed_optim.kernels.wire import BFLOAT16
@@ -20,7 +20,7 @@ def interval_at(step: int) -> int:
 
 
 class Refresh(NamedTuple):
-    layout: Layout
+    buckets: list[Bucket]
     entered: Flags  # the tensors whose first block it covers
 
 

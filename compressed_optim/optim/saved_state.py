@@ -25,7 +25,7 @@ KEY = "compressed_optim"
 _EXACT = {"step", "exp_avg", "exp_avg_sq"}
 _LIVE = {
     *("step", "exp_avg_sq", "denominator", "update_bits", "residual"),
-    *("server_residual", "server_start", "variance_sum", "refreshed_sum"),
+    *("variance_sum", "refreshed_sum"),
 }
 _SHAPED = {
     "exp_avg": torch.float32,
@@ -34,7 +34,6 @@ _SHAPED = {
     "denominator": torch.bfloat16,
     "residual": RESIDUAL,
 }
-_FLAT = {"update_bits": torch.uint8, "server_residual": RESIDUAL}
 
 
 @dataclass
@@ -92,7 +91,6 @@ def restore(
                 state = live_state.leave(target, number, state, float(saved_group["betas"][0]))
             elif progress.compressing and moved:
                 state["residual"].zero_()
-                state["server_residual"].zero_()
             restored.states[tensor] = state
 
     if progress.compressing and not can_compress:
@@ -130,14 +128,13 @@ def _copy_state(entry: State, parameters: Parameters, number: int, needed: set[s
     if missing := needed - entry.keys():
         raise ValueError(f"the saved state of {label} lacks {', '.join(sorted(missing))}")
     state = dict(entry)
-    for key in entry.keys() & _SHAPED:
-        state[key] = parameters.zeros(number, _SHAPED[key])
-    for key in entry.keys() & _FLAT:
-        length = ONE_BIT.size(size)
-        if key == "server_residual":
-            length = min(entry[key].numel(), max(size - entry["server_start"], 0))
-        state[key] = torch.empty(length, dtype=_FLAT[key], device=parameters.device)
-    for key in entry.keys() & (_SHAPED | _FLAT):
+    for key in entry.keys() & {*_SHAPED, "update_bits"}:
+        if key in _SHAPED:
+            state[key] = parameters.zeros(number, _SHAPED[key])
+        else:
+            state[key] = torch.empty(
+                ONE_BIT.size(size), dtype=torch.uint8, device=parameters.device
+            )
         if entry[key].shape != state[key].shape:
             raise ValueError(
                 f"the saved {key} of {label} has shape {tuple(entry[key].shape)}, but this model "

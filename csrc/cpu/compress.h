@@ -45,12 +45,12 @@ ELEMENTWISE float block_scale(Scratch& x, int count) {
 template <class Residual>
 class Sender {
  public:
-  INLINE Sender(const Span& block, Scratch& x, int residual_column)
+  INLINE Sender(const Span& block, Scratch& x, int residual_column, float weight)
       : block_(block),
         scale_(block_scale(x, block.count)),
         bits_(block.output() + kScaleBytes),
         residual_(block.elements<Residual>(residual_column)) {
-    const float sent = __builtin_isfinite(scale_) ? scale_ : __builtin_nanf("");
+    const float sent = __builtin_isfinite(scale_) ? scale_ * weight : __builtin_nanf("");
     __builtin_memcpy(block.output(), &sent, kScaleBytes);
   }
 
@@ -91,7 +91,8 @@ class Sender {
 // Compresses a span whose values are values_of(block)(at). Each block is sent while the next is
 // computed: that keeps memory busy, and fills the time that divisions and roots take.
 template <class Residual, class Values>
-ELEMENTWISE void compress(const Span& span, int residual_column, Values values_of) {
+ELEMENTWISE void compress_blocks(const Span& span, int residual_column, Values values_of) {
+  const float weight = span.job.peers ? 1.0f / static_cast<float>(span.job.peers) : 1.0f;
   Scratch x;
   bool computed = false;
   for (int number = 0; number < span.blocks(); ++number) {
@@ -100,7 +101,7 @@ ELEMENTWISE void compress(const Span& span, int residual_column, Values values_o
       const auto value = values_of(block);
       for_vectors(block.count, [&](auto at) INLINE { x[at] = value(at); });
     }
-    const Sender<Residual> sender(block, x, residual_column);
+    const Sender<Residual> sender(block, x, residual_column, weight);
     computed = sender.ordinary() && (number + 2) * kBlock <= span.count;
     if (computed) {
       const auto value = values_of(span.block(number + 1));
@@ -113,6 +114,35 @@ ELEMENTWISE void compress(const Span& span, int residual_column, Values values_o
       sender.send_all(x);
     }
   }
+}
+
+// Sets `sum` to the other ranks' messages for a block, added in rank order.
+void add_messages(const Span& block, Scratch& sum) {
+  const int64_t others = block.job.peers - 1;
+  const auto other = [&](int64_t n) { return Packed(block.input(n + (n >= block.job.rank))); };
+  const Packed first = other(0), second = other(1);
+  for_vectors(block.count, [&](auto at) INLINE { sum[at] = first.decode(at) + second.decode(at); });
+  for (int64_t n = 2; n < others; ++n) {
+    const Packed next = other(n);
+    for_vectors(block.count, [&](auto at) INLINE { sum[at] += next.decode(at); });
+  }
+}
+
+// As compress_blocks, with the other ranks' messages added if the job has any.
+template <class Residual, class Values>
+ELEMENTWISE void compress(const Span& span, int residual_column, Values own_of) {
+  if (span.job.peers <= 1) return compress_blocks<Residual>(span, residual_column, own_of);
+  if (span.job.peers == 2) {
+    return compress_blocks<Residual>(span, residual_column, [&](const Span& block) INLINE {
+      const Packed other(block.input(1 - span.job.rank));
+      return [=, own = own_of(block)](auto at) INLINE { return own(at) + other.decode(at); };
+    });
+  }
+  Scratch others;
+  compress_blocks<Residual>(span, residual_column, [&](const Span& block) INLINE {
+    add_messages(block, others);
+    return [&others, own = own_of(block)](auto at) INLINE { return own(at) + others[at]; };
+  });
 }
 
 }  // namespace

@@ -14,8 +14,6 @@ enum Operation : int64_t {
   kPackFloat,
   kPackHalf,
   kPackUpdate,
-  kRepackFloat,
-  kRepackHalf,
   kUnpack,
   kApplyUpdate,
   kPackVariance,
@@ -32,6 +30,7 @@ struct Job {
   int64_t slice_count;
   int64_t peers;   // messages in `input`, back to back
   int64_t stride;  // bytes in each of them
+  int64_t rank;    // the message that would be this rank's own
   int64_t seed;
   const Slice* slices;
   const Coefficients* coefficients;  // by tensor
@@ -40,7 +39,7 @@ struct Job {
   void* const* columns[kMaxColumns];  // each holds one pointer per tensor
 };
 
-static_assert(sizeof(Job) == 8 * (10 + kMaxColumns), "the kernels need a 64-bit platform");
+static_assert(sizeof(Job) == 8 * (11 + kMaxColumns), "the kernels need a 64-bit platform");
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the wire format is little-endian");
 
 void run_portable(const Job& job);

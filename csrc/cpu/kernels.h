@@ -107,33 +107,6 @@ void pack_update(const Span& s) {
   }
 }
 
-template <class Residual>
-void repack(const Span& s) {
-  const int64_t peers = s.job.peers;
-  const float weight = 1.0f / static_cast<float>(peers);
-  Scratch x;
-  for (int number = 0; number < s.blocks(); ++number) {
-    const Span block = s.block(number);
-    const Residual* const residual = block.elements<Residual>(0);
-    const auto add_two = [&](int64_t peer, auto sum) INLINE {
-      const Packed a(block.input(peer), weight), b(block.input(peer + 1), weight);
-      for_vectors(block.count,
-                  [&](auto at) INLINE { x[at] = sum(at) + a.decode(at) + b.decode(at); });
-    };
-    // The first sweep takes one peer or two, so that every later sweep can take two.
-    if (peers % 2) {
-      const Packed a(block.input(), weight);
-      for_vectors(block.count, [&](auto at) INLINE { x[at] = at.load(residual) + a.decode(at); });
-    } else {
-      add_two(0, [&](auto at) INLINE { return at.load(residual); });
-    }
-    for (int64_t peer = 2 - peers % 2; peer < peers; peer += 2) {
-      add_two(peer, [&](auto at) INLINE { return x[at]; });
-    }
-    Sender<Residual>(block, x, 0).send_all(x);
-  }
-}
-
 void unpack(const Span& s) {
   for (int number = 0; number < s.blocks(); ++number) {
     const Span block = s.block(number);

@@ -45,8 +45,6 @@ void run(const Job& job) {
     case kPackFloat: return for_spans(job, pack<float>, kBits);
     case kPackHalf: return for_spans(job, pack<Half>, kBits);
     case kPackUpdate: return for_spans(job, pack_update, kBits);
-    case kRepackFloat: return for_spans(job, repack<float>, kBits);
-    case kRepackHalf: return for_spans(job, repack<Half>, kBits);
     case kUnpack: return for_spans(job, unpack, kBits);
     case kApplyUpdate: return for_spans(job, apply_update, kBits);
     case kPackVariance: return for_spans(job, pack_variance, kBFloat16);

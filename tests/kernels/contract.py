@@ -1,9 +1,12 @@
 """Every operation on seeded inputs, so that any back end can be held to the reference's bits."""
 
+import itertools
+
 import numpy as np
 import torch
 
 from compressed_optim.kernels import wire
+from compressed_optim.kernels.interface import Received
 from compressed_optim.kernels.reference import ReferenceKernels
 from compressed_optim.kernels.tables import Coefficients, Column, Scalars, Slices
 
@@ -68,7 +71,7 @@ class Inputs:
             x = x.abs() + 1e-8 if positive else x.clamp(-6e4, 6e4) if dtype is F16 else x
             if breakable and self.kind == "broken" and size:
                 x[size // 2] = (np.nan, np.inf, -1e30)[number % 3]
-            tensors.append(None if number % every else self.keep(x.to(dtype)))
+            tensors.append(self.keep(x.to(dtype)) if every and number % every == 0 else None)
         return Column(tensors, self.sizes, dtype, CPU)
 
     def payload(self, count):
@@ -84,6 +87,11 @@ class Inputs:
 
     def message(self):
         return torch.cat([self.payload(size) for size in self.sizes.tolist()])
+
+    def roles(self, peers):
+        """Sending to owners, and owning."""
+        messages = torch.stack([self.message() for _ in range(peers)])
+        return None, Received(messages, int(self.uniform(()) * peers))
 
     def float_message(self):
         return self.values(int(self.sizes.sum())).abs().to(BF16).view(torch.uint8)
@@ -103,22 +111,14 @@ def adamw(k, i, peers):
 
 
 def pack(k, i, peers):
-    for dtype in (F32, F16):
-        k.pack(i.bits, i.column(breakable=True), i.column(dtype), i.out(i.bits))
+    for dtype, received in itertools.product((F32, F16), i.roles(peers)):
+        k.pack(i.bits, i.column(breakable=True), i.column(dtype), i.out(i.bits), received)
 
 
 def pack_update(k, i, peers):
-    grad, variance, denominator = i.column(), i.column(positive=True), i.column(BF16, positive=True)
-    update = i.packed_column(), i.column(every=1 + peers % 3)
-    k.pack_update(
-        i.bits, i.table, grad, variance, denominator, *update, i.column(F16), i.out(i.bits)
-    )
-
-
-def repack(k, i, peers):
-    for dtype in (F32, F16):
-        received = torch.stack([i.message() for _ in range(peers)])
-        k.repack(i.bits, i.column(dtype), received, i.out(i.bits))
+    for floats, received in itertools.product((i.column(), i.column(every=0)), i.roles(peers)):
+        state = i.column(positive=True), i.column(BF16, positive=True), i.packed_column(), floats
+        k.pack_update(i.bits, i.table, i.column(), *state, i.column(F16), i.out(i.bits), received)
 
 
 def unpack(k, i, peers):
@@ -147,7 +147,6 @@ OPERATIONS = [
     adamw,
     pack,
     pack_update,
-    repack,
     unpack,
     apply_update,
     pack_variance,

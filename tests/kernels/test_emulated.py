@@ -43,7 +43,7 @@ def test_edge_sizes_match_the_reference_bit_for_bit(kernels, operation, kind):
 
 # The first two use the count to choose which tensors a column leaves out.
 @pytest.mark.parametrize(
-    "operation", [contract.survey, contract.pack_update, contract.repack, contract.average_variance]
+    "operation", [contract.survey, contract.pack_update, contract.pack, contract.average_variance]
 )
 @pytest.mark.parametrize("peers", [1, 3, 4, 7])
 def test_odd_and_even_peer_counts_match_the_reference_bit_for_bit(kernels, operation, peers):

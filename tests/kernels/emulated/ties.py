@@ -21,10 +21,10 @@ def round_away(kernels):
     return residual[0].item() == 2050
 
 
-def compress_rounding_away(values, residual, out):
+def compress_rounding_away(values, residual, out, weight):
     """The reference's compression, with the same defect."""
     lost = residual.float()
-    _compress(values, lost, out)
+    _compress(values, lost, out, weight)
     if residual.dtype is F16:
         limit = torch.finfo(F16).max
         # Setting the lowest bit moves a tie outwards, and takes no other value across one.
