@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.multiprocessing.spawn import start_processes
 
 from compressed_optim.comm.transport import Pending, Transport
 
@@ -98,10 +99,20 @@ def spread(samples: list[float]) -> dict[str, float]:
     return {"median": median, "q1": low, "q3": high, "mean": statistics.fmean(samples)}
 
 
+def ratio(these: list[float], those: list[float]) -> dict[str, float]:
+    """Of timings taken in the same rounds, so that a machine's changes of pace cancel."""
+    return spread([this / that for this, that in zip(these, those, strict=True)])
+
+
+def show(rows: dict[str, dict[str, float]]) -> None:
+    for title, row in rows.items():
+        print(f"  {title:32}{row['median']:7.2f} (quartiles {row['q1']:.2f} to {row['q3']:.2f})")
+
+
 def on_gloo_ranks(work: Callable[[], None], world_size: int = 2) -> None:
     """Run ``work`` in local processes of one thread each."""
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(_rank, (work, world_size, folder), world_size)
+        start_processes(_rank, (work, world_size, folder), world_size)
 
 
 def _rank(rank: int, work: Callable[[], None], world_size: int, folder: str) -> None:

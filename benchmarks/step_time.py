@@ -12,7 +12,16 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import STEADY_INTERVAL, Stopwatch, Transformer, milliseconds, save, spread
+from benchmarks.harness import (
+    STEADY_INTERVAL,
+    Stopwatch,
+    Transformer,
+    milliseconds,
+    ratio,
+    save,
+    show,
+    spread,
+)
 from compressed_optim import AdamW, OneBitAdam
 from compressed_optim.comm.threads import simulate
 from compressed_optim.comm.transport import Transport
@@ -95,12 +104,11 @@ def timed_rank(link: Stopwatch, rounds: int) -> dict[str, Any]:
     if stats["phase"] != "compressed" or stats["skipped_steps"]:
         raise RuntimeError(f"the timed steps were not compressed ones: {stats}")
     # The first round allocates the other optimizers' state.
-    ratios = [a / b for a, b in zip(times["onebit"][1:], times["fused"][1:], strict=True)]
     return {
         "kernel": stats["kernel"],
         "threads": torch.get_num_threads(),
         "step_ms": {name: spread(samples[1:]) for name, samples in times.items()},
-        "ratio": spread(ratios),
+        "ratio": ratio(times["onebit"][1:], times["fused"][1:]),
         "kernels": {
             name: [statistics.median(column) for column in zip(*samples[1:], strict=True)]
             for name, samples in kernels.items()
@@ -135,12 +143,11 @@ def main() -> None:
     results = {}
     for threads in args.threads:
         results[f"{threads} threads"] = result = measure(threads, args.rounds)
-        print(f"\n{result['threads']} thread(s), {result['kernel']} kernels; median (quartiles)")
+        print(f"\n{result['threads']} thread(s), {result['kernel']} kernels, medians")
         rows = {f"{titles[name]}, ms": ms for name, ms in result["step_ms"].items()}
-        for title, row in (rows | {f"ratio (target {TARGET})": result["ratio"]}).items():
-            print(f"  {title:24}{row['median']:7.2f} ({row['q1']:.2f} to {row['q3']:.2f})")
+        show(rows | {f"OneBitAdam / fused (target {TARGET})": result["ratio"]})
         for name, (ms, rate) in result["kernels"].items():
-            print(f"    {name:22}{ms:7.2f} ms {rate:6.1f} GB/s")
+            print(f"    {name:30}{ms:7.2f} ms {rate:6.1f} GB/s")
     save("step_time", results)
 
 

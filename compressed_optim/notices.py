@@ -21,3 +21,10 @@ def notify(message: str) -> None:
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, Notice, stacklevel=level)
+
+
+def show_as_lines(*, quiet: bool) -> None:
+    """For the command line: print notices bare, or on ranks that would repeat them, not at all."""
+    warnings.formatwarning = lambda message, *_, **__: f"notice: {message}\n"
+    if quiet:
+        warnings.simplefilter("ignore", Notice)

@@ -1,6 +1,7 @@
 """Chooses the transport for a ``process_group`` argument."""
 
 import os
+from typing import Literal, get_args
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,8 @@ from compressed_optim.comm.transport import Metered, Solo, Transport
 
 # "compressed" is DeepSpeed's name for whichever back end fits the device.
 _AUTOMATIC = ("auto", "compressed")
-BACKENDS = (*_AUTOMATIC, "gloo", "nccl")
+Backend = Literal["auto", "compressed", "gloo", "nccl"]
+BACKENDS: tuple[str, ...] = get_args(Backend)
 
 
 def connect(process_group: object, backend: str, device: torch.device) -> Metered:

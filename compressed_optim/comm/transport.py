@@ -35,7 +35,7 @@ class Transport(ABC):
 
     @abstractmethod
     def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
-        """Send row ``i`` of ``sent`` to rank ``i``; row ``j`` of ``received`` is from rank ``j``."""
+        """Send row ``i`` of ``sent`` to rank ``i``. Row ``j`` of ``received`` is rank ``j``'s."""
 
     @abstractmethod
     def all_gather(self, received: Tensor, sent: Tensor) -> Pending:

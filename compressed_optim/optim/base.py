@@ -20,6 +20,11 @@ from compressed_optim.optim.parameters import Parameters, indices
 from compressed_optim.optim.progress import Progress
 from compressed_optim.optim.survey import Survey, take_survey
 
+_COPIED = (
+    *("_max_grad_norm", "_freeze_step", "_refresh_interval", "_connected", "_parameters"),
+    *("_transport", "_kernels", "_progress", "_last_step_bits", "_noticed"),
+)
+
 
 class DataParallelOptimizer(torch.optim.Optimizer):
     """Takes each rank's own gradients, and leaves the same parameters on all ranks.
@@ -148,11 +153,8 @@ class DataParallelOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """For copies and pickles. A rule holds only buffers, and pointers that a copy must not."""
-        own = ("_max_grad_norm", "_freeze_step", "_refresh_interval", "_connected", "_parameters")
-        own += ("_transport", "_kernels", "_progress", "_last_step_bits", "_noticed")
-        return (
-            super().__getstate__() | {name: getattr(self, name) for name in own} | {"_rule": None}
-        )
+        own = {name: getattr(self, name) for name in _COPIED}
+        return super().__getstate__() | own | {"_rule": None}
 
     @property
     def _can_compress(self) -> bool:

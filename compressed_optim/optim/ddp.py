@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
@@ -49,9 +50,9 @@ def attach(model: nn.Module, parameters: Container[Tensor], transport: Transport
     _claims[model].owners.append(parameters)
 
 
-def _average_unclaimed(claims: _Claims, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def _average_unclaimed(claims: _Claims, bucket: GradBucket) -> Future[Tensor]:
     """Leave claimed gradients local, and average the rest as DDP would."""
-    buffer = bucket.buffer()
+    buffer: Tensor = bucket.buffer()
     others = [
         grad
         for p, grad in zip(bucket.parameters(), bucket.gradients(), strict=True)

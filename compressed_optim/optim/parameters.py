@@ -228,7 +228,8 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 def _memory_order(tensor: Tensor) -> Order:
     if tensor.is_contiguous():
         return None
-    return tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim)))
+    strides = tensor.stride()
+    return tuple(sorted(range(tensor.dim()), key=strides.__getitem__, reverse=True))
 
 
 def _require_distinct_memory(tensors: Iterable[Tensor]) -> None:

@@ -73,6 +73,11 @@ def restore(
     if ours != theirs or len(run["dim_orders"]) != len(parameters):
         raise ValueError(f"the saved groups have {theirs} parameters, but these have {ours}")
     progress = Progress(**{field.name: run[field.name] for field in fields(Progress)})
+    if progress.compressing and not can_compress and transport.world_size > 1:
+        raise ValueError(
+            "the state was saved during compressed steps, when each rank keeps its own variance, "
+            "so exact steps on several ranks cannot go on from it. Load it into OneBitAdam."
+        )
     orders = [order and tuple(order) for order in run["dim_orders"]]
     restored = Restored([], {}, orders, progress)
     moved = (run["rank"], run["world_size"]) != (transport.rank, transport.world_size)
@@ -96,7 +101,7 @@ def restore(
     if progress.compressing and not can_compress:
         progress.compressing = False
         restored.notice = (
-            "This optimizer takes exact steps, but the state was saved during compressed ones. "
+            "One rank takes exact steps, but the state was saved during compressed ones. "
             "Its momentum was rebuilt from the last update, and its residuals were dropped."
         )
     elif progress.compressing and moved:

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+PEER := .venv-deepspeed
+SOURCES := pyproject.toml setup.py $(wildcard csrc/*/*)
+
+.PHONY: help setup train test lint format bench bench-deepspeed bench-convergence clean
+
+help: ## List these commands
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
+
+setup: $(VENV)/.installed ## Make the environment and build the kernels
+
+$(VENV)/.installed: $(SOURCES)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+train: setup ## Train a small GPT with OneBitAdam and with AdamW; ARGS adds options
+	$(BIN)/compressed-optim train --compare $(ARGS)
+
+test: setup ## Run the tests; ARGS goes to pytest
+	$(BIN)/pytest $(ARGS)
+
+lint: setup ## Check style, types and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: setup ## Format the Python code
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+bench: setup ## Measure step time, kernel bandwidth, traffic and state
+	$(BIN)/python -m benchmarks.step_time
+	$(BIN)/python -m benchmarks.traffic
+
+$(PEER)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(PEER)
+	$(PEER)/bin/pip install --quiet '$(TORCH)' setuptools
+	DS_ACCELERATOR=cpu $(PEER)/bin/pip install --quiet deepspeed==0.19.6 --editable .
+	touch $@
+
+bench-deepspeed: setup $(PEER)/.installed ## Time a step beside DeepSpeed's, in an environment of its own
+	$(PEER)/bin/python -m benchmarks.versus_deepspeed
+
+bench-convergence: setup ## Compare final losses with AdamW's (long); ARGS adds options
+	$(BIN)/python -m benchmarks.convergence $(ARGS)
+
+clean: ## Remove environments and build output, but not runs/
+	rm -rf $(VENV) $(PEER) build dist *.egg-info compressed_optim/kernels/*.so

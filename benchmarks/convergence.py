@@ -1,0 +1,135 @@
+"""OneBitAdam's final validation loss beside torch's AdamW, on the same batches.
+
+A GPT of 0.36M parameters learns Python's standard library for 800 steps, 100 of them exact, at the
+learning rate that suits AdamW best. Ranks are threads that run the real optimizer and kernels.
+"""
+
+import argparse
+import functools
+import math
+import multiprocessing
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from benchmarks.harness import save
+from compressed_optim import OneBitAdam
+from compressed_optim.comm.threads import simulate
+from compressed_optim.comm.transport import Transport
+from compressed_optim.train.data import VOCABULARY, load_corpus
+from compressed_optim.train.model import GPT
+
+CONTEXT, BATCH = 32, 32
+RATES = (2e-3, 4e-3, 8e-3, 1.6e-2)
+
+corpus = functools.cache(lambda: load_corpus(None, CONTEXT))
+
+
+@dataclass(frozen=True)
+class Run:
+    event: str = "none"  # what changes three eighths of the way through
+    ranks: int = 1  # with one, the optimizer is torch's AdamW
+    error_feedback: bool = True
+    seed: int = 0
+    lr: float = 4e-3
+    steps: int = 800
+    width: int = 64
+
+
+# Each scenario, and the most that it may cost in percent.
+SCENARIOS: dict[str, tuple[Run, float | None]] = {
+    "plain": (Run(ranks=4), 0.5),
+    "no-error-feedback": (Run(ranks=4, error_feedback=False), None),
+    "late-rows": (Run("late rows", ranks=4), 0.5),
+    "two-ranks": (Run(ranks=2), 0.5),
+    "jump": (Run("jump", ranks=32), 1.5),
+    "unfrozen-layer": (Run("unfrozen layer", ranks=32), 1.5),
+    "zero-gradient-layer": (Run("zero-gradient layer", ranks=32), 1.5),
+}
+
+
+def train(run: Run, transport: Transport) -> GPT:
+    model = GPT(VOCABULARY, CONTEXT, run.width, layers=2, seed=run.seed)
+    settings: dict[str, Any] = {"lr": run.lr, "betas": (0.9, 0.99), "weight_decay": 0.01}
+    optimizer: torch.optim.Optimizer
+    if run.ranks == 1:
+        optimizer = torch.optim.AdamW(model.parameters(), **settings)
+    else:
+        settings |= {"freeze_step": run.steps // 8, "process_group": transport}
+        optimizer = OneBitAdam(model.parameters(), **settings)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer,
+        lambda t: min(10 * (t + 1) / run.steps, 0.55 + 0.45 * math.cos(math.pi * t / run.steps)),
+    )
+    random = torch.Generator().manual_seed(run.seed)
+    for step in range(run.steps):
+        early = step < run.steps * 3 // 8
+        windows = corpus().batch(BATCH, random).chunk(run.ranks)[transport.rank]
+        if run.event == "late rows" and early:  # the last quarter of the vocabulary
+            windows = windows.where(windows < VOCABULARY * 3 // 4, windows - VOCABULARY // 2)
+        if run.event == "unfrozen layer":
+            model.blocks[1].requires_grad_(not early)
+        (model.loss(windows) * (1000 if run.event == "jump" and not early else 1)).backward()
+        if run.event == "zero-gradient layer" and early:  # as LoRA's first factor starts
+            model.blocks[1].zero_grad(set_to_none=False)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        if not run.error_feedback:
+            for state in optimizer.state.values():
+                state.get("residual", torch.empty(0)).zero_()
+    return model
+
+
+def final_loss(run: Run) -> float:
+    corpus()
+    model, *replicas = simulate(run.ranks, functools.partial(train, run))
+    for replica in replicas:
+        if not all(map(torch.equal, model.parameters(), replica.parameters())):
+            raise RuntimeError(f"replicas drifted apart in {run}")
+    return model.evaluate(corpus().validation(2048))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--lr", type=float, help="skip the search for AdamW's best rate")
+    parser.add_argument("--jobs", type=int, default=2)
+    args = parser.parse_args()
+    losses: dict[Run, float] = {}
+    results: dict[str, Any] = {}
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(args.jobs, spawn, torch.set_num_threads, (1,)) as pool:
+
+        def measure(runs: list[Run]) -> list[float]:
+            new = [run for run in runs if run not in losses]
+            losses.update(zip(new, pool.map(final_loss, new), strict=True))
+            return [losses[run] for run in runs]
+
+        if (lr := args.lr) is None:
+            search = dict(zip(RATES, measure([Run(lr=rate) for rate in RATES]), strict=True))
+            results["AdamW by rate"], lr = search, min(search, key=search.__getitem__)
+            print("AdamW:", ", ".join(f"{loss:.4f} at {rate}" for rate, loss in search.items()))
+        print(f"{'scenario':22}ranks   AdamW  OneBitAdam   cost  target  cost by seed")
+        for name in args.scenarios:
+            scenario, target = SCENARIOS[name]
+            runs = [replace(scenario, seed=seed, lr=lr) for seed in range(args.seeds)]
+            both = measure(runs + [replace(run, ranks=1, error_feedback=True) for run in runs])
+            ours, exact = both[: args.seeds], both[args.seeds :]
+            costs = [100 * (a / b - 1) for a, b in zip(ours, exact, strict=True)]
+            results[name] = {"lr": lr, "AdamW": exact, "OneBitAdam": ours, "cost in %": costs}
+            print(
+                f"{name:22}{scenario.ranks:5}{statistics.fmean(exact):8.4f}"
+                f"{statistics.fmean(ours):12.4f}{statistics.fmean(costs):+6.2f}%"
+                f"{f'{target}%' if target else '':>8}  {' '.join(f'{c:+.2f}' for c in costs)}",
+                flush=True,
+            )
+    save("convergence", results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""DeepSpeed-shaped JSON configs: reading, checking, and building from them."""

@@ -1,0 +1,116 @@
+"""Text, as tokens to train on and tokens to validate on."""
+
+import re
+import sysconfig
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compressed_optim.notices import notify
+
+VOCABULARY = 2048
+MAX_BYTES = 100 * 2**20  # every rank holds all the text in memory
+HOLD_OUT_EVERY = 12  # one segment in this many is kept for validation
+SEGMENT = 4096  # tokens, if there is enough text
+
+# A word or a run of punctuation, with the space before it; white space; or any other character.
+_PIECE = re.compile(r" ?[^\W\d_]{1,24}| ?[^\w\s]{1,4}|\s{1,24}|.", re.DOTALL)
+
+
+class DataError(ValueError):
+    """The text cannot be trained on."""
+
+
+@dataclass(frozen=True)
+class Corpus:
+    vocabulary: list[bytes]  # the 256 bytes, then the commonest longer pieces
+    train: Tensor
+    held_out: Tensor
+    context: int
+
+    def batch(self, count: int, random: torch.Generator) -> Tensor:
+        starts = torch.randint(len(self.train) - self.context, (count,), generator=random)
+        return self._windows(self.train, starts)
+
+    def validation(self, count: int) -> Tensor:
+        """Windows spread evenly over the held-out text."""
+        last = len(self.held_out) - self.context - 1
+        return self._windows(self.held_out, torch.arange(count) * last // max(count - 1, 1))
+
+    def _windows(self, tokens: Tensor, starts: Tensor) -> Tensor:
+        return tokens[starts[:, None] + torch.arange(self.context + 1)].long()
+
+
+def load_corpus(source: Path | None, context: int) -> Corpus:
+    """Read a file, the text files in a folder, or by default Python's standard library."""
+    text = "\n".join(_read(source))
+    counts = Counter(match[0] for match in _PIECE.finditer(text))
+    longer = [piece for piece, _ in counts.most_common() if len(piece.encode()) > 1]
+    common = longer[: VOCABULARY - 256]
+    spellings = {piece: tuple(piece.encode()) for piece in counts}
+    spellings |= {piece: (number,) for number, piece in enumerate(common, start=256)}
+    ids = chain.from_iterable(spellings[match[0]] for match in _PIECE.finditer(text))
+    tokens = np.fromiter(ids, np.int16)
+
+    if len(tokens) < (least := HOLD_OUT_EVERY * (context + 1)):
+        raise DataError(f"{source}: has {len(tokens)} tokens, and training needs at least {least}")
+    segment = min(SEGMENT, len(tokens) // HOLD_OUT_EVERY)
+    held_out = np.resize(np.arange(segment * HOLD_OUT_EVERY) < segment, len(tokens))
+    return Corpus(
+        [bytes([byte]) for byte in range(256)] + [piece.encode() for piece in common],
+        torch.from_numpy(tokens[~held_out]),
+        torch.from_numpy(tokens[held_out]),
+        context,
+    )
+
+
+def _read(source: Path | None) -> list[str]:
+    texts, skipped = [], []
+    for path in _within_limit(source):
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            text = "\0"
+        if "\0" in text:
+            skipped.append(path)
+        else:
+            texts.append(text)
+    if skipped and not texts:
+        raise DataError(f"{skipped[0]}: is not UTF-8 text; save it as UTF-8")
+    if not texts:
+        raise DataError(
+            f"{source or 'the standard library'}: has no text files; pass some with --data"
+        )
+    if skipped:
+        notify(f"Left out {len(skipped)} file(s) that are not UTF-8 text, such as {skipped[0]}.")
+    return texts
+
+
+def _within_limit(source: Path | None) -> list[Path]:
+    paths, size = [], 0
+    for path in _files(source):
+        paths.append(path)
+        if (size := size + path.stat().st_size) > MAX_BYTES:
+            raise DataError(f"{source}: is larger than the limit of {MAX_BYTES // 2**20} MiB")
+    return sorted(paths)
+
+
+def _files(source: Path | None) -> Iterator[Path]:
+    if source is None:
+        yield from Path(sysconfig.get_path("stdlib")).glob("*.py")
+    elif source.is_dir():
+        for path in source.rglob("*"):
+            hidden = any(part.startswith(".") for part in path.relative_to(source).parts)
+            if path.is_file() and not hidden:
+                yield path
+    elif source.is_file():
+        yield source
+    else:
+        problem = "is not a plain file or folder" if source.exists() else "no such file or folder"
+        raise DataError(f"{source}: {problem}")

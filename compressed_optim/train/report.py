@@ -1,0 +1,83 @@
+"""What rank 0 shows and writes: the progress bar, the metrics and the summary."""
+
+import json
+import math
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from compressed_optim.train.job import Job
+
+Record = dict[str, Any]  # one line of metrics.jsonl
+
+
+class Report:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._runs: dict[str, list[Record]] = {}
+        self._metrics = job.out / "metrics.jsonl"
+        self._metrics.write_text("")
+
+    def begin(self, optimizer: str) -> None:
+        self._runs[optimizer] = []
+        self._bar = tqdm(
+            desc=f"{optimizer:10}",
+            total=self._job.steps,
+            bar_format="{desc} {bar} {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]",
+            mininterval=0.2 if sys.stderr.isatty() else 10,
+        )
+
+    def add(self, record: Record) -> None:
+        self._runs[record["optimizer"]].append(record)
+        # JSON has no spelling for the loss of a run that has diverged.
+        valid = {
+            k: v if not isinstance(v, float) or math.isfinite(v) else None
+            for k, v in record.items()
+        }
+        with self._metrics.open("a") as file:
+            print(json.dumps(valid), file=file)
+        sent = record["bytes_sent"] / 1e6
+        status = f"loss {record['loss']:.3f}, {record['phase']}, {sent:.0f} MB sent"
+        self._bar.set_postfix_str(status, refresh=False)
+        self._bar.update()
+        if record["step"] == self._job.steps:
+            self._bar.close()
+
+    def finish(self, parameters: int) -> None:
+        job, finals = self._job, [records[-1] for records in self._runs.values()]
+        if job.plot:
+            from compressed_optim.train.plot import plot  # matplotlib is an extra
+
+            plot(self._runs, job.out / "plot.png")
+        print(
+            f"\nGPT of {parameters:,} parameters, {job.steps:,} steps, {job.world_size} rank(s), "
+            f"{finals[0]['kernel']} kernels"
+        )
+        print(summary(finals))
+        print(f"Results are in {job.out}")
+
+
+def summary(finals: list[Record]) -> str:
+    """A table of each run's last record, and how the first compares with the baseline."""
+    lines = ["optimizer   validation loss  MB sent per rank  bits/parameter, last step  seconds"]
+    lines += [
+        f"{r['optimizer']:10}{r['validation_loss']:17.4f}{r['bytes_sent'] / 1e6:18.1f}"
+        f"{r['bits_per_parameter']:27.2f}{r['seconds']:9.1f}"
+        for r in finals
+    ]
+    lines += [
+        f"{r['optimizer']} skipped {r['skipped_steps']} step(s) whose gradients were not finite."
+        for r in finals
+        if r["skipped_steps"]
+    ]
+    if len(finals) == 2 and finals[0]["bits_per_parameter"] and finals[1]["validation_loss"]:
+        loss, total, last = (
+            finals[0][key] / finals[1][key] if finals[1][key] else math.nan
+            for key in ("validation_loss", "bytes_sent", "bits_per_parameter")
+        )
+        lines.append(
+            f"Against AdamW: loss {loss - 1:+.2%}; traffic 1/{1 / total:.1f} over the run, "
+            f"1/{1 / last:.1f} in the last step."
+        )
+    return "\n".join(lines)

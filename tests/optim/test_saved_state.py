@@ -1,0 +1,151 @@
+import copy
+import io
+from pathlib import Path
+
+import pytest
+import torch
+
+from compressed_optim import AdamW, OneBitAdam
+from compressed_optim.comm.threads import simulate
+from compressed_optim.notices import Notice
+from compressed_optim.optim.saved_state import FORMAT_VERSION, KEY
+from tests.helpers import assert_identical, flat, parameters, take_steps
+
+SHAPES = [(0,), (), (1100,), (2, 3, 2, 2)]
+SAVED = Path(__file__).parent / "saved"
+
+
+def start(transport=None, kind=OneBitAdam, memory_format=torch.channels_last):
+    params = parameters(SHAPES)
+    params[3].data = params[3].data.to(memory_format=memory_format)
+    groups = [{"params": params[:3]}, {"params": params[3:], "lr": 0.002}]
+    extra = {"freeze_step": 4} if kind is OneBitAdam else {}
+    return params, kind(groups, 0.01, weight_decay=0.1, **extra, process_group=transport)
+
+
+def save(transport, steps):
+    params, optimizer = start(transport)
+    if steps:
+        take_steps(optimizer, params, steps, transport.rank)
+    collectives, file = transport.collectives, io.BytesIO()
+    torch.save({"params": [p.detach() for p in params], "optimizer": optimizer.state_dict()}, file)
+    assert transport.collectives == collectives
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def resume(saved, transport=None, **how):
+    params, optimizer = start(transport, **how)
+    for p, value in zip(params, saved["params"], strict=True):
+        p.data.copy_(value)
+    optimizer.load_state_dict(saved["optimizer"])
+    return params, optimizer
+
+
+def uninterrupted(transport):
+    params, optimizer = start(transport)
+    return take_steps(optimizer, params, 40, transport.rank)[-1], optimizer.stats()
+
+
+@pytest.mark.parametrize("stop", [0, 2, 4, 5, 27])
+@pytest.mark.parametrize("memory_format", [torch.channels_last, torch.contiguous_format])
+def test_a_resumed_run_is_bit_identical(stop, memory_format):
+    def interrupted(transport):
+        saved = save(transport, stop)
+        params, optimizer = resume(saved, transport, memory_format=memory_format)
+        optimizer.load_state_dict(optimizer.state_dict())
+        untouched = copy.deepcopy(saved)
+        final = take_steps(optimizer, params, range(stop, 40), transport.rank)[-1]
+        torch.testing.assert_close(saved["optimizer"]["state"], untouched["optimizer"]["state"])
+        return final, optimizer.stats()
+
+    finals, stats = zip(*simulate(3, interrupted), *simulate(3, uninterrupted), strict=True)
+    assert_identical(finals)
+    assert all(s == stats[0] for s in stats)
+
+
+def go_on(saved, transport, **how):
+    params, optimizer = resume(saved, transport, **how)
+    return take_steps(optimizer, params, range(27, 40), transport.rank)[-1]
+
+
+def assert_close_to_uninterrupted(final, saved):
+    expected = simulate(2, uninterrupted)[0][0]
+    begin = flat(saved["params"])
+    assert torch.cosine_similarity(final - begin, expected - begin, dim=0) > 0.8
+    assert (final - begin).norm() == pytest.approx((expected - begin).norm(), rel=0.2)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_every_rank_can_go_on_from_the_state_of_rank_0(ranks):
+    saved = simulate(2, lambda transport: save(transport, 27))[0]
+    with pytest.warns(Notice, match="residuals restart from zero"):
+        finals = simulate(ranks, lambda transport: go_on(saved, transport))
+    assert_identical(finals)
+    assert_close_to_uninterrupted(finals[0], saved)
+
+
+def test_one_rank_can_go_on_exactly_from_a_compressed_run():
+    saved = simulate(2, lambda transport: save(transport, 27))[0]
+    with pytest.warns(Notice, match="momentum was rebuilt"):
+        (final,) = simulate(1, lambda transport: go_on(saved, transport))
+    assert_close_to_uninterrupted(final, saved)
+
+
+@pytest.mark.filterwarnings("ignore:One rank takes exact steps")
+def test_the_rebuilt_momentum_gives_the_last_update():
+    earlier, saved = (simulate(2, lambda t, n=n: save(t, n))[0] for n in (26, 27))
+    params, optimizer = resume(saved)
+    direction = (earlier["params"][3] * (1 - 0.002 * 0.1) - saved["params"][3]) / 0.002
+    momentum = direction * saved["optimizer"]["state"][3]["denominator"] * (1 - 0.9**27)
+    torch.testing.assert_close(optimizer.state[params[3]]["exp_avg"], momentum, rtol=0.01, atol=0)
+
+
+def test_adamw_on_several_ranks_refuses_variances_that_differ_by_rank():
+    saved = simulate(2, lambda transport: save(transport, 27))
+    with pytest.raises(ValueError, match="its own variance"):
+        simulate(2, lambda transport: go_on(saved[transport.rank], transport, kind=AdamW))
+
+
+@pytest.mark.parametrize(
+    ("damage", "problem"),
+    [
+        (lambda s: s["param_groups"][0].pop(KEY), "not the state_dict"),
+        (lambda s: s["param_groups"][0][KEY].update(format_version=99), "version 99"),
+        (lambda s: s["param_groups"][0][KEY].pop("step"), "lacks step"),
+        (lambda s: s["param_groups"].pop(), r"have \[3\] parameters"),
+        (lambda s: s["state"][3].pop("residual"), "parameter 0 of group 1 lacks residual"),
+        (lambda s: s["state"][2].update(exp_avg_sq=torch.zeros(1)), r"shape \(1,\)"),
+        (lambda s: s["state"][2].update(update_bits=torch.zeros(8)), r"shape \(8,\)"),
+    ],
+)
+def test_state_that_does_not_fit_is_refused_and_changes_nothing(damage, problem):
+    def train(transport):
+        broken = save(transport, 9)["optimizer"]
+        damage(broken)
+        params, optimizer = start(transport)
+        take_steps(optimizer, params, 20, transport.rank)
+        with pytest.raises(ValueError, match=problem):
+            optimizer.load_state_dict(broken)
+        return take_steps(optimizer, params, range(20, 40), transport.rank)[-1]
+
+    assert_identical([simulate(2, train)[0], simulate(2, uninterrupted)[0][0]])
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("stop", [2, 27])
+def test_a_file_of_each_format_version_opens_whole(version, stop):
+    """The files are ``{stop: simulate(2, save)}``, as the first release of each format saved it."""
+    by_rank = torch.load(SAVED / f"format-{version}.pt", weights_only=True)[stop]
+
+    def check(transport):
+        saved = by_rank[transport.rank]
+        params, optimizer = resume(saved, transport)
+        again = optimizer.state_dict()
+        torch.testing.assert_close(again["state"], saved["optimizer"]["state"], rtol=0, atol=0)
+        assert again["param_groups"] == saved["optimizer"]["param_groups"]
+        return take_steps(optimizer, params, range(stop, 40), transport.rank)[-1]
+
+    finals = simulate(2, check)
+    assert_identical(finals)
+    assert_close_to_uninterrupted(finals[0], by_rank[0])

@@ -1,0 +1,161 @@
+"""compressed-optim train, run as a user runs it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+
+from compressed_optim.train.model import GPT
+from tests.conftest import ROOT
+
+TRAIN = ["-m", "compressed_optim", "train"]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+TORCHRUN += ["--nproc-per-node", "2"]
+SHORT = ["--data", str(ROOT / "LICENSE"), "--config", "short.json", "--steps", "24"]
+
+
+def write_config(folder, **top):
+    params = {"lr": 0.003, "freeze_step": 8}
+    config = {"optimizer": {"type": "OneBitAdam", "params": params}, "gradient_clipping": 1, **top}
+    (folder / "short.json").write_text(json.dumps(config))
+
+
+def python(folder, *arguments):
+    return subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
+
+
+def metrics(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def compared(tmp_path_factory):
+    write_config(folder := tmp_path_factory.mktemp("compared"), steps_per_print=5)
+    result = python(folder, *TRAIN, *SHORT, "--compare", "--out", "out")
+    assert result.returncode == 0, result.stderr
+    return folder, result
+
+
+def test_a_comparison_shows_both_runs_and_each_notice_once(compared):
+    _, result = compared
+    assert "2 rank(s)" in result.stdout
+    assert "reference" not in result.stdout
+    assert [line.split()[0] for line in result.stdout.splitlines()[3:6]] == [
+        "OneBitAdam",
+        "AdamW",
+        "Against",
+    ]
+    assert result.stderr.count("notice:") == result.stderr.count("steps_per_print") == 1
+    assert "24/24" in result.stderr
+    assert "compressed, " in result.stderr
+
+
+def test_it_writes_metrics_a_plot_and_models_that_load(compared):
+    out = compared[0] / "out"
+    ours, exact = metrics(out)[:24], metrics(out)[24:]
+    assert [r["phase"] for r in ours] == ["warmup"] * 8 + ["compressed"] * 16
+    assert [r["loss"] for r in ours[:9]] == [r["loss"] for r in exact[:9]]
+    assert ours[-1]["loss"] < ours[0]["loss"] - 1
+    assert ours[-1]["bytes_sent"] < 0.7 * exact[-1]["bytes_sent"]
+    assert (out / "plot.png").read_bytes().startswith(b"\x89PNG")
+    for name in ("model.pt", "model-adamw.pt"):
+        saved = torch.load(out / name, weights_only=True)
+        GPT(**saved["shape"]).load_state_dict(saved["model"])
+        assert b" License" in saved["tokens"]
+
+
+def test_torchrun_gives_the_same_run(compared):
+    folder, _ = compared
+    result = python(folder, *TORCHRUN, *TRAIN, *SHORT, "--out", "launched")
+    assert result.returncode == 0, result.stderr
+    launched, local = ([r["loss"] for r in metrics(folder / n)] for n in ("launched", "out"))
+    assert launched == pytest.approx(local[:24], rel=0.01)
+    assert result.stdout.count("Results are in") == 1
+
+
+def test_one_rank_that_accumulates_matches_two_during_warm_up(compared, tmp_path):
+    write_config(tmp_path, train_batch_size=16, gradient_accumulation_steps=2)
+    result = python(tmp_path, *TRAIN, *SHORT, "--nproc", "1", "--steps", "9", "--compare")
+    assert result.returncode == 0, result.stderr
+    (out,) = (tmp_path / "runs").iterdir()
+    alone, two = ([r["loss"] for r in metrics(path)[:9]] for path in (out, compared[0] / "out"))
+    assert alone == pytest.approx(two, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        (["--config", "absent.json"], "absent.json: No such file"),
+        (["--config", "short.json", "--nproc", "3"], "train_batch_size is 16"),
+        (["--config", str(ROOT / "configs" / "adamw.json"), "--compare"], "AdamW already"),
+        (["--data", "absent"], "absent: no such file or folder"),
+        (["--steps", "0"], "--steps must be at least 1"),
+        (["--nproc", "0"], "--nproc must be at least 1"),
+        (["--out", "short.json"], "cannot be used as the output folder"),
+        (["--out", "."], "holds a trained model already"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(tmp_path, arguments, problem):
+    write_config(tmp_path, train_batch_size=16)
+    (tmp_path / "model.pt").write_text("precious")
+    result = python(tmp_path, *TRAIN, "--data", str(ROOT / "LICENSE"), *arguments)
+    assert result.returncode == 2
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("error: ")
+    assert problem in line
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.pt", "short.json"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "status", "message"),
+    [
+        (lambda parent: os.killpg(parent.pid, signal.SIGINT), 130, "interrupted"),  # Ctrl-C
+        (lambda parent: parent.terminate(), 143, ""),
+        (lambda parent: parent.kill(), -9, ""),
+        (lambda parent: parent.children()[1].kill(), 1, "failed"),
+    ],
+    ids=["ctrl-c", "terminated", "killed", "a rank is killed"],
+)
+def test_however_it_is_stopped_no_process_is_left(tmp_path, stop, status, message):
+    write_config(tmp_path)
+    parent = psutil.Popen(
+        [sys.executable, *TRAIN, *SHORT, "--steps", "100000", "--out", "out"],
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        # A shell's background jobs ignore Ctrl-C, and would hand that down.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        log = tmp_path / "out" / "metrics.jsonl"
+        while parent.poll() is None and not (log.exists() and log.stat().st_size):
+            time.sleep(0.1)
+        ranks = parent.children(recursive=True)
+        assert len(ranks) == 2
+        stop(parent)
+        _, stderr = parent.communicate(timeout=60)  # returns when the ranks have closed it too
+    finally:
+        if parent.poll() is None:
+            parent.kill()
+    assert parent.returncode == status
+    assert message in stderr
+    assert status == 1 or "Traceback" not in stderr
+    _, alive = psutil.wait_procs(ranks, timeout=5)
+    assert all(rank.status() == psutil.STATUS_ZOMBIE for rank in alive)
+
+
+def test_the_ddp_example_learns(tmp_path):
+    result = python(tmp_path, *TORCHRUN, str(ROOT / "examples" / "ddp.py"))
+    assert result.returncode == 0, result.stderr
+    assert "Notice" not in result.stderr
+    lines = result.stdout.splitlines()
+    assert float(lines[-1].split()[1]) < 0.2 * float(lines[0].split()[1])
+    assert "'compressed'" in lines[-1]
