@@ -1,7 +1,8 @@
 """OneBitAdam's final validation loss beside torch's AdamW, on the same batches.
 
 A GPT of 0.36M parameters learns Python's standard library for 800 steps, 100 of them exact, at the
-learning rate that suits AdamW best. Ranks are threads that run the real optimizer and kernels.
+learning rate that suits AdamW best. Ranks are threads, each with its own replica and the
+real optimizer and kernels. Their gradients are computed in one batched pass, for speed.
 """
 
 import argparse
@@ -14,6 +15,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.harness import save
 from compressed_optim import OneBitAdam
@@ -51,7 +55,43 @@ SCENARIOS: dict[str, tuple[Run, float | None]] = {
 }
 
 
-def train(run: Run, transport: Transport) -> GPT:
+class Gradients:
+    """Every rank's own gradients, step by step."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.step = run, -1
+        self.random = torch.Generator().manual_seed(run.seed)
+        self.latest: dict[str, Tensor] = {}
+
+    def give(self, model: GPT, step: int, rank: int) -> None:
+        if step > self.step:  # replicas are identical, so the first rank here computes for all
+            self.step, self.latest = step, self.compute(model, early=step < self.run.steps * 3 // 8)
+        for name, parameter in model.named_parameters():
+            parameter.grad = self.latest[name][rank] if name in self.latest else None
+
+    def compute(self, model: GPT, early: bool) -> dict[str, Tensor]:
+        event = self.run.event
+        windows = corpus().batch(BATCH, self.random).unflatten(0, (self.run.ranks, -1))
+        if event == "late rows" and early:  # the last quarter of the vocabulary
+            windows = windows.where(windows < VOCABULARY * 3 // 4, windows - VOCABULARY // 2)
+
+        def loss(weights: dict[str, Tensor], own: Tensor) -> Tensor:
+            logits = torch.func.functional_call(model, weights, own[:, :-1])
+            mean = F.cross_entropy(logits.flatten(0, 1), own[:, 1:].flatten())
+            return mean * (1000 if event == "jump" and not early else 1)
+
+        weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+        with sdpa_kernel(SDPBackend.MATH):  # the only one that can be batched
+            grads: dict[str, Tensor] = torch.vmap(torch.func.grad(loss), (None, 0))(weights, windows)
+        for name in [name for name in grads if early and name.startswith("blocks.1.")]:
+            if event == "unfrozen layer":
+                del grads[name]
+            elif event == "zero-gradient layer":  # as LoRA's first factor starts
+                grads[name] = torch.zeros_like(grads[name])
+        return grads
+
+
+def train(run: Run, gradients: Gradients, transport: Transport) -> GPT:
     model = GPT(VOCABULARY, CONTEXT, run.width, layers=2, seed=run.seed)
     settings: dict[str, Any] = {"lr": run.lr, "betas": (0.9, 0.99), "weight_decay": 0.01}
     optimizer: torch.optim.Optimizer
@@ -64,19 +104,9 @@ def train(run: Run, transport: Transport) -> GPT:
         optimizer,
         lambda t: min(10 * (t + 1) / run.steps, 0.55 + 0.45 * math.cos(math.pi * t / run.steps)),
     )
-    random = torch.Generator().manual_seed(run.seed)
     for step in range(run.steps):
-        early = step < run.steps * 3 // 8
-        windows = corpus().batch(BATCH, random).chunk(run.ranks)[transport.rank]
-        if run.event == "late rows" and early:  # the last quarter of the vocabulary
-            windows = windows.where(windows < VOCABULARY * 3 // 4, windows - VOCABULARY // 2)
-        if run.event == "unfrozen layer":
-            model.blocks[1].requires_grad_(not early)
-        (model.loss(windows) * (1000 if run.event == "jump" and not early else 1)).backward()
-        if run.event == "zero-gradient layer" and early:  # as LoRA's first factor starts
-            model.blocks[1].zero_grad(set_to_none=False)
+        gradients.give(model, step, transport.rank)
         optimizer.step()
-        optimizer.zero_grad()
         schedule.step()
         if not run.error_feedback:
             for state in optimizer.state.values():
@@ -85,8 +115,7 @@ def train(run: Run, transport: Transport) -> GPT:
 
 
 def final_loss(run: Run) -> float:
-    corpus()
-    model, *replicas = simulate(run.ranks, functools.partial(train, run))
+    model, *replicas = simulate(run.ranks, functools.partial(train, run, Gradients(run)))
     for replica in replicas:
         if not all(map(torch.equal, model.parameters(), replica.parameters())):
             raise RuntimeError(f"replicas drifted apart in {run}")

@@ -5,7 +5,6 @@ import os
 import platform
 import statistics
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.multiprocessing.spawn import start_processes
 
+from compressed_optim.comm.threads import ThreadTransport
 from compressed_optim.comm.transport import Pending, Transport
 
 WIDTH, LAYERS, TOKENS = 512, 4, 256
@@ -45,11 +45,11 @@ class Transformer(nn.Module):
 
 
 class Stopwatch(Transport):
-    """Adds up the milliseconds spent inside a transport. Gives up ``turn``, if any, to wait."""
+    """Adds up the milliseconds spent inside a transport."""
 
-    def __init__(self, inner: Transport, turn: "threading.Lock | None" = None) -> None:
+    def __init__(self, inner: Transport) -> None:
         self.name, self.rank, self.world_size = inner.name, inner.rank, inner.world_size
-        self.inner, self.turn, self.waited = inner, turn, 0.0
+        self.inner, self.waited = inner, 0.0
 
     def all_reduce(self, values: Tensor) -> Pending:
         return self._start(self.inner.all_reduce, values)
@@ -66,7 +66,8 @@ class Stopwatch(Transport):
     def _start(self, collective: Callable[..., Pending], *tensors: Tensor) -> Pending:
         start = time.perf_counter()
         pending = _TimedWait(self, collective(*tensors))
-        if self.turn:  # simulated ranks move their bytes here; starting a real collective counts
+        # Starting a real collective counts as computation. Simulated ones move their bytes here.
+        if isinstance(self.inner, ThreadTransport):
             self.waited += 1000 * (time.perf_counter() - start)
         return pending
 
@@ -78,13 +79,7 @@ class _TimedWait:
 
     def wait(self) -> None:
         start = time.perf_counter()
-        if self.link.turn:
-            self.link.turn.release()
-        try:
-            self.pending.wait()
-        finally:
-            if self.link.turn:
-                self.link.turn.acquire()
+        self.pending.wait()
         self.link.waited += 1000 * (time.perf_counter() - start)
 
 

@@ -6,7 +6,6 @@ Two ranks run as threads and take turns, so that the timed one has every core to
 
 import argparse
 import statistics
-import threading
 from collections import defaultdict
 from typing import Any
 
@@ -117,19 +116,15 @@ def timed_rank(link: Stopwatch, rounds: int) -> dict[str, Any]:
 
 
 def measure(threads: int, rounds: int) -> dict[str, Any]:
-    turn = threading.Lock()
-
     def rank(transport: Transport) -> dict[str, Any]:
-        with turn:
-            link = Stopwatch(transport, turn)
-            torch.get_num_threads()  # a thread's first use of torch would undo the next line
-            torch.set_num_threads(1 if transport.rank else threads)
-            if transport.rank == 0:
-                return timed_rank(link, rounds)
-            peer = steady_optimizer(Transformer(seed=1), link)
-            for _ in range(rounds + 1):
-                peer.step()
-            return {}
+        torch.get_num_threads()  # a thread's first use of torch would undo the next line
+        torch.set_num_threads(1 if transport.rank else threads)
+        if transport.rank == 0:
+            return timed_rank(Stopwatch(transport), rounds)
+        peer = steady_optimizer(Transformer(seed=1), transport)
+        for _ in range(rounds + 1):
+            peer.step()
+        return {}
 
     return simulate(2, rank)[0]
 

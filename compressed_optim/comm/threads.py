@@ -1,4 +1,8 @@
-"""Ranks simulated as threads of one process, for tests and for studies of many ranks."""
+"""Ranks simulated as threads of one process, for tests and for studies of many ranks.
+
+They take turns: one runs until it has to wait. That is faster than fighting over the GIL, and
+leaves every core to the rank that is running.
+"""
 
 import threading
 from collections.abc import Callable
@@ -20,7 +24,8 @@ def simulate(world_size: int, work: Callable[[Transport], T], timeout: float = 1
 
     def run(rank: int) -> T:
         try:
-            return work(ThreadTransport(world, rank))
+            with world.turn:
+                return work(ThreadTransport(world, rank))
         except BaseException as error:
             world.fail(error)
             raise
@@ -45,12 +50,12 @@ class _Collective:
 class _World:
     def __init__(self, size: int, timeout: float) -> None:
         self.size, self.timeout = size, timeout
-        self.lock = threading.Lock()
+        self.turn = threading.Lock()
         self.open: dict[int, _Collective] = {}
         self.error: BaseException | None = None
 
     def fail(self, error: BaseException) -> None:
-        with self.lock:
+        with self.turn:
             self.error = self.error or error
             for collective in self.open.values():
                 collective.done.set()
@@ -64,7 +69,10 @@ class _Delivery:
     column: int | None
 
     def wait(self) -> None:
-        self.collective.done.wait(self.world.timeout)
+        if not self.collective.done.is_set():
+            self.world.turn.release()
+            self.collective.done.wait(self.world.timeout)
+            self.world.turn.acquire()
         if (result := self.collective.result) is None:
             raise RuntimeError(f"a rank did not join {self.collective.signature}")
         self.received.copy_(result if self.column is None else result[:, self.column])
@@ -98,17 +106,16 @@ class ThreadTransport(Transport):
         column: int | None = None,
     ) -> Pending:
         world, signature = self.world, (kind, tuple(sent.shape), sent.dtype)
-        with world.lock:
-            if world.error:
-                raise RuntimeError("another rank failed")
-            collective = world.open.setdefault(self.collectives, _Collective(signature))
-            if collective.signature != signature:
-                raise RuntimeError(
-                    f"rank {self.rank} called {signature}, not {collective.signature}"
-                )
-            collective.sent[self.rank] = sent
-            if len(collective.sent) == world.size:
-                collective.result = combine([collective.sent[rank] for rank in range(world.size)])
-                world.open.pop(self.collectives).done.set()
+        if world.error:
+            raise RuntimeError("another rank failed")
+        collective = world.open.setdefault(self.collectives, _Collective(signature))
+        if collective.signature != signature:
+            raise RuntimeError(
+                f"rank {self.rank} called {signature}, not {collective.signature}"
+            )
+        collective.sent[self.rank] = sent
+        if len(collective.sent) == world.size:
+            collective.result = combine([collective.sent[rank] for rank in range(world.size)])
+            world.open.pop(self.collectives).done.set()
         self.collectives += 1
         return _Delivery(world, collective, received, column)

@@ -58,14 +58,16 @@ class LiveRule:
 
         steps = parameters.read("step", np.int64) + present
         scalars = _scalars(survey, noise_ratio, hyper, max_norm, steps, self._transport.world_size)
-        table = Coefficients(scalars)
-        due, urgent = self._due_for_refresh(survey, scalars, progress)
+        due, growth = self._due_for_refresh(survey, scalars, progress)
+        # Adam divides its whole momentum by today's denominator. Where that has just jumped, the
+        # last update, which was divided by the old one, shrinks to match.
+        table = Coefficients(scalars._replace(beta1=scalars.beta1 / np.sqrt(growth)))
         refreshing = Exchange(due, self._transport, parameters.device).start(
             lambda b, out: run.pack_variance(b.everything, table, grads, variance, out),
             lambda b, out, received: run.average_variance(b.owned, table, received.messages, out),
             lambda b, message: run.store_denominator(b.everything, denominator, message),
         )
-        if urgent:  # otherwise it travels beside the update, and serves from the next step on
+        if growth.max() > 1:  # otherwise it travels beside the update, and serves from the next step on
             refreshing.finish()
 
         def pack(part: Slices, out: Tensor, received: Received | None = None) -> None:
@@ -103,8 +105,8 @@ class LiveRule:
 
     def _due_for_refresh(
         self, survey: Survey, c: Scalars[Floats], progress: Progress
-    ) -> tuple[list[Bucket], bool]:
-        """What to refresh in this step, and whether the step has to wait for it."""
+    ) -> tuple[list[Bucket], Floats]:
+        """What to refresh in this step, and by what factor each stale variance has grown."""
         parameters = self._parameters
         # The sum of the ranks' mean variance follows from the survey, with no pass over memory.
         total = c.beta2 * parameters.read("variance_sum") + c.variance_gain * survey.sum_of_squares
@@ -117,7 +119,7 @@ class LiveRule:
         due, progress.refresh_cursor = self._sweep.advance(progress.refresh_cursor, interval, stale)
         # A tensor that takes several steps to sweep counts as refreshed when the sweep enters it.
         parameters.write("refreshed_sum", level, due.entered)
-        return due.buckets, bool(stale.any())
+        return due.buckets, np.where(stale, level / refreshed, 1.0)
 
 
 def _scalars(

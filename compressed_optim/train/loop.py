@@ -17,7 +17,7 @@ from compressed_optim.train.job import CONTEXT, LAYERS, MODEL_FILE, WIDTH, Job
 from compressed_optim.train.model import GPT
 from compressed_optim.train.report import Record, Report
 
-VALIDATIONS = 10
+VALIDATE_EVERY = 100
 VALIDATION_WINDOWS = 512
 
 
@@ -45,7 +45,8 @@ def _train(model: GPT, config: Config, job: Job) -> Iterator[Record]:
         optimizer, scheduler = build(model.parameters(), config, None)
     rank, ranks = dist.get_rank(), job.world_size
     random = torch.Generator().manual_seed(job.seed)
-    validation = job.corpus.validation(max(VALIDATION_WINDOWS, ranks))[rank::ranks]
+    count = min(VALIDATION_WINDOWS, len(job.corpus.held_out) // CONTEXT)
+    validation = job.corpus.validation(max(count, ranks))[rank::ranks]
     start = time.perf_counter()
     for step in range(1, job.steps + 1):
         lr, loss = float(optimizer.param_groups[0]["lr"]), 0.0
@@ -61,7 +62,7 @@ def _train(model: GPT, config: Config, job: Job) -> Iterator[Record]:
             scheduler.step()
         record = {"optimizer": config.optimizer, **optimizer.stats(), "step": step, "lr": lr}
         record["loss"] = _mean(loss, 1)
-        if step * VALIDATIONS // job.steps > (step - 1) * VALIDATIONS // job.steps:
+        if step % VALIDATE_EVERY == 0 or step == job.steps:
             record["validation_loss"] = _mean(model.evaluate(validation), len(validation))
         yield record | {"seconds": time.perf_counter() - start}
 

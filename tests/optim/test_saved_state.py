@@ -73,7 +73,7 @@ def assert_close_to_uninterrupted(final, saved):
     expected = simulate(2, uninterrupted)[0][0]
     begin = flat(saved["params"])
     assert torch.cosine_similarity(final - begin, expected - begin, dim=0) > 0.8
-    assert (final - begin).norm() == pytest.approx((expected - begin).norm(), rel=0.2)
+    assert (final - begin).norm().item() == pytest.approx((expected - begin).norm().item(), rel=0.2)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
