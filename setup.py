@@ -33,7 +33,10 @@ class BuildKernels(build_ext):
         ext.extra_compile_args = FLAGS + threading
         ext.extra_link_args = threading
         ext.extra_objects = []
-        for name, flags in instruction_sets(sysconfig.get_platform()).items():
+        paths = instruction_sets(sysconfig.get_platform())
+        if len(paths) == 1:  # another processor, or a macOS build for two at once
+            ext.extra_compile_args.append("-DPORTABLE_ONLY")
+        for name, flags in paths.items():
             ext.extra_objects += self.compiler.compile(
                 [f"csrc/cpu/{name}.cpp"],
                 output_dir=self.build_temp,

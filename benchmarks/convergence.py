@@ -2,22 +2,21 @@
 
 A GPT of 0.36M parameters learns Python's standard library for 800 steps, 100 of them exact, at the
 learning rate that suits AdamW best. Ranks are threads, each with its own replica and the
-real optimizer and kernels. Their gradients are computed in one batched pass, for speed.
+real optimizer and kernels.
 """
 
 import argparse
 import functools
 import math
 import multiprocessing
+import os
 import statistics
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.harness import save
 from compressed_optim import OneBitAdam
@@ -48,7 +47,6 @@ SCENARIOS: dict[str, tuple[Run, float | None]] = {
     "plain": (Run(ranks=4), 0.5),
     "no-error-feedback": (Run(ranks=4, error_feedback=False), None),
     "late-rows": (Run("late rows", ranks=4), 0.5),
-    "two-ranks": (Run(ranks=2), 0.5),
     "jump": (Run("jump", ranks=32), 1.5),
     "unfrozen-layer": (Run("unfrozen layer", ranks=32), 1.5),
     "zero-gradient-layer": (Run("zero-gradient layer", ranks=32), 1.5),
@@ -56,39 +54,36 @@ SCENARIOS: dict[str, tuple[Run, float | None]] = {
 
 
 class Gradients:
-    """Every rank's own gradients, step by step."""
+    """Every rank's own gradients, step by step.
+
+    Replicas are identical, so the first rank to reach a step computes them all, in a warm cache.
+    """
 
     def __init__(self, run: Run) -> None:
         self.run, self.step = run, -1
         self.random = torch.Generator().manual_seed(run.seed)
-        self.latest: dict[str, Tensor] = {}
+        self.by_rank: list[list[Tensor | None]] = []
 
     def give(self, model: GPT, step: int, rank: int) -> None:
-        if step > self.step:  # replicas are identical, so the first rank here computes for all
-            self.step, self.latest = step, self.compute(model, early=step < self.run.steps * 3 // 8)
-        for name, parameter in model.named_parameters():
-            parameter.grad = self.latest[name][rank] if name in self.latest else None
+        if step > self.step:
+            self.step, early = step, step < self.run.steps * 3 // 8
+            shares = corpus().batch(BATCH, self.random).chunk(self.run.ranks)
+            self.by_rank = [self.compute(model, windows, early) for windows in shares]
+        for parameter, grad in zip(model.parameters(), self.by_rank[rank], strict=True):
+            parameter.grad = grad
 
-    def compute(self, model: GPT, early: bool) -> dict[str, Tensor]:
+    def compute(self, model: GPT, windows: Tensor, early: bool) -> list[Tensor | None]:
         event = self.run.event
-        windows = corpus().batch(BATCH, self.random).unflatten(0, (self.run.ranks, -1))
         if event == "late rows" and early:  # the last quarter of the vocabulary
             windows = windows.where(windows < VOCABULARY * 3 // 4, windows - VOCABULARY // 2)
-
-        def loss(weights: dict[str, Tensor], own: Tensor) -> Tensor:
-            logits = torch.func.functional_call(model, weights, own[:, :-1])
-            mean = F.cross_entropy(logits.flatten(0, 1), own[:, 1:].flatten())
-            return mean * (1000 if event == "jump" and not early else 1)
-
-        weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
-        with sdpa_kernel(SDPBackend.MATH):  # the only one that can be batched
-            grads: dict[str, Tensor] = torch.vmap(torch.func.grad(loss), (None, 0))(weights, windows)
-        for name in [name for name in grads if early and name.startswith("blocks.1.")]:
-            if event == "unfrozen layer":
-                del grads[name]
-            elif event == "zero-gradient layer":  # as LoRA's first factor starts
-                grads[name] = torch.zeros_like(grads[name])
-        return grads
+        model.zero_grad()
+        for part in windows.split(8):
+            scale = len(part) / len(windows) * (1000 if event == "jump" and not early else 1)
+            (model.loss(part) * scale).backward()
+        if early and event in ("unfrozen layer", "zero-gradient layer"):
+            # LoRA's first factor starts with zeros, where a frozen layer has no gradient at all.
+            model.blocks[1].zero_grad(set_to_none=event == "unfrozen layer")
+        return [parameter.grad for parameter in model.parameters()]
 
 
 def train(run: Run, gradients: Gradients, transport: Transport) -> GPT:
@@ -131,6 +126,8 @@ def main() -> None:
     args = parser.parse_args()
     losses: dict[Run, float] = {}
     results: dict[str, Any] = {}
+    # Otherwise glibc returns the activations' memory at each step, which takes a third longer.
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**30))
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(args.jobs, spawn, torch.set_num_threads, (1,)) as pool:
 

@@ -9,6 +9,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 __all__ = ["WarmupLR"]
 
+Rates = float | Sequence[float]
+
 
 class WarmupLR(LRScheduler):
     """Raises the rate from a minimum to a maximum, then holds it there.
@@ -35,8 +37,8 @@ class WarmupLR(LRScheduler):
     def __init__(
         self,
         optimizer: Optimizer,
-        warmup_min_lr: float | Sequence[float] = 0.0,
-        warmup_max_lr: float | Sequence[float] | None = None,
+        warmup_min_lr: Rates = 0.0,
+        warmup_max_lr: Rates | None = None,
         warmup_num_steps: int = 1000,
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
@@ -45,10 +47,10 @@ class WarmupLR(LRScheduler):
             raise ValueError(f"warmup_type must be 'log' or 'linear', not {warmup_type!r}")
         if not warmup_num_steps >= 1:
             raise ValueError(f"warmup_num_steps must be at least 1, but is {warmup_num_steps}")
-        if warmup_max_lr is None:
-            warmup_max_lr = [float(g.get("initial_lr", g["lr"])) for g in optimizer.param_groups]
-        self.min_lrs = _per_group("warmup_min_lr", warmup_min_lr, optimizer)
-        self.max_lrs = _per_group("warmup_max_lr", warmup_max_lr, optimizer)
+        self.warmup_min_lr = _checked("warmup_min_lr", warmup_min_lr, optimizer)
+        self.warmup_max_lr = warmup_max_lr
+        if warmup_max_lr is not None:
+            self.warmup_max_lr = _checked("warmup_max_lr", warmup_max_lr, optimizer)
         self.warmup_num_steps = max(2, warmup_num_steps)
         self.warmup_type = warmup_type
         self.first_iteration = last_batch_iteration
@@ -60,15 +62,26 @@ class WarmupLR(LRScheduler):
         share = (
             done / length if self.warmup_type == "linear" else min(math.log(done + 1, length), 1)
         )
-        pairs = zip(self.min_lrs, self.max_lrs, strict=True)
-        return [low + (high - low) * share for low, high in pairs]
+        rates: list[float | Tensor] = []
+        for number, group in enumerate(self.optimizer.param_groups):
+            own = float(group.setdefault("initial_lr", group["lr"]))
+            low = _for_group(self.warmup_min_lr, number, default=0.0)
+            rates.append(low + (_for_group(self.warmup_max_lr, number, default=own) - low) * share)
+        return rates
 
 
-def _per_group(name: str, rates: float | Sequence[float], optimizer: Optimizer) -> list[float]:
+def _for_group(rates: Rates | None, number: int, default: float) -> float:
+    """A group that was added later is beyond the end of a list of rates."""
+    if isinstance(rates, Sequence):
+        return rates[number] if number < len(rates) else default
+    return default if rates is None else rates
+
+
+def _checked(name: str, rates: Rates, optimizer: Optimizer) -> Rates:
     groups = len(optimizer.param_groups)
-    each = list(rates) if isinstance(rates, Sequence) else [rates] * groups
+    each = rates if isinstance(rates, Sequence) else [rates] * groups
     if len(each) != groups:
         raise ValueError(f"{name} has {len(each)} rates, but there are {groups} parameter groups")
     if not all(0 <= rate < math.inf for rate in each):
         raise ValueError(f"{name} must be finite and not negative, but is {rates}")
-    return each
+    return rates

@@ -37,6 +37,14 @@ def test_each_group_rises_to_its_own_rate(options, expected):
     assert seen.tolist() == [pytest.approx([rate, rate / 2]) for rate in expected]
 
 
+@pytest.mark.parametrize(("peak", "expected"), [(None, 0.25), (2.0, 2.0), ([3.0, 4.0], 0.25)])
+def test_a_group_that_is_added_later_joins_the_schedule(peak, expected):
+    adam = optimizer()
+    scheduler = WarmupLR(adam, warmup_max_lr=peak, warmup_num_steps=4)
+    adam.add_param_group({"params": parameters([(1,)]), "lr": 0.25})
+    assert rates(adam, scheduler, 6)[[2, 5], 2].tolist() == pytest.approx([expected / 2, expected])
+
+
 def test_it_resumes_exactly():
     first, second = optimizer(), optimizer()
     schedulers = [WarmupLR(adam, 0.1, [0.7, 0.2], 20) for adam in (first, second)]

@@ -41,6 +41,7 @@ class CompressedAllReduce:
             about unit size.
     """
 
+    @torch.inference_mode(False)  # or its buffers could not be changed outside that mode
     def __init__(
         self,
         numel: int,
@@ -65,6 +66,7 @@ class CompressedAllReduce:
         buckets = plan(everything, transport.rank, transport.world_size)
         self._exchange = Exchange(buckets, transport, device)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def __call__(self, tensor: Tensor) -> Tensor:
         """Return the compressed mean as a new tensor of the input's shape and type.

@@ -110,9 +110,7 @@ class ThreadTransport(Transport):
             raise RuntimeError("another rank failed")
         collective = world.open.setdefault(self.collectives, _Collective(signature))
         if collective.signature != signature:
-            raise RuntimeError(
-                f"rank {self.rank} called {signature}, not {collective.signature}"
-            )
+            raise RuntimeError(f"rank {self.rank} called {signature}, not {collective.signature}")
         collective.sent[self.rank] = sent
         if len(collective.sent) == world.size:
             collective.result = combine([collective.sent[rank] for rank in range(world.size)])

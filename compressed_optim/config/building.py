@@ -14,6 +14,10 @@ from compressed_optim.optim.options import count
 from compressed_optim.schedules import WarmupLR
 
 _OPTIMIZERS = {"OneBitAdam": OneBitAdam, "AdamW": AdamW}
+_PRECISION_DUTIES = {
+    "bf16": "apply bf16 with torch.autocast",
+    "fp16": "apply fp16 with torch.autocast (but no GradScaler, which hangs several ranks)",
+}
 
 
 def from_config(
@@ -50,7 +54,7 @@ def from_config(
         total_steps = count("total_steps", total_steps, zero=False)
     optimizer, scheduler = build(params, checked, process_group)
     micro_batch, accumulation = checked.batches(optimizer._transport.world_size)
-    duties = [f"run in {precision}" for precision in checked.precisions()]
+    duties = [_PRECISION_DUTIES[name] for name in checked.precisions()]
     if accumulation > 1:
         size = f" of {micro_batch}" if micro_batch else ""
         duties.append(f"average gradients over {accumulation} micro-batches{size} per step")

@@ -53,7 +53,11 @@ class Config:
     def engine_keys(self) -> list[str]:
         """The keys that only DeepSpeed's engine would read."""
         document = self.document
-        return [*(document.model_extra or ()), *document.model_fields_set & {"zero_optimization"}]
+        scaling = [
+            f"{n}.{key}" for n in self.precisions() for key in getattr(document, n).model_extra
+        ]
+        zero = document.model_fields_set & {"zero_optimization"}
+        return [*(document.model_extra or ()), *zero, *scaling]
 
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -73,6 +77,9 @@ def _check(name: str, raw: Any, overrides: dict[str, Any]) -> Config:
     if "max_grad_norm" in overrides:
         raw.pop("gradient_clipping", None)
     used = {key: value for key, value in raw.items() if key in Document.model_fields}
+    for key, read in (("fp16", "enabled"), ("bf16", "enabled"), ("zero_optimization", "stage")):
+        if isinstance(used.get(key), dict):  # the rest of these sections is for DeepSpeed's engine
+            used[key] = {read: used[key].get(read)}
     if auto := [key for key in _auto_keys(used) if key not in (*replaced, *_MAY_BE_AUTO)]:
         raise ConfigError(f'give values in place of "auto" for {", ".join(auto)}')
 

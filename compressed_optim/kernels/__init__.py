@@ -32,7 +32,7 @@ def select(device: torch.device) -> Kernels:
 
 def _native_kernels(device: torch.device) -> dict[str, Kernels]:
     """The native kernels by name, fastest first. Says so if there are none."""
-    fallback = "so steps run on the PyTorch reference, which gives the same results but is slow"
+    fallback = "so steps run on the PyTorch reference, which is slow"
     if device.type != "cpu":
         _notify_once(f"compressed-optim has no native kernels for {device.type}, {fallback}.")
         return {}

@@ -25,7 +25,7 @@ class Kernels(ABC):
     that are not arguments are coefficients.
 
     To *compress* a block is to send its signs and its root mean square, and to keep what that
-    loses as the residual (float32, or float16 that saturates). A block that is not finite is sent
+    loses as the residual (float32 or float16; it saturates). A block that is not finite is sent
     as NaN and leaves its residual as it was. Given ``received``, the sum of the other ranks'
     messages, in rank order, is added first, and the scale that is sent is divided by the ranks.
     """

@@ -21,6 +21,7 @@ BLOCK_COLUMNS = 128
 SURVEY_COLUMNS = 32
 TILE_PARTS = 4
 SIGN_ROWS = 32  # rows that take their signs from one hash
+RESIDUAL_LIMIT = 2.0**56  # a block's squares must stay finite, or it could never be sent
 WORD = 0xFFFFFFFF
 
 
@@ -28,7 +29,7 @@ class ReferenceKernels(Kernels):
     name = "reference"
 
     def survey(self, grad: Column, seed: int) -> Tensor:
-        report = torch.zeros(len(grad.tensors), SKETCH + 1, device=grad.device)
+        report = torch.zeros(len(grad.tensors), SKETCH + 1, dtype=torch.float32, device=grad.device)
         for number, tensor in enumerate(grad.tensors):
             if tensor is None or not tensor.numel():
                 continue
@@ -124,7 +125,7 @@ class ReferenceKernels(Kernels):
         self, slices: Slices, table: Coefficients, messages: Tensor, out: Tensor
     ) -> None:
         for run in _runs(slices):
-            mean = torch.zeros(run.count, device=out.device)
+            mean = torch.zeros(run.count, dtype=torch.float32, device=out.device)
             for message in messages:
                 mean += run.within(message).view(torch.bfloat16).float() * (1 / len(messages))
             run.within(out).view(torch.bfloat16).copy_(_adam_denominator(mean, table[run.tensor]))
@@ -189,7 +190,7 @@ def _compress(values: Tensor, residual: Tensor, out: Tensor, weight: float) -> N
     finite = scales.isfinite()
     sent = (scales * weight).where(finite, np.nan).flatten()
     out.copy_(wire.encode(x.signbit() & finite, sent, count))
-    limit = torch.finfo(residual.dtype).max
+    limit = min(torch.finfo(residual.dtype).max, RESIDUAL_LIMIT)
     lost = (x - scales.copysign(x)).clamp(-limit, limit)
     residual.copy_(lost.where(finite, _rows(residual, BLOCK)).flatten()[:count])
 
@@ -205,9 +206,11 @@ def _rows(values: Tensor, width: int) -> Tensor:
 
 def _sum(rows: Tensor, keep: int) -> Tensor:
     """Reduce each matrix of ``rows`` to ``keep`` sums, in the fixed order."""
-    # Unlike sum(), this adds one row after another, in float32.
-    first = torch.zeros((), dtype=torch.int64, device=rows.device).expand_as(rows)
-    total = torch.zeros_like(rows[:, :1]).scatter_add_(1, first, rows).squeeze(1)
+    if rows.is_cpu:  # where, unlike sum(), this adds one row after another
+        first = torch.zeros((), dtype=torch.int64, device=rows.device).expand_as(rows)
+        total = torch.zeros_like(rows[:, :1]).scatter_add_(1, first, rows).squeeze(1)
+    else:  # another order, but one that is the same each time
+        total = rows.sum(1)
     while total.shape[1] > keep:
         total = torch.add(*total.chunk(2, dim=1))
     return total
@@ -223,4 +226,4 @@ def _random_signs(seed: int, tensor: int, count: int, device: torch.device) -> T
     key = _mix((_mix(seed & WORD) + tensor) & WORD)
     words = _mix((key + torch.arange(count // SIGN_ROWS, device=device)) & WORD).int()
     shifts = torch.arange(SIGN_ROWS, dtype=torch.int32, device=device)
-    return torch.where((words.view(-1, 1, SURVEY_COLUMNS) << shifts[:, None]) < 0, -1.0, 1.0)
+    return torch.where((words.view(-1, 1, SURVEY_COLUMNS) << shifts[:, None]) < 0, -1, 1).float()

@@ -42,9 +42,6 @@ class Coefficients:
         self.rows = np.array(scalars, np.float32).T.copy()
         self.address: int = self.rows.ctypes.data
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
     def __getitem__(self, tensor: int) -> Scalars[float]:
         return Scalars(*self.rows[tensor].tolist())
 

@@ -62,9 +62,10 @@ class OneBitAdam(DataParallelOptimizer):
         u = one_bit_mean(β1·u + (1 - β1)·g / max(d, sqrt(v / (1 - β2^k) / ranks)))
         p = p·(1 - lr·weight_decay) - lr·u
 
-    It descends from Tang et al., "1-bit Adam" (arXiv 2102.02888), but does not freeze the
-    variance. With one rank, or no process group, it is exact AdamW throughout. Every rank must
-    construct it, and all then hold rank 0's parameters.
+    The step shrinks while ``d`` lags behind a growing variance. The rule descends from Tang et al.,
+    "1-bit Adam" (arXiv 2102.02888), but does not freeze the variance. With one rank, or no process
+    group, it is exact AdamW throughout. Every rank must construct it, and all then hold rank 0's
+    parameters.
 
     Example::
 

@@ -1,8 +1,10 @@
 """The bookkeeping that all the optimizers share."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any, overload
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim.optimizer import ParamsT
@@ -16,13 +18,13 @@ from compressed_optim.optim import ddp, options, saved_state
 from compressed_optim.optim.exact import ExactRule
 from compressed_optim.optim.live import LiveRule
 from compressed_optim.optim.noise import update_noise_ratio
-from compressed_optim.optim.parameters import Parameters, indices
+from compressed_optim.optim.parameters import Hyperparameters, Parameters, indices
 from compressed_optim.optim.progress import Progress
 from compressed_optim.optim.survey import Survey, take_survey
 
 _COPIED = (
     *("_max_grad_norm", "_freeze_step", "_refresh_interval", "_connected", "_parameters"),
-    *("_transport", "_kernels", "_progress", "_last_step_bits", "_noticed"),
+    *("_transport", "_kernels", "_progress", "_last_step", "_noticed"),
 )
 
 
@@ -55,7 +57,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         self._kernels = kernels.select(self._parameters.device)
         self._progress = Progress()
         self._rule: ExactRule | LiveRule | None = None
-        self._last_step_bits = 0.0
+        self._last_step = 0, np.zeros(0, np.int64)  # its bytes, and the sizes that stepped
         self._noticed: set[str] = set()
         self._join(dict(enumerate(self.param_groups)))
         self._connected = True
@@ -66,26 +68,19 @@ class DataParallelOptimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
 
-    @torch.no_grad()
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Take one step from each rank's own gradients. Every rank must call it."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        transport, progress = self._transport, self._progress
-        require_still_alone(transport)
-        sent_before = transport.bytes_sent
-        grads = self._parameters.gradients()
-        survey = take_survey(grads, progress.step + 1, self._kernels, transport)
-        self._notice_surprises(survey)
-        if not survey.finite.all():
-            progress.skipped_steps += 1
-        elif survey.present.any():
-            self._update(grads, survey)
-            progress.step += 1
-        sent = transport.bytes_sent - sent_before
-        progress.bytes_sent += sent
-        trained = self._parameters.sizes[survey.present].sum()
-        self._last_step_bits = 8 * sent / int(trained) if trained else 0.0
+        require_still_alone(self._transport)
+        sent_before = self._transport.bytes_sent
+        # State that was made in inference mode could not be changed outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            survey = self._step()
+        sent = self._transport.bytes_sent - sent_before
+        self._progress.bytes_sent += sent
+        self._last_step = sent, self._parameters.sizes[survey.present]
         return loss
 
     def attach(self, model: nn.Module) -> None:
@@ -93,7 +88,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
 
         Call it before the first backward pass. DDP goes on averaging any other parameters.
         """
-        ddp.attach(model, self._parameters.numbers, self._transport.inner)
+        ddp.attach(model, self, self._parameters.numbers, self._transport.inner)
 
     def synchronize(self) -> None:
         """Make replicas agree. These optimizers leave them identical after every step."""
@@ -107,12 +102,13 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             ``bits_per_parameter`` (in the last step), ``skipped_steps`` and ``kernel``.
         """
         progress = self._progress
+        sent, sizes = self._last_step
         exact = "warmup" if self._can_compress else "exact"
         return {
             "step": progress.step,
             "phase": "compressed" if progress.compressing else exact,
             "bytes_sent": progress.bytes_sent,
-            "bits_per_parameter": self._last_step_bits,
+            "bits_per_parameter": 8 * sent / int(sizes.sum()) if len(sizes) else 0.0,
             "skipped_steps": progress.skipped_steps,
             "kernel": self._kernels.name,
         }
@@ -130,26 +126,40 @@ class DataParallelOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. It calls no collective, and loads with ``weights_only=True``."""
-        saved = super().state_dict()
-        saved_state.annotate(saved, self._parameters, self._progress, self._transport)
-        return saved
+
+        def annotate(_: object, saved: dict[str, Any]) -> None:
+            saved_state.annotate(saved, self._parameters, self._progress, self._transport)
+
+        self._parameters.require_unchanged(self.param_groups)
+        with self.register_state_dict_post_hook(annotate, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a ``state_dict()``. One that does not fit raises, and changes nothing."""
-        restored = saved_state.restore(
-            state_dict,
-            self.param_groups,
-            self._parameters,
-            self._transport,
-            can_compress=self._can_compress,
-        )
-        # Torch would cast the state to each parameter's type, so it gets only the groups.
-        super().load_state_dict({"state": {}, "param_groups": restored.groups})
-        self.state.update(restored.states)
-        self._parameters.orders, self._progress = restored.orders, restored.progress
-        self._rule = None
-        if restored.notice:
-            notify(restored.notice)
+        restored: saved_state.Restored
+
+        def take_over(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            nonlocal restored
+            restored = saved_state.restore(
+                saved, self.param_groups, self._parameters, self._transport, self._can_compress
+            )
+            # Torch would cast the state to each parameter's type, so it gets only the groups.
+            return {"state": {}, "param_groups": restored.groups}
+
+        def install(_: object) -> None:
+            self.state.update(restored.states)
+            self._parameters.orders, self._progress = restored.orders, restored.progress
+            self._rule = None
+            if restored.notice:
+                notify(restored.notice)
+
+        self._parameters.require_unchanged(self.param_groups)
+        # As the innermost hooks, so that the user's own see the whole state.
+        with (
+            self.register_load_state_dict_pre_hook(take_over),
+            self.register_load_state_dict_post_hook(install, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         """For copies and pickles. A rule holds only buffers, and pointers that a copy must not."""
@@ -161,24 +171,42 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         return self._freeze_step is not None and self._transport.world_size > 1
 
     def _join(self, groups: dict[int, dict[str, Any]]) -> None:
-        """Check that all ranks hold the same options and groups, and take the groups on."""
+        self._require_agreement()
+        self._parameters.add(groups, self._transport.inner)
+
+    def _require_agreement(self) -> None:
         facts: dict[str, object] = {
             "the optimizer": type(self).__name__,
             "max_grad_norm": self._max_grad_norm,
             "freeze_step": self._freeze_step,
             "refresh_interval": self._refresh_interval,
+            "the number of steps taken (did every rank load its state?)": self._progress.step,
         }
-        for number, group in groups.items():
+        for number, group in enumerate(self.param_groups):
             for key in ("lr", "eps", "weight_decay"):
                 facts[f"{key} of group {number}"] = float(group[key])
             facts[f"betas of group {number}"] = [float(beta) for beta in group["betas"]]
         require_agreement(self._transport.inner, facts, self._parameters.device)
-        self._parameters.add(groups, self._transport.inner)
 
-    def _update(self, grads: Column, survey: Survey) -> None:
+    def _step(self) -> Survey:
+        parameters, progress = self._parameters, self._progress
+        parameters.require_unchanged(self.param_groups)
+        grads, hyper = parameters.gradients(), parameters.hyperparameters(self.param_groups)
+        settings = zlib.crc32(np.array(hyper, np.float32).tobytes(), progress.step)
+        survey = take_survey(grads, progress.step + 1, settings, self._kernels, self._transport)
+        if not survey.same_settings:  # replicas would drift apart; find out why, and raise
+            self._require_agreement()
+        self._notice_surprises(survey)
+        if not survey.finite.all():
+            progress.skipped_steps += 1
+        elif survey.present.any():
+            self._update(grads, survey, hyper)
+            progress.step += 1
+        return survey
+
+    def _update(self, grads: Column, survey: Survey, hyper: Hyperparameters) -> None:
         parameters, progress, transport = self._parameters, self._progress, self._transport
         parameters.bind(self.state, survey.present)
-        hyper = parameters.hyperparameters(self.param_groups)
         if self._can_compress:
             ratio = update_noise_ratio(parameters, survey, transport.world_size)
             progress.compressing |= progress.step >= (self._freeze_step or 0)
@@ -199,7 +227,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
                 f"All ranks skipped step {self._progress.step + 1}: on some rank the gradient of "
                 f"{label} was not finite. stats() counts this and any further skips.",
             )
-        elif self._transport.world_size > 1 and survey.ranks_look_identical:
+        elif survey.ranks_look_identical(self._transport.world_size):
             self._notify_once(
                 "identical",
                 "All ranks have the same gradients. If the model is wrapped in "

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from compressed_optim.comm.torch_distributed import TorchTransport
 from compressed_optim.comm.transport import Transport
@@ -17,17 +18,29 @@ from compressed_optim.comm.transport import Transport
 
 @dataclass
 class _Claims:
-    """The parameters of each optimizer that is attached to one model."""
+    """For one model, each attached optimizer and its parameters, which can grow in number."""
 
     group: dist.ProcessGroup
-    owners: list[Container[Tensor]] = field(default_factory=list)
+    owners: list[tuple[ref[Optimizer], Container[Tensor]]] = field(default_factory=list)
+
+    def include(self, parameter: Tensor) -> bool:
+        owners = [owner() for owner, parameters in self.owners if parameter in parameters]
+        # Averaging again instead could hang: ranks do not all free an optimizer at the same time.
+        if owners and not any(owners):
+            raise RuntimeError(
+                "nothing averages this model's gradients: the optimizer that was attached to it is "
+                "gone. Attach the new one, or wrap the model in DistributedDataParallel again."
+            )
+        return bool(owners)
 
 
 # DDP takes a single hook, which all the optimizers of a model share.
 _claims: WeakKeyDictionary[nn.Module, _Claims] = WeakKeyDictionary()
 
 
-def attach(model: nn.Module, parameters: Container[Tensor], transport: Transport) -> None:
+def attach(
+    model: nn.Module, optimizer: Optimizer, parameters: Container[Tensor], transport: Transport
+) -> None:
     model = getattr(model, "_orig_mod", model)  # from torch.compile
     if not isinstance(model, DistributedDataParallel):
         raise TypeError(
@@ -47,23 +60,21 @@ def attach(model: nn.Module, parameters: Container[Tensor], transport: Transport
         claims = _Claims(model.process_group)
         model.register_comm_hook(claims, _average_unclaimed)
         _claims[model] = claims
-    _claims[model].owners.append(parameters)
+    _claims[model].owners.append((ref(optimizer), parameters))
 
 
 def _average_unclaimed(claims: _Claims, bucket: GradBucket) -> Future[Tensor]:
     """Leave claimed gradients local, and average the rest as DDP would."""
     buffer: Tensor = bucket.buffer()
-    others = [
-        grad
-        for p, grad in zip(bucket.parameters(), bucket.gradients(), strict=True)
-        if not any(p in owner for owner in claims.owners)
-    ]
+    grads = bucket.gradients() or [buffer]  # a sparse gradient has a bucket to itself
+    pairs = zip(bucket.parameters(), grads, strict=True)
+    others = [grad for parameter, grad in pairs if not claims.include(parameter)]
     if not others:
         untouched: Future[Tensor] = Future(devices=None if buffer.is_cpu else [buffer.device])
         untouched.set_result(buffer)
         return untouched
 
-    whole = len(others) == len(bucket.parameters())  # as the bucket of a sparse gradient is
+    whole = len(others) == len(grads)
     fused = buffer if whole else torch.cat([grad.reshape(-1) for grad in others])
 
     def scatter(summed: Future[list[Tensor]]) -> Tensor:

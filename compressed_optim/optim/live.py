@@ -58,16 +58,14 @@ class LiveRule:
 
         steps = parameters.read("step", np.int64) + present
         scalars = _scalars(survey, noise_ratio, hyper, max_norm, steps, self._transport.world_size)
-        due, growth = self._due_for_refresh(survey, scalars, progress)
-        # Adam divides its whole momentum by today's denominator. Where that has just jumped, the
-        # last update, which was divided by the old one, shrinks to match.
-        table = Coefficients(scalars._replace(beta1=scalars.beta1 / np.sqrt(growth)))
+        due, urgent, scalars = self._follow_variance(survey, scalars, progress)
+        table = Coefficients(scalars)
         refreshing = Exchange(due, self._transport, parameters.device).start(
             lambda b, out: run.pack_variance(b.everything, table, grads, variance, out),
             lambda b, out, received: run.average_variance(b.owned, table, received.messages, out),
             lambda b, message: run.store_denominator(b.everything, denominator, message),
         )
-        if growth.max() > 1:  # otherwise it travels beside the update, and serves from the next step on
+        if urgent:  # otherwise it travels beside the update, and serves from the next step on
             refreshing.finish()
 
         def pack(part: Slices, out: Tensor, received: Received | None = None) -> None:
@@ -103,10 +101,10 @@ class LiveRule:
             self._sweep = refresh.Sweep(everything, transport)
             self._members = members
 
-    def _due_for_refresh(
+    def _follow_variance(
         self, survey: Survey, c: Scalars[Floats], progress: Progress
-    ) -> tuple[list[Bucket], Floats]:
-        """What to refresh in this step, and by what factor each stale variance has grown."""
+    ) -> tuple[list[Bucket], bool, Scalars[Floats]]:
+        """What to refresh, whether this step must wait for it, and the scalars to go with that."""
         parameters = self._parameters
         # The sum of the ranks' mean variance follows from the survey, with no pass over memory.
         total = c.beta2 * parameters.read("variance_sum") + c.variance_gain * survey.sum_of_squares
@@ -114,12 +112,18 @@ class LiveRule:
         level = total * c.variance_scale
         refreshed = parameters.read("refreshed_sum") + parameters.sizes * c.eps**2
         stale = survey.present & (level > refresh.STALE_FACTOR * refreshed)
+        # Adam divides its whole momentum by today's denominator. While ours lags behind a growing
+        # variance, the step shrinks to match; when it catches up at once, the momentum does.
+        shrink = np.sqrt(np.divide(refreshed, level, np.ones_like(level), where=level > refreshed))
+        c = c._replace(
+            beta1=c.beta1 * np.where(stale, shrink, 1), lr=c.lr * np.where(stale, 1, shrink)
+        )
 
         interval = self._refresh_interval or refresh.interval_at(progress.step + 1)
         due, progress.refresh_cursor = self._sweep.advance(progress.refresh_cursor, interval, stale)
         # A tensor that takes several steps to sweep counts as refreshed when the sweep enters it.
         parameters.write("refreshed_sum", level, due.entered)
-        return due.buckets, np.where(stale, level / refreshed, 1.0)
+        return due.buckets, bool(stale.any()), c
 
 
 def _scalars(

@@ -1,7 +1,9 @@
 """The parameters as one numbered list, and columns of their gradients and state."""
 
+import operator
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -47,6 +49,7 @@ class Parameters:
         self.labels: list[str] = []
         self.numbers: dict[Tensor, int] = {}
         self._groups: list[int] = []
+        self._listed: list[list[Tensor]] = []  # by group, as they were added
 
     def __len__(self) -> int:
         return len(self.tensors)
@@ -73,8 +76,19 @@ class Parameters:
         self.tensors += added
         self.orders += [order and tuple(order) for order in orders]
         self.sizes = np.append(self.sizes, np.array([p.numel() for p in added], np.int64))
+        self._listed += [list(group["params"]) for group in groups.values()]
         self._groups += [number for number, _ in added.values()]
         self.labels += [label for _, label in added.values()]
+
+    def require_unchanged(self, groups: list[dict[str, Any]]) -> None:
+        listed = [group["params"] for group in groups]
+        if list(map(len, listed)) != list(map(len, self._listed)) or not all(
+            map(operator.is_, chain(*listed), chain(*self._listed))
+        ):
+            raise RuntimeError(
+                "the parameters in param_groups were edited, which other ranks cannot see. Use "
+                "add_param_group() to add some, and requires_grad_(False) to stop training some."
+            )
 
     def bind(self, state: MutableMapping[Tensor, State], stepping: Flags) -> None:
         """Look up each tensor's state for this step. A tensor gets one with its first gradient."""

@@ -64,7 +64,6 @@ def restore(
     groups: list[dict[str, Any]],
     parameters: Parameters,
     transport: Transport,
-    *,
     can_compress: bool,
 ) -> Restored:
     """Check ``saved`` against this optimizer and copy it. Nothing else is changed."""

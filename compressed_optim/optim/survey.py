@@ -13,35 +13,44 @@ from compressed_optim.kernels.interface import SKETCH, Kernels
 from compressed_optim.kernels.tables import Column, Flags
 from compressed_optim.optim.parameters import Floats
 
+_WIDTH = SKETCH + 3
+
 
 @dataclass(frozen=True)
 class Survey:
-    """By tensor."""
+    """Arrays are by tensor."""
 
+    same_settings: bool
     present: Flags  # on any rank
     finite: Flags
     sum_of_squares: Floats  # mean over ranks of |g|^2
     local_power: Floats  # mean over ranks of |sketch(g)|^2
     mean_power: Floats  # |sketch(mean g)|^2, which estimates |mean g|^2
 
-    @property
-    def ranks_look_identical(self) -> bool:
-        """Whether all ranks had the same gradients, and those were not zero."""
-        same = self.local_power <= self.mean_power * (1 + 1e-6)
-        return bool(same.all() and self.local_power.any())
+    def ranks_look_identical(self, world_size: int) -> bool:
+        """Whether several ranks had the same gradients, and those were not zero."""
+        same = self.local_power <= self.mean_power * (1 + 1e-6 * world_size)  # sums round
+        return bool(world_size > 1 and same.all() and self.local_power.any())
 
 
-def take_survey(grads: Column, step: int, kernels: Kernels, transport: Transport) -> Survey:
+def take_survey(
+    grads: Column, step: int, settings: int, kernels: Kernels, transport: Transport
+) -> Survey:
+    """``settings`` is a hash of what must be the same on all ranks."""
     own = kernels.survey(grads, step).numpy()
-    report = np.empty((len(own), SKETCH + 3), np.float32)
+    report = np.empty((len(own) + 1, _WIDTH), np.float32)
+    report[-1] = bits = [settings >> bit & 1 for bit in range(_WIDTH)]
     with np.errstate(over="ignore", invalid="ignore"):
-        report[:, : SKETCH + 1] = own
-        report[:, SKETCH + 1] = _power(own)
-        report[:, SKETCH + 2] = grads.held
+        report[:-1, : SKETCH + 1] = own
+        report[:-1, SKETCH + 1] = _power(own)
+        report[:-1, SKETCH + 2] = grads.held
         shared = torch.from_numpy(report).to(grads.device)
         transport.all_reduce(shared).wait()
-        mean = shared.cpu().numpy().astype(np.float64) / transport.world_size
+        means = shared.cpu().numpy().astype(np.float64) / transport.world_size
+        mean = means[:-1]
         return Survey(
+            # A bit that differs on any rank has a mean that no rank holds.
+            same_settings=means[-1].tolist() == bits,
             present=mean[:, SKETCH + 2] > 0,
             finite=np.asarray(np.isfinite(mean).all(axis=1)),
             sum_of_squares=mean[:, SKETCH],

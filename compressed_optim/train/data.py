@@ -71,16 +71,21 @@ def load_corpus(source: Path | None, context: int) -> Corpus:
 
 
 def _read(source: Path | None) -> list[str]:
-    texts, skipped = [], []
-    for path in _within_limit(source):
+    texts: list[str] = []
+    candidates: list[Path] = []
+    skipped: list[Path] = []
+    size = 0
+    for path in _files(source):
+        with path.open("rb") as file:
+            binary = b"\0" in file.read(4096)
+        (skipped if binary else candidates).append(path)
+        if (size := size + (0 if binary else path.stat().st_size)) > MAX_BYTES:
+            raise DataError(f"{source}: has more text than the limit of {MAX_BYTES // 2**20} MiB")
+    for path in sorted(candidates):
         try:
-            text = path.read_text(encoding="utf-8-sig")
+            texts.append(path.read_text(encoding="utf-8-sig"))
         except UnicodeDecodeError:
-            text = "\0"
-        if "\0" in text:
             skipped.append(path)
-        else:
-            texts.append(text)
     if skipped and not texts:
         raise DataError(f"{skipped[0]}: is not UTF-8 text; save it as UTF-8")
     if not texts:
@@ -90,15 +95,6 @@ def _read(source: Path | None) -> list[str]:
     if skipped:
         notify(f"Left out {len(skipped)} file(s) that are not UTF-8 text, such as {skipped[0]}.")
     return texts
-
-
-def _within_limit(source: Path | None) -> list[Path]:
-    paths, size = [], 0
-    for path in _files(source):
-        paths.append(path)
-        if (size := size + path.stat().st_size) > MAX_BYTES:
-            raise DataError(f"{source}: is larger than the limit of {MAX_BYTES // 2**20} MiB")
-    return sorted(paths)
 
 
 def _files(source: Path | None) -> Iterator[Path]:

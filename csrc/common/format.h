@@ -18,7 +18,9 @@ constexpr int kTileParts = 4;
 constexpr int kSurveyColumns = 32;
 constexpr int kSketch = 16;
 
-constexpr float kHalfMax = 65504.0f;
+// Residuals saturate. A block's squares must stay finite, or it could never be sent.
+constexpr float kHalfLimit = 65504.0f;
+constexpr float kFloatLimit = 0x1p56f;
 
 // The scalars of one step for one tensor.
 struct Coefficients {

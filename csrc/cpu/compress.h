@@ -55,8 +55,8 @@ class Sender {
   }
 
   // Whether send() will do: no value exceeds sqrt(kBlock) = 32 times the scale, so every
-  // residual fits its type.
-  INLINE bool ordinary() const { return scale_ < (kSaturates ? kHalfMax / 64 : __builtin_inff()); }
+  // residual is within the limit.
+  INLINE bool ordinary() const { return scale_ < kLimit / 64; }
 
   template <class Place>
   INLINE void send(Place at, F value) const {
@@ -70,7 +70,7 @@ class Sender {
     }
     __builtin_memset(bits_, 0, block_.packed_bytes() - kScaleBytes);
     if (!__builtin_isfinite(scale_)) return;
-    const F limit = splat(kSaturates ? kHalfMax : __builtin_inff());
+    const F limit = splat(kLimit);
     for_vectors(block_.count, [&](auto at) INLINE {
       at.store_signs(bits_, signs(x[at]));
       at.store(residual_, larger(smaller(lost(x[at]), limit), -limit));
@@ -78,7 +78,7 @@ class Sender {
   }
 
  private:
-  static constexpr bool kSaturates = sizeof(Residual) == sizeof(Half);
+  static constexpr float kLimit = sizeof(Residual) == sizeof(Half) ? kHalfLimit : kFloatLimit;
 
   INLINE F lost(F value) const { return value - (F)((U)splat(scale_) | ((U)value & kSignBit)); }
 

@@ -35,7 +35,8 @@ bool has_avx2() {
 
 // Fastest first.
 const Path kPaths[] = {
-#if defined(__x86_64__)
+#if defined(PORTABLE_ONLY)
+#elif defined(__x86_64__)
     {"avx512", run_avx512, has_avx512},
     {"avx2", run_avx2, has_avx2},
 #elif defined(__aarch64__)

@@ -72,6 +72,14 @@ def test_a_value_that_is_not_finite_spoils_its_block_once(culprit, bad):
     assert residuals.isfinite().all()
 
 
+@pytest.mark.parametrize("kernels", ["", "reference"])
+def test_a_residual_never_grows_too_large_to_send(monkeypatch, kernels):
+    monkeypatch.setenv("COMPRESSED_OPTIM_KERNELS", kernels)
+    inputs = torch.ones(1, 4, 1024)
+    inputs[0, 0, 0] = 1.5e19  # its square is finite, but twice that is not
+    assert run(1, inputs)[0][0].isfinite().all()
+
+
 def test_the_result_has_the_shape_and_type_of_an_input_that_is_left_alone():
     x = gradient((6, 5), 0, 0, 0).to(torch.bfloat16).t().requires_grad_()
     before = x.detach().clone()

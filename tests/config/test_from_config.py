@@ -155,13 +155,21 @@ def test_one_notice_lists_all_that_the_caller_must_know():
         scheduler={"type": "WarmupLR", "params": {"warmup_max_lr": 0.2}},
         train_batch_size=32,
         train_micro_batch_size_per_gpu=8,
-        bf16={"enabled": True},
+        bf16={"enabled": True, "loss_scale": "auto"},
+        zero_optimization={"stage": 0, "reduce_bucket_size": "auto"},
         steps_per_print=10,
     )
     with pytest.warns(Notice) as seen:
         from_config(parameters(), everything, total_steps=100)
     (notice,) = seen
-    for part in ("bf16", "4 micro-batches of 8", "steps_per_print", "place of lr", "Nothing will"):
+    for part in (
+        "autocast",
+        "bf16.loss_scale",
+        "4 micro-batches of 8",
+        "steps_per_print",
+        "place of lr",
+        "Nothing will",
+    ):
         assert part in str(notice.message)
 
 

@@ -69,14 +69,15 @@ def test_a_gradient_that_is_not_finite_on_one_rank_makes_all_skip(bad, when):
     assert_identical(disturbed + simulate(2, lambda transport: train(transport, False)))
 
 
-def test_identical_gradients_on_all_ranks_get_one_warning():
+@pytest.mark.parametrize("ranks", [2, 67])
+def test_identical_gradients_on_all_ranks_get_one_warning(ranks):
     def train(transport):
-        params = parameters()
-        take_steps(OneBitAdam(params, freeze_step=2, process_group=transport), params, 5, rank=0)
+        params = parameters([(20,)] * 100)
+        take_steps(OneBitAdam(params, freeze_step=2, process_group=transport), params, 2, rank=0)
 
     with pytest.warns(Notice, match=r"optimizer\.attach\(model\)") as seen:
-        simulate(3, train)
-    assert len(seen) == 3
+        simulate(ranks, train)
+    assert len(seen) == ranks
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -89,6 +90,53 @@ def test_a_copy_goes_on_by_itself(clone):
     copied = take_steps(theirs, their_params, 3, 0)
     assert torch.equal(flat(params), before)
     assert_identical([copied, take_steps(optimizer, params, 3, 0)])
+
+
+def test_a_step_inside_a_compiled_function_or_inference_mode_is_the_same_step():
+    def train(transport, wrap):
+        params = parameters()
+        optimizer = OneBitAdam(params, freeze_step=2, process_group=transport)
+        for step in range(6):
+            set_gradients(params, step, transport.rank)
+            (optimizer.step if step % 2 else wrap(optimizer.step))()
+        return flat(params)
+
+    wraps = [lambda step: step, torch.inference_mode(), torch.compile(backend="eager")]
+    assert_identical([simulate(2, lambda t, wrap=wrap: train(t, wrap))[0] for wrap in wraps])
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda groups: groups[0]["params"].extend(parameters([(2,)])),
+        lambda groups: groups[0].update(params=parameters([(2,)])),
+        lambda groups: groups[0]["params"].clear(),
+        lambda groups: groups.reverse(),
+    ],
+)
+def test_editing_the_parameters_of_a_group_is_an_error(edit):
+    optimizer = AdamW([{"params": [p]} for p in parameters([(2,), (2,)])])
+    edit(optimizer.param_groups)
+    with pytest.raises(RuntimeError, match="Use add_param_group"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("difference", ["lr of group 0", "steps taken"])
+def test_ranks_that_come_to_differ_all_raise_before_they_drift(difference):
+    def train(transport):
+        params = parameters()
+        optimizer = OneBitAdam(params, freeze_step=2, process_group=transport)
+        fresh = optimizer.state_dict()
+        before = take_steps(optimizer, params, 4, transport.rank)[-1]
+        if transport.rank == 2 and difference == "steps taken":
+            optimizer.load_state_dict(fresh)
+        elif transport.rank == 2:
+            optimizer.param_groups[0]["lr"] *= 0.999
+        with pytest.raises(ValueError, match=f"{difference}.* on rank 2"):
+            optimizer.step()
+        assert torch.equal(flat(params), before)
+
+    simulate(3, train)
 
 
 @pytest.mark.parametrize(

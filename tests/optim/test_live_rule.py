@@ -27,8 +27,8 @@ def one_bit(x):
     return torch.cat([b.sign() * b.square().mean().sqrt() for b in x.split(1024)])
 
 
-@pytest.mark.parametrize("step", [4, 9])  # the first compressed step, and a later one
-def test_a_compressed_step_follows_the_formulas(step):
+@pytest.mark.parametrize(("step", "growth"), [(4, 1), (9, 1), (9, 2), (9, 100)])  # 4 is the first
+def test_a_compressed_step_follows_the_formulas(step, growth):
     ranks, size, lr, beta1, beta2, decay = 3, 3072, 0.01, 0.8, 0.95, 0.1
 
     def train(transport):
@@ -37,7 +37,8 @@ def test_a_compressed_step_follows_the_formulas(step):
         optimizer = OneBitAdam(params, lr, freeze_step=3, **settings, process_group=transport)
         take_steps(optimizer, params, step - 1, transport.rank)
         before = snapshot(p, optimizer.state[p])
-        take_steps(optimizer, params, [step], transport.rank)
+        p.grad = growth * gradient(size, 0, step, transport.rank)
+        optimizer.step()
         return before, snapshot(p, optimizer.state[p])
 
     before, after = zip(*simulate(ranks, train), strict=True)
@@ -48,8 +49,15 @@ def test_a_compressed_step_follows_the_formulas(step):
         d = (shared["exp_avg_sq"] / (1 - beta2**3)).sqrt() + 1e-8
         d, u = d.bfloat16().float(), shared["exp_avg"] / (1 - beta1**3) / d
     r = after[0]["local_power"] / after[0]["mean_power"]
-    g = torch.stack([gradient(size, 0, step, rank) for rank in range(ranks)])
+    g = growth * torch.stack([gradient(size, 0, step, rank) for rank in range(ranks)])
     v = beta2 * torch.stack([s["exp_avg_sq"] for s in before]) + (1 - beta2) * g**2 / r
+    refreshed = shared.get("refreshed_sum") or shared["exp_avg_sq"].sum() / (1 - beta2**3)
+    assert d.square().sum().item() == pytest.approx(float(refreshed), rel=0.01)
+    level = (v.mean(0) / c).sum() / refreshed
+    shrink, stale = min(level**-0.5, 1), level > 2
+    assert stale == (growth == 100)
+    if stale:
+        d, u, shrink = after[0]["denominator"], shrink * u, 1
     x = beta1 * u + (1 - beta1) * g / torch.maximum(d, (v / (c * ranks)).sqrt())
     x += torch.stack([s.get("residual", torch.zeros(size)) for s in before])
     sent = torch.stack([one_bit(row) for row in x])
@@ -63,7 +71,7 @@ def test_a_compressed_step_follows_the_formulas(step):
 
     close("exp_avg_sq", v, 1e-5)
     close("u", u, 1e-5)
-    close("p", shared["p"] * (1 - lr * decay) - lr * u, 1e-6)
+    close("p", shared["p"] * (1 - lr * decay) - lr * shrink * u, 1e-6)
     close("residual", torch.where(owner, total - ranks * u, x - sent), 1e-3)
     close("denominator", (v.mean(0) / c).sqrt() + 1e-8, 1e-2)
     assert after[0]["variance_sum"] == pytest.approx(v.mean(0).sum().item(), rel=1e-4)

@@ -1,6 +1,7 @@
 """Real processes, real Gloo and real DistributedDataParallel. One launch serves all the tests."""
 
 import contextlib
+import gc
 import warnings
 
 import pytest
@@ -69,10 +70,30 @@ def plain_steps(group, rank):
     return take_steps(OneBitAdam(params, freeze_step=3, process_group=group), params, 12, rank)
 
 
+def sparse_embedding(owner):
+    model = DistributedDataParallel(nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.Linear(4, 1)))
+    ours = OneBitAdam((model if owner == "ours" else model.module[1]).parameters(), freeze_step=2)
+    theirs = [] if owner == "ours" else [torch.optim.SparseAdam(model.module[0].parameters())]
+    ours.attach(model)
+    for step in range(4):
+        model(torch.tensor([step + dist.get_rank()])).sum().backward()
+        for optimizer in (ours, *theirs):
+            optimizer.step()
+        model.zero_grad()
+    return flat(model.parameters())
+
+
+def backward_after_the_optimizer_is_gone():
+    model = DistributedDataParallel(nn.Linear(2, 1))
+    OneBitAdam(model.parameters()).attach(model)
+    gc.collect()
+    model(torch.ones(2)).backward()
+
+
 def error_from(call):
     try:
         call()
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         return str(error)
     return "no error"
 
@@ -88,6 +109,7 @@ def everything():
         "with SGD": train(wrap=True, head=lambda p: torch.optim.SGD(p, lr=0.1)),
         "two, bare": train(wrap=False, head=lambda p: OneBitAdam(p, freeze_step=2)),
         "two, attached": train(wrap=True, head=lambda p: OneBitAdam(p, freeze_step=2)),
+        "sparse": [sparse_embedding(owner) for owner in ("ours", "theirs")],
         "pair": plain_steps(pair, rank - 1) if rank else None,
     }
     with warnings.catch_warnings(record=True, action="always") as seen:
@@ -99,6 +121,7 @@ def everything():
         error_from(lambda: OneBitAdam(parameters()).attach(model)),
         error_from(lambda: OneBitAdam(model.parameters(), process_group=pair).attach(model)),
         error_from(lambda: connect(None, "nccl", torch.device("cpu"))),
+        error_from(backward_after_the_optimizer_is_gone),
     ]
     return results
 
@@ -136,14 +159,20 @@ def test_forgetting_to_attach_is_costly_and_gets_one_warning(ranks):
     assert ["optimizer.attach(model)" in text for text in ranks[0]["warnings"]] == [True]
 
 
+@pytest.mark.parametrize("owner", [0, 1])
+def test_sparse_gradients_pass_through_the_hook(ranks, owner):
+    assert_identical([rank["sparse"][owner] for rank in ranks])
+
+
 def test_a_subgroup_on_gloo_equals_simulated_ranks_bit_for_bit(ranks):
     simulated = simulate(2, lambda transport: plain_steps(transport, transport.rank))
     assert_identical([ranks[1]["pair"], ranks[2]["pair"], *simulated])
 
 
 def test_a_wrong_set_up_is_named(ranks):
-    unwrapped, foreign, other_group, backend = ranks[1]["errors"]
+    unwrapped, foreign, other_group, backend, gone = ranks[1]["errors"]
     assert "takes the DistributedDataParallel wrapper" in unwrapped
     assert "none of the model's parameters" in foreign
     assert "process_group=model.process_group" in other_group
     assert "uses gloo" in backend
+    assert "Attach the new one" in gone

@@ -64,6 +64,17 @@ def test_a_resumed_run_is_bit_identical(stop, memory_format):
     assert all(s == stats[0] for s in stats)
 
 
+def test_hooks_see_and_can_change_the_whole_state():
+    params, optimizer = start()
+    take_steps(optimizer, params, 2, 0)
+    seen = []
+    optimizer.register_state_dict_post_hook(lambda _, s: seen.append(KEY in s["param_groups"][0]))
+    optimizer.register_load_state_dict_pre_hook(lambda _, wrapped: wrapped["inner"])
+    optimizer.register_load_state_dict_post_hook(lambda o: seen.append(o.state[params[2]]["step"]))
+    optimizer.load_state_dict({"inner": optimizer.state_dict()})
+    assert seen == [True, 2]
+
+
 def go_on(saved, transport, **how):
     params, optimizer = resume(saved, transport, **how)
     return take_steps(optimizer, params, range(27, 40), transport.rank)[-1]

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import given
@@ -42,6 +44,7 @@ def test_a_folder_gives_its_text_files_and_says_what_it_left_out(tmp_path):
     }.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content)
+    os.truncate(tmp_path / "c.png", data.MAX_BYTES + 1)  # which does not count
     with pytest.warns(Notice, match=r"Left out 1 file.*c\.png"):
         corpus = load_corpus(tmp_path, 8)
     assert torch.equal(corpus.train, load_corpus(tmp_path / "a" / "b.md", 8).train)
@@ -60,6 +63,7 @@ def test_text_that_cannot_be_used_is_named(tmp_path, content, problem):
 
 def test_too_much_text_is_refused_unread(tmp_path):
     with (tmp_path / "huge").open("wb") as file:
+        file.write(TEXT.encode())
         file.truncate(data.MAX_BYTES + 1)
     with pytest.raises(DataError, match="limit of 100 MiB"):
         load_corpus(tmp_path, 8)
