@@ -8,6 +8,7 @@ import argparse
 import statistics
 from collections import defaultdict
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -27,6 +28,7 @@ from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.cpu import CpuKernels, Job, Operation
 
 TARGET = 1.5
+PROFILED_STEPS = 11
 UNTIMED_STEPS = 2 * STEADY_INTERVAL
 BITS = 132 / 1024  # bytes per element of a one-bit message
 # Bytes that each kernel reads and writes per element, on two ranks.
@@ -41,24 +43,22 @@ BYTES_MOVED = {
 }
 
 
-class KernelLog:
-    """The time and bytes of an optimizer's kernel calls."""
+def profile_step(optimizer: OneBitAdam | AdamW) -> dict[Operation, tuple[float, float]]:
+    """Take a step, and return each kernel's milliseconds and GB/s."""
+    kernels = optimizer._kernels
+    if not isinstance(kernels, CpuKernels):
+        raise SystemExit("This benchmark needs the native kernels.")
+    execute = kernels.execute
+    spent: dict[Operation, float] = defaultdict(float)
+    moved: dict[Operation, float] = defaultdict(float)
 
-    def __init__(self, optimizer: OneBitAdam | AdamW) -> None:
-        kernels = optimizer._kernels
-        if not isinstance(kernels, CpuKernels):
-            raise SystemExit("This benchmark needs the native kernels.")
-        self.calls: list[tuple[Job, float]] = []
-        execute = kernels.execute
-        vars(kernels)["execute"] = lambda job: self.calls.append(
-            (job._replace(columns=()), milliseconds(lambda: execute(job)))
-        )
+    def timed(job: Job) -> None:
+        spent[job.operation] += milliseconds(lambda: execute(job))
+        moved[job.operation] += BYTES_MOVED[job.operation] * job.slices.rows[:, 2].sum()
 
-    def take(self, operation: Operation) -> tuple[float, float]:
-        """Milliseconds and GB/s."""
-        calls = [(job, ms) for job, ms in self.calls if job.operation is operation]
-        elements, spent = sum(j.slices.rows[:, 2].sum() for j, _ in calls), sum(t for _, t in calls)
-        return spent, BYTES_MOVED[operation] * elements / spent / 1e6
+    with patch.object(kernels, "execute", timed):
+        optimizer.step()
+    return {operation: (ms, moved[operation] / ms / 1e6) for operation, ms in spent.items()}
 
 
 def steady_optimizer(model: Transformer, transport: Transport) -> OneBitAdam:
@@ -82,7 +82,6 @@ def timed_rank(link: Stopwatch, rounds: int) -> dict[str, Any]:
     onebit, exact = steady_optimizer(models["onebit"], link), AdamW(models["exact"].parameters())
     fused = torch.optim.AdamW(models["fused"].parameters(), fused=True)
     optimizers = {"fused": fused, "onebit": onebit, "exact": exact}
-    logs = {"onebit": KernelLog(onebit), "exact": KernelLog(exact)}
     source, destination = torch.randn(2, models["fused"].size)
     times: dict[str, list[float]] = defaultdict(list)
     kernels: dict[str, list[tuple[float, float]]] = defaultdict(list)
@@ -91,11 +90,12 @@ def timed_rank(link: Stopwatch, rounds: int) -> dict[str, Any]:
             models[name].backward()
             link.waited = 0.0
             times[name].append(milliseconds(optimizer.step) - link.waited)
-        for operation in BYTES_MOVED:
-            log = logs["exact" if operation is Operation.ADAMW else "onebit"]
-            kernels[operation.name.lower()].append(log.take(operation))
-        for log in logs.values():
-            log.calls.clear()
+    for _ in range(PROFILED_STEPS):  # apart, because profiling slows a step down
+        models["exact"].backward()
+        profile = profile_step(exact)
+        models["onebit"].backward()
+        for operation, figures in (profile | profile_step(onebit)).items():
+            kernels[operation.name.lower()].append(figures)
         copy = milliseconds(lambda: destination.copy_(source))
         kernels["plain copy"].append((copy, 2 * source.nbytes / copy / 1e6))
 
@@ -109,7 +109,7 @@ def timed_rank(link: Stopwatch, rounds: int) -> dict[str, Any]:
         "step_ms": {name: spread(samples[1:]) for name, samples in times.items()},
         "ratio": ratio(times["onebit"][1:], times["fused"][1:]),
         "kernels": {
-            name: [statistics.median(column) for column in zip(*samples[1:], strict=True)]
+            name: [statistics.median(column) for column in zip(*samples, strict=True)]
             for name, samples in kernels.items()
         },
     }
@@ -122,7 +122,7 @@ def measure(threads: int, rounds: int) -> dict[str, Any]:
         if transport.rank == 0:
             return timed_rank(Stopwatch(transport), rounds)
         peer = steady_optimizer(Transformer(seed=1), transport)
-        for _ in range(rounds + 1):
+        for _ in range(rounds + 1 + PROFILED_STEPS):
             peer.step()
         return {}
 

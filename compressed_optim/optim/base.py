@@ -71,8 +71,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Take one step from each rank's own gradients. Every rank must call it."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None if closure is None else torch.enable_grad()(closure)()
         require_still_alone(self._transport)
         sent_before = self._transport.bytes_sent
         # State that was made in inference mode could not be changed outside it.

@@ -7,16 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from compressed_optim.comm.fusing import fuse
 from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.interface import SKETCH, Kernels
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars, Slices
-from compressed_optim.optim.parameters import (
-    Hyperparameters,
-    Parameters,
-    StateColumns,
-    fuse,
-    indices,
-)
+from compressed_optim.optim.parameters import Hyperparameters, Parameters, indices
+from compressed_optim.optim.state_columns import StateColumns
 from compressed_optim.optim.survey import Survey, clip_factor
 
 

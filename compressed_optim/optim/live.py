@@ -14,14 +14,9 @@ from compressed_optim.kernels.interface import Kernels, Received
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars, Slices
 from compressed_optim.optim import live_state, refresh
 from compressed_optim.optim.live_state import RESIDUAL
-from compressed_optim.optim.parameters import (
-    Floats,
-    Hyperparameters,
-    Parameters,
-    StateColumns,
-    indices,
-)
+from compressed_optim.optim.parameters import Floats, Hyperparameters, Parameters, indices
 from compressed_optim.optim.progress import Progress
+from compressed_optim.optim.state_columns import StateColumns
 from compressed_optim.optim.survey import Survey, clip_factor
 
 

@@ -1,26 +1,24 @@
-"""The parameters as one numbered list, and columns of their gradients and state."""
+"""The parameters as one numbered list, and columns of their values and gradients."""
 
 import operator
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from compressed_optim.comm.fusing import broadcast
 from compressed_optim.comm.transport import Transport, gather_json, require_agreement
 from compressed_optim.kernels.tables import Column, Flags
 from compressed_optim.kernels.wire import Ints
 
-T = TypeVar("T")
 State = dict[str, Any]
 Floats = NDArray[np.float64]
 Order = tuple[int, ...] | None  # dimensions from the outermost in memory; None if as declared
-
-FUSED_BYTES = 25 * 2**20  # of full-precision tensors in one collective
 
 
 class Hyperparameters(NamedTuple):
@@ -69,9 +67,7 @@ class Parameters:
         _require_distinct_memory([*self.tensors, *added])
 
         orders = gather_json(transport, [_memory_order(p) for p in added], self.device)[0]
-        if transport.world_size > 1:
-            for batch in fuse({p: p.nbytes for p in added if p.numel()}):
-                _broadcast(batch, transport)
+        broadcast(added, transport)
         self.numbers |= {tensor: number for number, tensor in enumerate(added, start=len(self))}
         self.tensors += added
         self.orders += [order and tuple(order) for order in orders]
@@ -176,67 +172,9 @@ class Parameters:
             raise TypeError(f"{label} is sparse, sharded or wrapped; only plain tensors will do")
 
 
-class StateColumns:
-    """Columns of the optimizer's state, checked again only if their tensors have changed."""
-
-    def __init__(self, parameters: Parameters) -> None:
-        self._parameters = parameters
-        self._last: dict[str, Column] = {}
-
-    def shaped(self, key: str, dtype: torch.dtype = torch.float32) -> Column:
-        """State that has each parameter's shape."""
-        parameters = self._parameters
-        tensors = [state.get(key) for state in parameters.states]
-        if any(parameters.orders):
-            tensors = [t if t is None else parameters.arranged(n, t) for n, t in enumerate(tensors)]
-        return self._column(key, tensors, dtype)
-
-    def packed(self, key: str) -> Column:
-        """State in the one-bit format."""
-        return self._column(key, [state.get(key) for state in self._parameters.states], torch.uint8)
-
-    def discard(self, key: str, number: int) -> None:
-        """Remove a tensor from the state, and let go of its memory."""
-        del self._parameters.states[number][key]
-        self._last.pop(key, None)
-
-    def _column(self, key: str, tensors: list[Tensor | None], dtype: torch.dtype) -> Column:
-        last, sizes = self._last.get(key), self._parameters.sizes
-        if last is None or last.sizes is not sizes or not last.still_holds(tensors):
-            self._last[key] = Column(tensors, sizes, dtype, self._parameters.device)
-        return self._last[key]
-
-
 def indices(chosen: Flags) -> list[int]:
     numbers: list[int] = chosen.nonzero()[0].tolist()
     return numbers
-
-
-def fuse(nbytes: dict[T, int]) -> Iterator[list[T]]:
-    """Runs of items that fill one collective each."""
-    batch: list[T] = []
-    filled = 0
-    for item, size in nbytes.items():
-        batch.append(item)
-        filled += size
-        if filled >= FUSED_BYTES:
-            yield batch
-            batch, filled = [], 0
-    if batch:
-        yield batch
-
-
-def _broadcast(tensors: list[Tensor], transport: Transport) -> None:
-    # As bytes, because frozen parameters may be of any type.
-    fused = torch.cat([_as_bytes(p) for p in tensors])
-    transport.broadcast(fused).wait()
-    if transport.rank:
-        for p, part in zip(tensors, fused.split([p.nbytes for p in tensors]), strict=True):
-            p.detach().copy_(part.clone().view(p.dtype).view(p.shape))
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
 def _memory_order(tensor: Tensor) -> Order:

@@ -5,8 +5,8 @@ import torch
 from torch.optim import lr_scheduler
 
 from compressed_optim import AdamW, OneBitAdam
+from compressed_optim.comm import fusing
 from compressed_optim.comm.threads import simulate
-from compressed_optim.optim import parameters as parameters_module
 from tests.helpers import assert_identical, flat, gradient, parameters, take_steps
 
 STEPS = 25
@@ -53,7 +53,7 @@ def torch_history(ranks, clip, schedule):
 def test_exact_steps_equal_torch_on_the_mean_gradient(
     monkeypatch, ranks, clip, schedule, kind, extra
 ):
-    monkeypatch.setattr(parameters_module, "FUSED_BYTES", 4000)  # several buckets
+    monkeypatch.setattr(fusing, "FUSED_BYTES", 4000)  # several buckets
 
     def train(transport):
         params = parameters(seed=transport.rank)  # the constructor must broadcast rank 0's
