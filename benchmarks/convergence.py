@@ -7,6 +7,7 @@ real optimizer and kernels.
 
 import argparse
 import functools
+import itertools
 import math
 import multiprocessing
 import os
@@ -117,6 +118,11 @@ def final_loss(run: Run) -> float:
     return model.evaluate(corpus().validation(2048))
 
 
+def with_baselines(scenario: Run, seeds: int, lr: float) -> list[Run]:
+    runs = [replace(scenario, seed=seed, lr=lr) for seed in range(seeds)]
+    return runs + [replace(run, ranks=1, error_feedback=True) for run in runs]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
@@ -124,27 +130,27 @@ def main() -> None:
     parser.add_argument("--lr", type=float, help="skip the search for AdamW's best rate")
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
-    losses: dict[Run, float] = {}
     results: dict[str, Any] = {}
     # Otherwise glibc returns the activations' memory at each step, which takes a third longer.
     os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**30))
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(args.jobs, spawn, torch.set_num_threads, (1,)) as pool:
+        start = functools.cache(functools.partial(pool.submit, final_loss))
 
         def measure(runs: list[Run]) -> list[float]:
-            new = [run for run in runs if run not in losses]
-            losses.update(zip(new, pool.map(final_loss, new), strict=True))
-            return [losses[run] for run in runs]
+            return [future.result() for future in [start(run) for run in runs]]
 
         if (lr := args.lr) is None:
             search = dict(zip(RATES, measure([Run(lr=rate) for rate in RATES]), strict=True))
             results["AdamW by rate"], lr = search, min(search, key=search.__getitem__)
             print("AdamW:", ", ".join(f"{loss:.4f} at {rate}" for rate, loss in search.items()))
         print(f"{'scenario':22}ranks   AdamW  OneBitAdam   cost  target  cost by seed")
-        for name in args.scenarios:
+        runs = {name: with_baselines(SCENARIOS[name][0], args.seeds, lr) for name in args.scenarios}
+        for run in itertools.chain(*runs.values()):  # all at once, so that no core idles
+            start(run)
+        for name in runs:
             scenario, target = SCENARIOS[name]
-            runs = [replace(scenario, seed=seed, lr=lr) for seed in range(args.seeds)]
-            both = measure(runs + [replace(run, ranks=1, error_feedback=True) for run in runs])
+            both = measure(runs[name])
             ours, exact = both[: args.seeds], both[args.seeds :]
             costs = [100 * (a / b - 1) for a, b in zip(ours, exact, strict=True)]
             results[name] = {"lr": lr, "AdamW": exact, "OneBitAdam": ours, "cost in %": costs}
