@@ -52,9 +52,8 @@ class _Buffers(NamedTuple):
     mean: Tensor
 
     @classmethod
-    def allocate(cls, peers: int, chunk_bytes: int, device: torch.device) -> "_Buffers":
-        memory = torch.zeros(2 * peers + 1, chunk_bytes, dtype=torch.uint8, device=device)
-        chunks, received, mean = memory.split_with_sizes([peers, peers, 1])
+    def within(cls, memory: Tensor, peers: int) -> "_Buffers":
+        chunks, received, mean = memory.view(2 * peers + 1, -1).split_with_sizes([peers, peers, 1])
         return cls(chunks.view(-1), chunks, received, mean.view(-1))
 
 
@@ -65,13 +64,21 @@ class Exchange:
     then decode the same bytes, so they agree to the last bit.
     """
 
-    def __init__(self, buckets: list[Bucket], transport: Transport, device: torch.device) -> None:
-        self._buckets = buckets
-        self._transport = transport
-        self._buffers = [
-            _Buffers.allocate(transport.world_size, bucket.chunk_bytes, device)
-            for bucket in buckets
-        ]
+    def __init__(
+        self,
+        buckets: list[Bucket],
+        transport: Transport,
+        device: torch.device,
+        spare: Tensor | None = None,
+    ) -> None:
+        """It uses the ``spare`` bytes of an exchange that never runs beside it, if they suffice."""
+        self.buckets, self._transport = buckets, transport
+        sizes = [(2 * transport.world_size + 1) * bucket.chunk_bytes for bucket in buckets]
+        if spare is None or len(spare) < sum(sizes):
+            spare = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
+        self.memory = spare
+        parts = spare[: sum(sizes)].split_with_sizes(sizes)
+        self._buffers = [_Buffers.within(part, transport.world_size) for part in parts]
 
     def start(
         self,
@@ -92,5 +99,5 @@ class Exchange:
 
         return Pipeline(
             stages(bucket if chosen is None else bucket.only(chosen), buffers)
-            for bucket, buffers in zip(self._buckets, self._buffers, strict=True)
+            for bucket, buffers in zip(self.buckets, self._buffers, strict=True)
         )

@@ -1,6 +1,5 @@
 """The native CPU kernels: checks each call, then hands it to csrc/cpu as a job."""
 
-import functools
 import struct
 from collections.abc import Callable, Sequence
 from enum import IntEnum
@@ -8,6 +7,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from compressed_optim.kernels.interface import SKETCH, TILE, Kernels, Received
@@ -67,22 +67,44 @@ class Job(NamedTuple):
         return self.operation, threads, rows, peers, stride, self.rank, self.seed
 
 
+class _Tiles(NamedTuple):
+    """Where the survey's tiles report, for one set of gradients."""
+
+    key: tuple[bytes, bytes]
+    slices: Slices
+    first: Ints  # tile of each slice
+    output: Tensor
+    sums: NDArray[np.float32]  # the same memory
+
+    @classmethod
+    def plan(cls, key: tuple[bytes, bytes], slices: Slices) -> "_Tiles":
+        sums = np.empty((slices.message_bytes // _REPORTS.word_bytes, SKETCH + 1), np.float32)
+        first = slices.rows[:, 3] // _REPORTS.word_bytes
+        return cls(key, slices, first, torch.from_numpy(sums), sums)
+
+
 class CpuKernels(Kernels):
+    _tiles: _Tiles | None = None
+
     def __init__(self, instruction_set: str, run: Callable[[str, bytes], None]) -> None:
         self.name = instruction_set
         self._native_run = run
 
-    def survey(self, grad: Column, seed: int) -> Tensor:
+    def survey(self, grad: Column, seed: int) -> NDArray[np.float32]:
         if grad.dtype is not F32 or not grad.on_cpu:
             _refuse("a column has the wrong type")
-        slices, first_tile = _survey_plan(grad.sizes.tobytes(), grad.held.tobytes())
-        sums = np.empty((slices.message_bytes // _REPORTS.word_bytes, SKETCH + 1), np.float32)
-        output = torch.from_numpy(sums)
+        key = grad.sizes.tobytes(), grad.held.tobytes()
+        if self._tiles is None or self._tiles.key != key:
+            self._tiles = _Tiles.plan(key, Slices.whole(grad.sizes, grad.held, _REPORTS))
+        _, slices, first, output, sums = self._tiles
         self.execute(Job(Operation.SURVEY, slices, [grad], output=output, seed=seed & 0xFFFFFFFF))
         report = np.zeros((len(grad.sizes), SKETCH + 1), np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
-            report[slices.tensor] = np.add.reduceat(sums, first_tile, dtype=np.float64)
-        return torch.from_numpy(report)
+            report[slices.tensor] = np.add.reduceat(sums.astype(np.float64), first)
+        return report
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_tiles": None}  # a copy must not write through our pointers
 
     def adamw(
         self,
@@ -216,13 +238,6 @@ class CpuKernels(Kernels):
             if min(message.size(-1), message.numel()) < slices.message_bytes:
                 _refuse("a message is too short")
         self.execute(Job(operation, slices, columns, table, input, output, rank))
-
-
-@functools.lru_cache(maxsize=16)
-def _survey_plan(sizes: bytes, held: bytes) -> tuple[Slices, Ints]:
-    """Where each tensor's tiles report, and the number of its first tile."""
-    slices = Slices.whole(np.frombuffer(sizes, np.int64), np.frombuffer(held, np.bool_), _REPORTS)
-    return slices, slices.rows[:, 3] // _REPORTS.word_bytes
 
 
 def _refuse(problem: str) -> NoReturn:

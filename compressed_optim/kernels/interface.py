@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from compressed_optim.kernels.tables import Coefficients, Column, Slices
@@ -33,8 +35,8 @@ class Kernels(ABC):
     name: str
 
     @abstractmethod
-    def survey(self, grad: Column, seed: int) -> Tensor:
-        """Return, on the CPU, a row per tensor: its count sketch, then its sum of squares.
+    def survey(self, grad: Column, seed: int) -> NDArray[np.float32]:
+        """Return a row per tensor: its count sketch, then its sum of squares.
 
         Element ``i`` joins bin ``i % SKETCH`` with a sign that is a hash of ``seed``, the tensor's
         number and ``i``. A missing tensor's row is zero.

@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from compressed_optim.kernels import wire
@@ -28,7 +29,7 @@ WORD = 0xFFFFFFFF
 class ReferenceKernels(Kernels):
     name = "reference"
 
-    def survey(self, grad: Column, seed: int) -> Tensor:
+    def survey(self, grad: Column, seed: int) -> NDArray[np.float32]:
         report = torch.zeros(len(grad.tensors), SKETCH + 1, dtype=torch.float32, device=grad.device)
         for number, tensor in enumerate(grad.tensors):
             if tensor is None or not tensor.numel():
@@ -41,7 +42,7 @@ class ReferenceKernels(Kernels):
             signs = _random_signs(seed, number, rows.numel(), rows.device).view_as(rows)
             sums = torch.cat([_sum(rows * signs, SKETCH), _sum(rows * rows, 1)], dim=1)
             report[number] = sums.sum(0, dtype=torch.float64)
-        return report.cpu()
+        return report.cpu().numpy()
 
     def adamw(
         self,

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, overload
 
 import numpy as np
@@ -75,7 +76,8 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         require_still_alone(self._transport)
         sent_before = self._transport.bytes_sent
         # State that was made in inference mode could not be changed outside it.
-        with torch.inference_mode(False), torch.no_grad():
+        inferring = torch.is_inference_mode_enabled()
+        with torch.inference_mode(False) if inferring else nullcontext(), torch.no_grad():
             survey = self._step()
         sent = self._transport.bytes_sent - sent_before
         self._progress.bytes_sent += sent

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from compressed_optim.comm.exchange import Exchange
-from compressed_optim.comm.layout import Bucket, plan
+from compressed_optim.comm.layout import plan
 from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.interface import Kernels, Received
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars, Slices
@@ -55,7 +55,7 @@ class LiveRule:
         scalars = _scalars(survey, noise_ratio, hyper, max_norm, steps, self._transport.world_size)
         due, urgent, scalars = self._follow_variance(survey, scalars, progress)
         table = Coefficients(scalars)
-        refreshing = Exchange(due, self._transport, parameters.device).start(
+        refreshing = due.start(
             lambda b, out: run.pack_variance(b.everything, table, grads, variance, out),
             lambda b, out, received: run.average_variance(b.owned, table, received.messages, out),
             lambda b, message: run.store_denominator(b.everything, denominator, message),
@@ -73,7 +73,7 @@ class LiveRule:
                 lambda b, out: pack(b.others, out),
                 lambda b, out, received: pack(b.owned, out, received),
                 lambda b, message: run.apply_update(b.everything, table, params, bits, message),
-                chosen=None if np.array_equal(present, self._members) else present,
+                chosen=None if present.tobytes() == self._members.tobytes() else present,
             )
             refreshing.advance()
             updating.finish()
@@ -89,16 +89,16 @@ class LiveRule:
         new = indices(members & ~parameters.holding("denominator"))
         for n in new:
             live_state.enter(parameters, n, hyper.beta1[n], hyper.beta2[n], hyper.eps[n])
-        if new or not np.array_equal(members, self._members):
+        if new or members.tobytes() != self._members.tobytes():
             everything = Slices.whole(parameters.sizes, members)
             buckets = plan(everything, transport.rank, transport.world_size)
             self._exchange = Exchange(buckets, transport, parameters.device)
-            self._sweep = refresh.Sweep(everything, transport)
+            self._sweep = refresh.Sweep(everything, transport, parameters.device)
             self._members = members
 
     def _follow_variance(
         self, survey: Survey, c: Scalars[Floats], progress: Progress
-    ) -> tuple[list[Bucket], bool, Scalars[Floats]]:
+    ) -> tuple[Exchange, bool, Scalars[Floats]]:
         """What to refresh, whether this step must wait for it, and the scalars to go with that."""
         parameters = self._parameters
         # The sum of the ranks' mean variance follows from the survey, with no pass over memory.
@@ -118,7 +118,7 @@ class LiveRule:
         due, progress.refresh_cursor = self._sweep.advance(progress.refresh_cursor, interval, stale)
         # A tensor that takes several steps to sweep counts as refreshed when the sweep enters it.
         parameters.write("refreshed_sum", level, due.entered)
-        return due.buckets, bool(stale.any()), c
+        return due.exchange, bool(stale.any()), c
 
 
 def _scalars(

@@ -4,8 +4,11 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from compressed_optim.comm.layout import Bucket, Line, plan
+from compressed_optim.comm.exchange import Exchange
+from compressed_optim.comm.layout import Line, plan
 from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.tables import Flags, Slices
 from compressed_optim.kernels.wire import BFLOAT16
@@ -20,28 +23,33 @@ def interval_at(step: int) -> int:
 
 
 class Refresh(NamedTuple):
-    buckets: list[Bucket]
+    exchange: Exchange
     entered: Flags  # the tensors whose first block it covers
 
 
 class Sweep:
     """Goes round all the blocks once per interval, so that each step sends an equal share."""
 
-    def __init__(self, everything: Slices, transport: Transport) -> None:
-        self._line, self._transport = Line(everything), transport
+    def __init__(self, everything: Slices, transport: Transport, device: torch.device) -> None:
+        self._line, self._transport, self._device = Line(everything), transport, device
         # Once the interval stops growing, the same shares come round again.
         self._recent: dict[tuple[int, int], Refresh] = {}
+        self._interval = 0
+        self._memory: Tensor | None = None  # which they take turns to use
 
     def advance(self, cursor: float, interval: int, stale: Flags) -> tuple[Refresh, float]:
         """This step's share and all of each stale tensor; and the next cursor, in [0, 1)."""
         end = cursor + 1 / interval
         share = math.floor(cursor * self._line.blocks), math.floor(end * self._line.blocks)
+        if interval != self._interval:
+            self._interval, self._recent, self._memory = interval, {}, None
         if stale.any():
             return self._plan(*share, stale), end % 1
         if share not in self._recent:
             if len(self._recent) > LONGEST_INTERVAL:
                 del self._recent[next(iter(self._recent))]
             self._recent[share] = self._plan(*share, stale)
+            self._memory = self._recent[share].exchange.memory
         return self._recent[share], end % 1
 
     def _plan(self, first: int, last: int, stale: Flags) -> Refresh:
@@ -54,4 +62,5 @@ class Sweep:
         entered = np.zeros_like(stale)
         entered[rows[rows[:, 1] == 0, 0]] = True
         slices = Slices(rows, sizes, BFLOAT16)
-        return Refresh(plan(slices, self._transport.rank, self._transport.world_size), entered)
+        buckets = plan(slices, self._transport.rank, self._transport.world_size)
+        return Refresh(Exchange(buckets, self._transport, self._device, self._memory), entered)

@@ -37,16 +37,19 @@ def take_survey(
     grads: Column, step: int, settings: int, kernels: Kernels, transport: Transport
 ) -> Survey:
     """``settings`` is a hash of what must be the same on all ranks."""
-    own = kernels.survey(grads, step).numpy()
+    own = kernels.survey(grads, step)
     report = np.empty((len(own) + 1, _WIDTH), np.float32)
     report[-1] = bits = [settings >> bit & 1 for bit in range(_WIDTH)]
     with np.errstate(over="ignore", invalid="ignore"):
         report[:-1, : SKETCH + 1] = own
         report[:-1, SKETCH + 1] = _power(own)
         report[:-1, SKETCH + 2] = grads.held
-        shared = torch.from_numpy(report).to(grads.device)
-        transport.all_reduce(shared).wait()
-        means = shared.cpu().numpy().astype(np.float64) / transport.world_size
+        if grads.on_cpu:
+            transport.all_reduce(torch.from_numpy(report)).wait()
+        else:
+            transport.all_reduce(shared := torch.from_numpy(report).to(grads.device)).wait()
+            report = shared.cpu().numpy()
+        means = report.astype(np.float64) / transport.world_size
         mean = means[:-1]
         return Survey(
             # A bit that differs on any rank has a mean that no rank holds.
@@ -65,5 +68,5 @@ def clip_factor(squared_norm: float, max_norm: float) -> float:
 
 
 def _power(report: np.ndarray) -> Floats:
-    power: Floats = np.square(report[:, :SKETCH], dtype=np.float64).sum(axis=1)
+    power: Floats = (report[:, :SKETCH].astype(np.float64) ** 2).sum(axis=1)
     return power

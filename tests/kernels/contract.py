@@ -103,7 +103,9 @@ class Inputs:
 
 def survey(k, i, peers):
     report = k.survey(i.column(every=1 + peers % 2, breakable=True), seed=2**33 + peers)
-    i.memory.append(report.nan_to_num(nan=-1.0))  # a NaN's own bits are the processor's choice
+    i.memory.append(
+        torch.from_numpy(report).nan_to_num(nan=-1.0)
+    )  # a NaN's own bits are the processor's choice
 
 
 def adamw(k, i, peers):

@@ -50,7 +50,9 @@ def test_a_float16_residual_saturates():
 def test_the_sketch_estimates_the_squared_norm_without_bias():
     # Constant and periodic gradients are the ones that poor signs would get wrong.
     grads = column(torch.ones(3000), torch.arange(70_000.0) % 32, torch.ones(40))
-    reports = torch.stack([ReferenceKernels().survey(grads, seed) for seed in range(200)])
+    reports = torch.tensor(
+        np.stack([ReferenceKernels().survey(grads, seed) for seed in range(200)])
+    )
     exact = torch.stack([g.square().sum() for g in grads.tensors])
     torch.testing.assert_close(reports[0, :, SKETCH], exact)
     ratios = reports[:, :, :SKETCH].square().sum(-1) / exact

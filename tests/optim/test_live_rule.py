@@ -153,11 +153,11 @@ def test_clipping_in_compressed_steps_bounds_what_a_spike_adds_to_the_variance()
 )
 def test_the_sweep_covers_everything_once_per_interval_in_equal_shares(sizes, interval, cursor):
     sizes = np.array(sizes)
-    sweep = refresh.Sweep(Slices.whole(sizes, sizes > 0), Solo())
+    sweep = refresh.Sweep(Slices.whole(sizes, sizes > 0), Solo(), torch.device("cpu"))
     visits, shares = [np.zeros(size, int) for size in sizes], []
     for _ in range(3 * interval):
         due, cursor = sweep.advance(cursor, interval, sizes < 0)
-        rows = [row for bucket in due.buckets for row in bucket.everything.rows.tolist()]
+        rows = [row for bucket in due.exchange.buckets for row in bucket.everything.rows.tolist()]
         shares.append(sum(wire.blocks(count) for _, _, count, _ in rows))
         for tensor, start, count, _ in rows:
             visits[tensor][start : start + count] += 1
