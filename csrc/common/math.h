@@ -1,6 +1,7 @@
 // The per-element mathematics. F is a float or a vector of them, and U is its unsigned twin.
 //
-// The including file defines ELEMENTWISE (the function qualifiers), root(F) and larger(F, F).
+// The including file defines ELEMENTWISE (the function qualifiers), root(F), larger(F, F), and
+// all_negative(F), which looks at sign bits.
 // Each operation rounds once, in the order written, as in compressed_optim/kernels/reference.py.
 #pragma once
 
@@ -27,7 +28,10 @@ ELEMENTWISE F adam_denominator(F variance, const Coefficients& c) {
 // However stale the shared denominator is, the shared variance is at least this rank's share.
 template <class F>
 ELEMENTWISE F guarded_denominator(F shared, F variance, const Coefficients& c) {
-  return larger(shared, root(variance * c.share));
+  const F share = variance * c.share;
+  // Saves most roots, and changes no result: the square of a bfloat16 is exact.
+  if (__builtin_expect(all_negative(share - shared * shared), 1)) return shared;
+  return larger(shared, root(share));
 }
 
 // Likewise, `step` is lr times the direction.

@@ -1,13 +1,22 @@
 // How kernels reach memory: a span of one tensor, walked a vector at a time.
 #pragma once
 
-#include "../common/math.h"
 #include "job.h"
+
+namespace compressed_optim {
+ELEMENTWISE bool all_negative(F x) { return signs(x) == (1u << kLanes) - 1; }
+}  // namespace compressed_optim
+
+#include "../common/math.h"
 
 #define INLINE __attribute__((always_inline))
 
 namespace compressed_optim {
 namespace {
+
+// Unlike memcpy, these tell the compiler that storing floats leaves a word of signs as it was.
+typedef F UnalignedF __attribute__((aligned(alignof(float))));
+typedef uint32_t UnalignedWord __attribute__((aligned(1)));
 
 struct Half {
   uint16_t bits;
@@ -71,7 +80,10 @@ struct At {
   INLINE F load(const Half* from) const { return from_half(read<H>(from)); }
   INLINE F load(const BFloat16* from) const { return (F)(widen(read<H>(from)) << 16); }
 
-  INLINE void store(float* to, F x) const { write(to, x); }
+  INLINE void store(float* to, F x) const {
+    if (!kWhole) return write(to, x);
+    *reinterpret_cast<UnalignedF*>(to + index()) = x;
+  }
   INLINE void store(Half* to, F x) const { write(to, to_half(x)); }
   INLINE void store(BFloat16* to, F x) const { write(to, narrow(bfloat16_bits((U)x))); }
 
@@ -120,9 +132,7 @@ struct Packed {
   }
   template <class Place>
   INLINE F decode(Place at) const {
-    uint32_t word;
-    __builtin_memcpy(&word, bits + at.word * 4, 4);
-    return with_signs(scale, word, at.first);
+    return with_signs(scale, reinterpret_cast<const UnalignedWord*>(bits)[at.word], at.first);
   }
 };
 

@@ -105,11 +105,10 @@ ELEMENTWISE void compress_blocks(const Span& span, int residual_column, Values v
     computed = sender.ordinary() && (number + 2) * kBlock <= span.count;
     if (computed) {
       const auto value = values_of(span.block(number + 1));
-      for_vectors(kBlock, [&](auto at) INLINE {
-        const F next = value(at);
-        sender.send(at, x[at]);
-        x[at] = next;
-      });
+      for (size_t word = 0; word < kBlock / 32; ++word) {
+        for_word(word, [&](auto at) INLINE { sender.send(at, x[at]); });
+        for_word(word, [&](auto at) INLINE { x[at] = value(at); });
+      }
     } else {
       sender.send_all(x);
     }

@@ -120,6 +120,8 @@ def pack(k, i, peers):
 def pack_update(k, i, peers):
     for floats, received in itertools.product((i.column(), i.column(every=0)), i.roles(peers)):
         state = i.column(positive=True), i.column(BF16, positive=True), i.packed_column(), floats
+        for denominator in state[1].tensors:  # so that whole vectors also need no guard
+            denominator[len(denominator) // 2 :] += 2
         k.pack_update(i.bits, i.table, i.column(), *state, i.column(F16), i.out(i.bits), received)
 
 
