@@ -7,10 +7,11 @@ Two ranks run as threads and take turns, so that the timed one has every core to
 import argparse
 import statistics
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
+from torch import Tensor
 
 from benchmarks.harness import (
     STEADY_INTERVAL,
@@ -28,7 +29,8 @@ from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.cpu import CpuKernels, Job, Operation
 
 TARGET = 1.5
-PROFILED_STEPS = 11
+SAMPLES = 8
+PROFILED_STEPS = 7
 UNTIMED_STEPS = 2 * STEADY_INTERVAL
 BITS = 132 / 1024  # bytes per element of a one-bit message
 # Bytes that each kernel reads and writes per element, on two ranks.
@@ -62,24 +64,38 @@ def profile_step(optimizer: OneBitAdam | AdamW) -> dict[Operation, tuple[float, 
 
 
 def steady_optimizer(model: Transformer, transport: Transport) -> OneBitAdam:
+    """An optimizer whose variances have settled, as they have in steady state.
+
+    Real gradients for so many steps would take minutes, so it gets noise of their sizes.
+    """
+    params = list(model.parameters())
+    squares = [torch.zeros_like(p) for p in params]
+    for _ in range(SAMPLES):
+        model.backward()
+        for square, p in zip(squares, params, strict=True):
+            square += cast(Tensor, p.grad) ** 2 / SAMPLES
+    sizes = [square.sqrt_() for square in squares]
+    noise = torch.randn(2 * max(p.numel() for p in params), generator=model.random)
     optimizer = OneBitAdam(
         model.parameters(),
         lr=1e-5,
-        freeze_step=3,
+        freeze_step=32,
         weight_decay=0.01,
         refresh_interval=STEADY_INTERVAL,
         process_group=transport,
     )
-    for step in range(UNTIMED_STEPS):
-        if step % 32 == 0:
-            model.backward()
+    for start in torch.randint(len(noise) // 2, (UNTIMED_STEPS,), generator=model.random).tolist():
+        for size, p in zip(sizes, params, strict=True):
+            torch.mul(size, noise[start : start + p.numel()].view_as(p), out=p.grad)
         optimizer.step()
     return optimizer
 
 
-def timed_rank(link: Stopwatch, rounds: int) -> dict[str, Any]:
-    models = {name: Transformer() for name in ("fused", "onebit", "exact")}
-    onebit, exact = steady_optimizer(models["onebit"], link), AdamW(models["exact"].parameters())
+def timed_rank(
+    model: Transformer, onebit: OneBitAdam, link: Stopwatch, rounds: int
+) -> dict[str, Any]:
+    models = {"fused": Transformer(), "onebit": model, "exact": Transformer()}
+    exact = AdamW(models["exact"].parameters())
     fused = torch.optim.AdamW(models["fused"].parameters(), fused=True)
     optimizers = {"fused": fused, "onebit": onebit, "exact": exact}
     source, destination = torch.randn(2, models["fused"].size)
@@ -115,35 +131,37 @@ def timed_rank(link: Stopwatch, rounds: int) -> dict[str, Any]:
     }
 
 
-def measure(threads: int, rounds: int) -> dict[str, Any]:
-    def rank(transport: Transport) -> dict[str, Any]:
-        torch.get_num_threads()  # a thread's first use of torch would undo the next line
-        torch.set_num_threads(1 if transport.rank else threads)
-        if transport.rank == 0:
-            return timed_rank(Stopwatch(transport), rounds)
-        peer = steady_optimizer(Transformer(seed=1), transport)
-        for _ in range(rounds + 1 + PROFILED_STEPS):
-            peer.step()
-        return {}
+def measure(thread_counts: list[int], rounds: int) -> list[dict[str, Any]]:
+    def rank(transport: Transport) -> list[dict[str, Any]]:
+        model, link = Transformer(seed=transport.rank), Stopwatch(transport)
+        optimizer, results = steady_optimizer(model, link), []
+        for threads in thread_counts:
+            torch.set_num_threads(1 if transport.rank else threads)  # for this thread alone
+            if transport.rank == 0:
+                results.append(timed_rank(model, optimizer, link, rounds))
+                continue
+            for _ in range(rounds + 1 + PROFILED_STEPS):
+                optimizer.step()
+        return results
 
+    torch.set_num_threads(1)  # or the peer would keep a pool of its own
     return simulate(2, rank)[0]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=40)
     args = parser.parse_args()
     titles = {"fused": "torch AdamW, fused", "onebit": "OneBitAdam", "exact": "AdamW, one rank"}
-    results = {}
-    for threads in args.threads:
-        results[f"{threads} threads"] = result = measure(threads, args.rounds)
+    results = measure(args.threads, args.rounds)
+    for result in results:
         print(f"\n{result['threads']} thread(s), {result['kernel']} kernels, medians")
         rows = {f"{titles[name]}, ms": ms for name, ms in result["step_ms"].items()}
         show(rows | {f"OneBitAdam / fused (target {TARGET})": result["ratio"]})
         for name, (ms, rate) in result["kernels"].items():
             print(f"    {name:30}{ms:7.2f} ms {rate:6.1f} GB/s")
-    save("step_time", results)
+    save("step_time", {"runs": results})
 
 
 if __name__ == "__main__":
