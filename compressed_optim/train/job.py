@@ -18,7 +18,7 @@ from compressed_optim.notices import notify
 from compressed_optim.train.data import Corpus, load_corpus
 
 CONTEXT, WIDTH, LAYERS = 64, 128, 2
-DEFAULT_RANKS, DEFAULT_STEPS, DEFAULT_MICRO_BATCH = 2, 1000, 8
+DEFAULT_RANKS, DEFAULT_STEPS, DEFAULT_MICRO_BATCH = 2, 800, 8
 DEFAULT_CONFIG = {
     "train_micro_batch_size_per_gpu": DEFAULT_MICRO_BATCH,
     "gradient_clipping": 1.0,
