@@ -135,7 +135,7 @@ def main() -> None:
     os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**30))
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(args.jobs, spawn, torch.set_num_threads, (1,)) as pool:
-        start = functools.cache(functools.partial(pool.submit, final_loss))
+        start = functools.cache(lambda run: pool.submit(final_loss, run))
 
         def measure(runs: list[Run]) -> list[float]:
             return [future.result() for future in [start(run) for run in runs]]

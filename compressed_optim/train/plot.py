@@ -14,7 +14,7 @@ def plot(runs: dict[str, list[dict[str, Any]]], path: Path) -> None:
         steps = [r["step"] for r in records]
         checks = [(r["step"], r["validation_loss"]) for r in records if "validation_loss" in r]
         loss.plot(steps, [r["loss"] for r in records], color=color, alpha=0.25, linewidth=0.7)
-        loss.plot(*zip(*checks, strict=True), "o-", color=color, markersize=4, label=name)
+        loss.plot(*zip(*checks, strict=True), ("o-", "x--")[number], color=color, label=name)
         traffic.plot(steps, [r["bytes_sent"] / 1e6 for r in records], color=color, label=name)
         if first := next((r["step"] for r in records if r["phase"] == "compressed"), None):
             for axes in (loss, traffic):
