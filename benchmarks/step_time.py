@@ -40,7 +40,7 @@ BYTES_MOVED = {
     Operation.APPLY_UPDATE: 8 + 2 * BITS,
     Operation.PACK_VARIANCE: 10.0,
     Operation.AVERAGE_VARIANCE: 6.0,
-    Operation.STORE_DENOMINATOR: 4.0,
+    Operation.STORE_BFLOAT16: 4.0,
     Operation.ADAMW: 28.0,
 }
 

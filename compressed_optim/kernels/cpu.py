@@ -12,7 +12,7 @@ from torch import Tensor
 
 from compressed_optim.kernels.interface import SKETCH, TILE, Kernels, Received
 from compressed_optim.kernels.tables import Coefficients, Column, Slices
-from compressed_optim.kernels.wire import BFLOAT16, ONE_BIT, Format, Ints
+from compressed_optim.kernels.wire import BFLOAT16, FLOAT32, ONE_BIT, Format, Ints
 
 F32, F16, BF16, BITS = torch.float32, torch.float16, torch.bfloat16, torch.uint8
 MAX_COLUMNS = 6
@@ -32,7 +32,9 @@ class Operation(IntEnum):
     APPLY_UPDATE = 6
     PACK_VARIANCE = 7
     AVERAGE_VARIANCE = 8
-    STORE_DENOMINATOR = 9
+    STORE_BFLOAT16 = 9
+    STORE_FLOAT = 10
+    COLLECT = 11
 
 
 # Each operation's wire format, and the types of its columns.
@@ -45,7 +47,9 @@ _SIGNATURES = {
     Operation.APPLY_UPDATE: (ONE_BIT, [F32, BITS]),
     Operation.PACK_VARIANCE: (BFLOAT16, [F32, F32]),
     Operation.AVERAGE_VARIANCE: (BFLOAT16, []),
-    Operation.STORE_DENOMINATOR: (BFLOAT16, [BF16]),
+    Operation.STORE_BFLOAT16: (BFLOAT16, [BF16]),
+    Operation.STORE_FLOAT: (FLOAT32, [F32]),
+    Operation.COLLECT: (FLOAT32, [F32]),
 }
 
 
@@ -90,7 +94,7 @@ class CpuKernels(Kernels):
         self.name = instruction_set
         self._native_run = run
 
-    def survey(self, grad: Column, seed: int) -> NDArray[np.float32]:
+    def survey(self, grad: Column, seed: int) -> Tensor:
         if grad.dtype is not F32 or not grad.on_cpu:
             _refuse("a column has the wrong type")
         key = grad.sizes.tobytes(), grad.held.tobytes()
@@ -101,7 +105,7 @@ class CpuKernels(Kernels):
         report = np.zeros((len(grad.sizes), SKETCH + 1), np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
             report[slices.tensor] = np.add.reduceat(sums.astype(np.float64), first)
-        return report
+        return torch.from_numpy(report)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_tiles": None}  # a copy must not write through our pointers
@@ -163,7 +167,10 @@ class CpuKernels(Kernels):
         update_bits: Column,
         message: Tensor,
     ) -> None:
-        self._run(Operation.APPLY_UPDATE, slices, [param, update_bits], table, input=message)
+        columns = [param, update_bits]
+        self._run(
+            Operation.APPLY_UPDATE, slices, columns, table, input=message, optional=update_bits
+        )
 
     def pack_variance(
         self, slices: Slices, table: Coefficients, grad: Column, variance: Column, out: Tensor
@@ -184,8 +191,12 @@ class CpuKernels(Kernels):
             received=Received(messages, 0),
         )
 
-    def store_denominator(self, slices: Slices, denominator: Column, message: Tensor) -> None:
-        self._run(Operation.STORE_DENOMINATOR, slices, [denominator], input=message)
+    def collect(self, slices: Slices, values: Column, out: Tensor) -> None:
+        self._run(Operation.COLLECT, slices, [values], output=out, optional=values)
+
+    def store(self, slices: Slices, values: Column, message: Tensor) -> None:
+        operation = Operation.STORE_BFLOAT16 if values.dtype is BF16 else Operation.STORE_FLOAT
+        self._run(operation, slices, [values], input=message)
 
     def execute(self, job: Job) -> None:
         """Run a job that has been checked."""

@@ -3,8 +3,6 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from compressed_optim.kernels.tables import Coefficients, Column, Slices
@@ -35,8 +33,8 @@ class Kernels(ABC):
     name: str
 
     @abstractmethod
-    def survey(self, grad: Column, seed: int) -> NDArray[np.float32]:
-        """Return a row per tensor: its count sketch, then its sum of squares.
+    def survey(self, grad: Column, seed: int) -> Tensor:
+        """Return a row per tensor, on their device: its count sketch, then its sum of squares.
 
         Element ``i`` joins bin ``i % SKETCH`` with a sign that is a hash of ``seed``, the tensor's
         number and ``i``. A missing tensor's row is zero.
@@ -107,7 +105,10 @@ class Kernels(ABC):
         update_bits: Column,
         message: Tensor,
     ) -> None:
-        """Set ``param = decay * param - lr * message``, and keep the message as the update."""
+        """Set ``param = decay * param - lr * message``, and keep the message as the update.
+
+        A tensor that is missing from ``update_bits`` keeps nothing.
+        """
 
     @abstractmethod
     def pack_variance(
@@ -122,5 +123,9 @@ class Kernels(ABC):
         """Write ``sqrt(mean of the rows * variance_scale) + eps`` as bfloat16."""
 
     @abstractmethod
-    def store_denominator(self, slices: Slices, denominator: Column, message: Tensor) -> None:
-        """Copy a bfloat16 message into ``denominator``."""
+    def collect(self, slices: Slices, values: Column, out: Tensor) -> None:
+        """Write ``values`` as float32. A missing tensor is zero."""
+
+    @abstractmethod
+    def store(self, slices: Slices, values: Column, message: Tensor) -> None:
+        """Copy a message into ``values``. Both are float32, or both bfloat16."""

@@ -7,7 +7,6 @@ from typing import TypeVar
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
 from compressed_optim.kernels import wire
@@ -29,7 +28,7 @@ WORD = 0xFFFFFFFF
 class ReferenceKernels(Kernels):
     name = "reference"
 
-    def survey(self, grad: Column, seed: int) -> NDArray[np.float32]:
+    def survey(self, grad: Column, seed: int) -> Tensor:
         report = torch.zeros(len(grad.tensors), SKETCH + 1, dtype=torch.float32, device=grad.device)
         for number, tensor in enumerate(grad.tensors):
             if tensor is None or not tensor.numel():
@@ -42,7 +41,7 @@ class ReferenceKernels(Kernels):
             signs = _random_signs(seed, number, rows.numel(), rows.device).view_as(rows)
             sums = torch.cat([_sum(rows * signs, SKETCH), _sum(rows * rows, 1)], dim=1)
             report[number] = sums.sum(0, dtype=torch.float64)
-        return report.cpu().numpy()
+        return report
 
     def adamw(
         self,
@@ -111,7 +110,8 @@ class ReferenceKernels(Kernels):
         for run in _runs(slices):
             update = wire.decode(run.within(message), run.count)
             run.of(param).copy_(_next_parameter(run.of(param), update, table[run.tensor]))
-            run.of(update_bits).copy_(run.within(message))
+            if update_bits.tensors[run.tensor] is not None:
+                run.of(update_bits).copy_(run.within(message))
 
     def pack_variance(
         self, slices: Slices, table: Coefficients, grad: Column, variance: Column, out: Tensor
@@ -131,9 +131,16 @@ class ReferenceKernels(Kernels):
                 mean += run.within(message).view(torch.bfloat16).float() * (1 / len(messages))
             run.within(out).view(torch.bfloat16).copy_(_adam_denominator(mean, table[run.tensor]))
 
-    def store_denominator(self, slices: Slices, denominator: Column, message: Tensor) -> None:
+    def collect(self, slices: Slices, values: Column, out: Tensor) -> None:
         for run in _runs(slices):
-            run.of(denominator).copy_(run.within(message).view(torch.bfloat16))
+            if values.tensors[run.tensor] is None:
+                run.within(out).zero_()
+            else:
+                run.within(out).view(torch.float32).copy_(run.of(values))
+
+    def store(self, slices: Slices, values: Column, message: Tensor) -> None:
+        for run in _runs(slices):
+            run.of(values).copy_(run.within(message).view(values.dtype))
 
 
 class _Run:

@@ -7,7 +7,7 @@ import operator
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,13 @@ from compressed_optim.kernels.wire import BLOCK, ONE_BIT, Format, Ints
 Flags = NDArray[np.bool_]
 
 Value = TypeVar("Value")
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """``array`` on ``device``, without waiting for it. On the CPU they share their memory."""
+    values = torch.from_numpy(array)
+    # A copy from memory that is not pinned may wait for the stream.
+    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
 
 
 class Scalars(NamedTuple, Generic[Value]):

@@ -3,7 +3,7 @@
 A tensor is cut into blocks of 1,024 elements; only its last can be shorter. In the one-bit format
 a block is a float32 scale and then one bit per element, rounded up to whole 32-bit words. Element
 ``i`` is bit ``i % 8`` of byte ``i // 8``, a set bit means minus the scale, and all is
-little-endian. Variances and denominators travel as plain bfloat16.
+little-endian. Variances and denominators travel as plain bfloat16, and exact values as float32.
 """
 
 from dataclasses import dataclass
@@ -36,6 +36,7 @@ class Format:
 
 ONE_BIT = Format(header_bytes=4, word_bytes=4, word_elements=32)
 BFLOAT16 = Format(header_bytes=0, word_bytes=2, word_elements=1)
+FLOAT32 = Format(header_bytes=0, word_bytes=4, word_elements=1)
 
 
 def blocks(count: Count) -> Count:

@@ -40,7 +40,7 @@ class ExactRule:
             squared_norm = 0.0
             if max_norm:  # nothing can move until the whole norm is known
                 arrivals = iter(list(arrivals))
-                squares = self._kernels.survey(total, seed=0)[:, SKETCH]
+                squares = self._kernels.survey(total, seed=0).cpu().numpy()[:, SKETCH]
                 squared_norm = squares.sum(dtype=np.float64) / peers**2
 
         scale = clip_factor(squared_norm, max_norm) / peers

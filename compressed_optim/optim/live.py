@@ -58,7 +58,7 @@ class LiveRule:
         refreshing = due.start(
             lambda b, out: run.pack_variance(b.everything, table, grads, variance, out),
             lambda b, out, received: run.average_variance(b.owned, table, received.messages, out),
-            lambda b, message: run.store_denominator(b.everything, denominator, message),
+            lambda b, message: run.store(b.everything, denominator, message),
         )
         if urgent:  # otherwise it travels beside the update, and serves from the next step on
             refreshing.finish()

@@ -37,7 +37,7 @@ def take_survey(
     grads: Column, step: int, settings: int, kernels: Kernels, transport: Transport
 ) -> Survey:
     """``settings`` is a hash of what must be the same on all ranks."""
-    own = kernels.survey(grads, step)
+    own = kernels.survey(grads, step).cpu().numpy()
     report = np.empty((len(own) + 1, _WIDTH), np.float32)
     report[-1] = bits = [settings >> bit & 1 for bit in range(_WIDTH)]
     with np.errstate(over="ignore", invalid="ignore"):

@@ -18,7 +18,9 @@ enum Operation : int64_t {
   kApplyUpdate,
   kPackVariance,
   kAverageVariance,
-  kStoreDenominator,
+  kStoreBFloat16,
+  kStoreFloat,
+  kCollect,
 };
 
 constexpr int kMaxColumns = 6;

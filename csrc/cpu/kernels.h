@@ -135,7 +135,7 @@ void apply_update(const Span& s) {
     }
   }
   for (int n = 4 * part; n < s.blocks(); ++n) for_vectors(s.block(n).count, mover(n));
-  __builtin_memcpy(s.packed(1), s.input(), s.packed_bytes());
+  if (s.job.columns[1][s.tensor]) __builtin_memcpy(s.packed(1), s.input(), s.packed_bytes());
 }
 
 void pack_variance(const Span& s) {
@@ -162,8 +162,17 @@ void average_variance(const Span& s) {
   });
 }
 
-void store_denominator(const Span& s) {
-  __builtin_memcpy(s.elements<BFloat16>(0), s.input(), s.count * sizeof(BFloat16));
+void collect(const Span& s) {
+  if (const float* const values = s.elements<float>(0)) {
+    __builtin_memcpy(s.output(), values, s.count * sizeof(float));
+  } else {
+    __builtin_memset(s.output(), 0, s.count * sizeof(float));
+  }
+}
+
+template <class T>
+void store(const Span& s) {
+  __builtin_memcpy(s.elements<T>(0), s.input(), s.count * sizeof(T));
 }
 
 }  // namespace

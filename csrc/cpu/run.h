@@ -49,7 +49,9 @@ void run(const Job& job) {
     case kApplyUpdate: return for_spans(job, apply_update, kBits);
     case kPackVariance: return for_spans(job, pack_variance, kBFloat16);
     case kAverageVariance: return for_spans(job, average_variance, kBFloat16);
-    case kStoreDenominator: return for_spans(job, store_denominator, kBFloat16);
+    case kStoreBFloat16: return for_spans(job, store<BFloat16>, kBFloat16);
+    case kStoreFloat: return for_spans(job, store<float>, kTile * sizeof(float));
+    case kCollect: return for_spans(job, collect, kTile * sizeof(float));
   }
 }
 

@@ -31,6 +31,7 @@ class Inputs:
         everything = np.ones(len(sizes), bool)
         self.bits = self.halves(Slices.whole(self.sizes, everything))
         self.floats = self.halves(Slices.whole(self.sizes, everything, wire.BFLOAT16))
+        self.exact = self.halves(Slices.whole(self.sizes, everything, wire.FLOAT32))
         typical = Scalars(0.9, 0.1, 0.99, 0.01, 3.1, 1.3, 1e-8, 0.999, 0.01)
         self.table = Coefficients(
             Scalars(*(value * (1 - self.uniform(len(sizes)).numpy() / 5) for value in typical))
@@ -103,9 +104,7 @@ class Inputs:
 
 def survey(k, i, peers):
     report = k.survey(i.column(every=1 + peers % 2, breakable=True), seed=2**33 + peers)
-    i.memory.append(
-        torch.from_numpy(report).nan_to_num(nan=-1.0)
-    )  # a NaN's own bits are the processor's choice
+    i.memory.append(report.nan_to_num(nan=-1.0))  # a NaN's own bits are the processor's choice
 
 
 def adamw(k, i, peers):
@@ -130,7 +129,8 @@ def unpack(k, i, peers):
 
 
 def apply_update(k, i, peers):
-    k.apply_update(i.bits, i.table, i.column(), i.packed_column(), i.message())
+    for bits in i.packed_column(), i.column(torch.uint8, every=0):
+        k.apply_update(i.bits, i.table, i.column(), bits, i.message())
 
 
 def pack_variance(k, i, peers):
@@ -142,8 +142,13 @@ def average_variance(k, i, peers):
     k.average_variance(i.floats, i.table, received, i.out(i.floats))
 
 
-def store_denominator(k, i, peers):
-    k.store_denominator(i.floats, i.column(BF16), i.float_message())
+def collect(k, i, peers):
+    k.collect(i.exact, i.column(every=1 + peers % 2), i.out(i.exact))
+
+
+def store(k, i, peers):
+    k.store(i.floats, i.column(BF16), i.float_message())
+    k.store(i.exact, i.column(), i.values(int(i.sizes.sum())).view(torch.uint8))
 
 
 OPERATIONS = [
@@ -155,7 +160,8 @@ OPERATIONS = [
     apply_update,
     pack_variance,
     average_variance,
-    store_denominator,
+    collect,
+    store,
 ]
 
 
