@@ -35,7 +35,8 @@ class CompressedAllReduce:
         numel: The number of elements in every input.
         process_group: The ranks to average over; by default all of them. Each of them must
             construct this object and make every call.
-        comm_backend_name: ``"auto"``, or ``"gloo"`` or ``"nccl"`` to insist on one.
+        comm_backend_name: ``"auto"``, or ``"gloo"``, ``"nccl"`` or ``"mpi"`` to insist on one.
+        cuda_aware: Hand device buffers to MPI, instead of staging them in pinned memory.
         device: Where the inputs will be.
         residual_dtype: ``torch.float32``, or ``torch.float16`` to halve the memory for inputs of
             about unit size.
@@ -48,6 +49,7 @@ class CompressedAllReduce:
         *,
         process_group: object = None,
         comm_backend_name: str = "auto",
+        cuda_aware: bool = False,
         device: torch.device | str = "cpu",
         residual_dtype: torch.dtype = torch.float32,
     ) -> None:
@@ -58,7 +60,8 @@ class CompressedAllReduce:
             raise ValueError(f"residual_dtype must be float32 or float16, not {residual_dtype}")
         self._residual = torch.zeros(self._numel, dtype=residual_dtype, device=device)
         device = self._residual.device
-        self._transport = transport = connect(process_group, comm_backend_name, device)
+        transport = connect(process_group, comm_backend_name, device, cuda_aware=cuda_aware)
+        self._transport = transport
         require_agreement(transport.inner, {"numel": self._numel}, device)
         self._kernels = kernels.select(device)
         self._sizes = np.array([self._numel])

@@ -1,28 +1,37 @@
 """Chooses the transport for a ``process_group`` argument."""
 
-import os
-from typing import Literal, get_args
+import sys
+from typing import Any, Literal, get_args
 
 import torch
 import torch.distributed as dist
 
+from compressed_optim.comm import launchers
 from compressed_optim.comm.torch_distributed import TorchTransport
 from compressed_optim.comm.transport import Metered, Solo, Transport
+from compressed_optim.notices import notify
 
 # "compressed" is DeepSpeed's name for whichever back end fits the device.
 _AUTOMATIC = ("auto", "compressed")
-Backend = Literal["auto", "compressed", "gloo", "nccl"]
+Backend = Literal["auto", "compressed", "gloo", "mpi", "nccl"]
 BACKENDS: tuple[str, ...] = get_args(Backend)
 
 
-def connect(process_group: object, backend: str, device: torch.device) -> Metered:
+def connect(
+    process_group: object, backend: str, device: torch.device, *, cuda_aware: bool = False
+) -> Metered:
     if backend not in BACKENDS:
         raise ValueError(f"comm_backend_name is {backend!r}; choose from {', '.join(BACKENDS)}")
-    transport = _transport(process_group, device)
+    transport = _transport(process_group, backend, device, cuda_aware)
     if transport.world_size > 1 and backend not in (*_AUTOMATIC, transport.name):
         raise ValueError(
             f"comm_backend_name is {backend!r}, but the process group uses {transport.name} for "
             f"tensors on {device}. Set it to 'auto'."
+        )
+    if cuda_aware and not (transport.cuda_aware and device.type == "cuda"):
+        notify(
+            "cuda_aware is unused: it concerns CUDA tensors over MPI, and here tensors on "
+            f"{device} go over {transport.name}."
         )
     return Metered(transport)
 
@@ -36,21 +45,53 @@ def require_still_alone(transport: Metered) -> None:
         )
 
 
-def _transport(process_group: object, device: torch.device) -> Transport:
-    if isinstance(process_group, Transport):
-        return process_group
-    if isinstance(process_group, dist.ProcessGroup):
-        return TorchTransport(process_group, device)
-    if process_group is not None:
+def _transport(group: object, backend: str, device: torch.device, cuda_aware: bool) -> Transport:
+    if isinstance(group, Transport):
+        return group
+    if _is_communicator(group):
+        return _over_mpi(group, cuda_aware)
+    if not isinstance(group, dist.ProcessGroup | None):
         raise TypeError(
-            "process_group must be a torch.distributed group that includes this rank, "
-            f"not {process_group!r}"
+            "process_group must be a torch.distributed group or an mpi4py communicator that "
+            f"includes this rank, not {group!r}"
         )
-    if dist.is_initialized():
-        return TorchTransport(None, device)
-    if (announced := os.environ.get("WORLD_SIZE") or "1") != "1":
-        raise RuntimeError(
-            f"the launcher started {announced} ranks, but rank {os.environ.get('RANK', '?')} has "
-            "no process group. Call torch.distributed.init_process_group() first."
-        )
+    if group is None and backend == "mpi":
+        return _over_mpi(None, cuda_aware)
+    if group is not None or dist.is_initialized():
+        if dist.get_world_size() == 1:
+            _require_alone("torch.distributed has one. Give init_process_group the same number")
+        return TorchTransport(group, device)
+    launch = launchers.detect()
+    if backend in _AUTOMATIC and launch and launch.mpi and launch.world_size > 1:
+        return _over_mpi(None, cuda_aware)
+    _require_alone("this one has no process group. Call torch.distributed.init_process_group()")
     return Solo()
+
+
+def _is_communicator(group: object) -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")  # importing it would start MPI
+    return mpi is not None and isinstance(group, mpi.Intracomm) and bool(group)
+
+
+def _over_mpi(communicator: Any, cuda_aware: bool) -> Transport:
+    from compressed_optim.comm.mpi import MPI, MpiTransport  # type: ignore[attr-defined]
+
+    if MPI.COMM_WORLD.Get_size() == 1:
+        if communicator is None and dist.is_initialized() and dist.get_world_size() > 1:
+            raise RuntimeError(
+                f"torch.distributed has {dist.get_world_size()} ranks, but MPI sees one. Start "
+                "them with mpiexec, or set comm_backend_name to 'auto'."
+            )
+        _require_alone(
+            "MPI sees one. Use the mpiexec of the MPI that mpi4py loads (or srun --mpi=pmi2), or "
+            "set comm_backend_name to 'auto' and call torch.distributed.init_process_group()"
+        )
+    return MpiTransport(MPI.COMM_WORLD if communicator is None else communicator, cuda_aware)
+
+
+def _require_alone(problem: str) -> None:
+    if (launch := launchers.detect()) and launch.world_size > 1:
+        raise RuntimeError(
+            f"rank {launch.rank}: the launcher ({launch.name}) started {launch.world_size} ranks, "
+            f"but {problem}. If each is meant to train alone, set RANK=0 and WORLD_SIZE=1 in it."
+        )

@@ -5,7 +5,7 @@ leaves every core to the rank that is running.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -18,14 +18,24 @@ from compressed_optim.comm.transport import Pending, Transport
 T = TypeVar("T")
 
 
-def simulate(world_size: int, work: Callable[[Transport], T], timeout: float = 120) -> list[T]:
-    """Run ``work`` on every rank and return the results. The first error stops all ranks."""
-    world = _World(world_size, timeout)
+def simulate(
+    world_size: int,
+    work: Callable[[Transport], T],
+    timeout: float = 120,
+    hosts: Sequence[object] | None = None,
+) -> list[T]:
+    """Run ``work`` on every rank and return the results. The first error stops all ranks.
+
+    ``hosts`` names each rank's host; by default they share one.
+    """
+    world = _World(timeout)
 
     def run(rank: int) -> T:
         try:
             with world.turn:
-                return work(ThreadTransport(world, rank))
+                transport = ThreadTransport(world, (), rank, world_size)
+                transport.host = None if hosts is None else str(hosts[rank])
+                return work(transport)
         except BaseException as error:
             world.fail(error)
             raise
@@ -48,10 +58,10 @@ class _Collective:
 
 
 class _World:
-    def __init__(self, size: int, timeout: float) -> None:
-        self.size, self.timeout = size, timeout
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
         self.turn = threading.Lock()
-        self.open: dict[int, _Collective] = {}
+        self.open: dict[tuple[int, ...], _Collective] = {}
         self.error: BaseException | None = None
 
     def fail(self, error: BaseException) -> None:
@@ -81,8 +91,8 @@ class _Delivery:
 class ThreadTransport(Transport):
     name = "threads"
 
-    def __init__(self, world: _World, rank: int) -> None:
-        self.world, self.rank, self.world_size = world, rank, world.size
+    def __init__(self, world: _World, group: tuple[int, ...], rank: int, world_size: int) -> None:
+        self.world, self.group, self.rank, self.world_size = world, group, rank, world_size
         self.collectives = 0
 
     def all_reduce(self, values: Tensor) -> Pending:
@@ -97,6 +107,13 @@ class ThreadTransport(Transport):
     def broadcast(self, values: Tensor) -> Pending:
         return self._join("broadcast", values, values, lambda rows: rows[0].clone())
 
+    def split(self, ranks: list[int]) -> Transport:
+        self.collectives += 1
+        group = *self.group, self.collectives, ranks[0]
+        part = ThreadTransport(self.world, group, ranks.index(self.rank), len(ranks))
+        part.host = self.host
+        return part
+
     def _join(
         self,
         kind: str,
@@ -108,12 +125,13 @@ class ThreadTransport(Transport):
         world, signature = self.world, (kind, tuple(sent.shape), sent.dtype)
         if world.error:
             raise RuntimeError("another rank failed")
-        collective = world.open.setdefault(self.collectives, _Collective(signature))
+        key = *self.group, self.collectives
+        collective = world.open.setdefault(key, _Collective(signature))
         if collective.signature != signature:
             raise RuntimeError(f"rank {self.rank} called {signature}, not {collective.signature}")
         collective.sent[self.rank] = sent
-        if len(collective.sent) == world.size:
-            collective.result = combine([collective.sent[rank] for rank in range(world.size)])
-            world.open.pop(self.collectives).done.set()
+        if len(collective.sent) == self.world_size:
+            collective.result = combine([collective.sent[r] for r in range(self.world_size)])
+            world.open.pop(key).done.set()
         self.collectives += 1
         return _Delivery(world, collective, received, column)

@@ -1,6 +1,11 @@
-"""The transport over torch.distributed. Gloo and NCCL take the same calls."""
+"""The transport over torch.distributed, for Gloo and NCCL.
 
-from typing import cast
+Under NCCL nothing here blocks the host or copies to it. A collective starts after the work that is
+on the current stream, and ``wait`` makes that stream wait for it.
+"""
+
+import weakref
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -8,12 +13,40 @@ from torch import Tensor
 
 from compressed_optim.comm.transport import Pending, Transport
 
+# Each NCCL communicator takes seconds and GPU memory, so the optimizers of a group share them.
+_subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, "_Collectives"]]
+_subgroups = weakref.WeakKeyDictionary()
 
-class TorchTransport(Transport):
+
+class _Collectives(Transport):
+    """Over a process group, or over a bare back end, which has the same methods."""
+
+    def __init__(self, group: Any, name: str) -> None:
+        self.group, self.name = group, name
+        self.rank, self.world_size = group.rank(), group.size()
+
+    def all_reduce(self, values: Tensor) -> Pending:
+        return cast(Pending, self.group.allreduce([values]))
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
+        return cast(Pending, self.group.alltoall_base(received, sent, [], []))
+
+    def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
+        if self.name == "nccl":  # given a list, it would gather elsewhere and copy each row
+            return cast(Pending, self.group._allgather_base(received, sent))
+        return cast(Pending, self.group.allgather([list(received)], [sent]))
+
+    def reduce_scatter(self, received: Tensor, sent: Tensor) -> Pending:
+        if self.name == "nccl":
+            return cast(Pending, self.group._reduce_scatter_base(received, sent))
+        return super().reduce_scatter(received, sent)
+
+    def broadcast(self, values: Tensor) -> Pending:
+        return cast(Pending, self.group.broadcast([values]))
+
+
+class TorchTransport(_Collectives):
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
-        self.group = group
-        self.rank = dist.get_rank(group)
-        self.world_size = dist.get_world_size(group)
         # Such as "cpu:gloo,cuda:nccl".
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         if device.type not in backends:
@@ -21,17 +54,27 @@ class TorchTransport(Transport):
                 f"the tensors are on {device}, but the process group only carries tensors on "
                 f"{', '.join(backends)}. Move them, or pass another process_group."
             )
-        self.name = backends[device.type]
+        super().__init__(dist.group.WORLD if group is None else group, backends[device.type])
+        self._device = device
 
-    def all_reduce(self, values: Tensor) -> Pending:
-        return cast(Pending, dist.all_reduce(values, group=self.group, async_op=True))
-
-    def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
-        work = dist.all_to_all_single(received, sent, group=self.group, async_op=True)
-        return cast(Pending, work)
-
-    def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
-        return cast(Pending, dist.all_gather(list(received), sent, group=self.group, async_op=True))
-
-    def broadcast(self, values: Tensor) -> Pending:
-        return cast(Pending, dist.broadcast(values, group=self.group, group_src=0, async_op=True))
+    def split(self, ranks: list[int]) -> Transport:
+        # new_group would need the ranks outside this group to call it too. With
+        # use_local_synchronization, it hangs if its members have joined unequal numbers of groups.
+        if self.name not in ("gloo", "nccl"):
+            return super().split(ranks)
+        key = f"compressed-optim/{self.name}/{','.join(map(str, ranks))}"
+        known = _subgroups.setdefault(self.group, {})
+        if key not in known:
+            store = dist.PrefixStore(key, self.group.get_group_store())
+            timeout = self.group._get_backend(self._device).options._timeout
+            place = store, ranks.index(self.rank), len(ranks)
+            backend: Any
+            if self.name == "gloo":
+                backend = dist.ProcessGroupGloo(*place, timeout)
+            else:
+                options = dist.ProcessGroupNCCL.Options()
+                options._timeout = timeout
+                backend = dist.ProcessGroupNCCL(*place, options)
+            known[key] = subgroup = _Collectives(backend, self.name)
+            weakref.finalize(subgroup, backend.shutdown)
+        return known[key]

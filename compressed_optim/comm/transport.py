@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -22,12 +23,28 @@ class Done:
         return
 
 
+@dataclass
+class _SumOnArrival:
+    pending: Pending
+    rows: Tensor
+    total: Tensor
+
+    def wait(self) -> None:
+        self.pending.wait()
+        first, *others = self.rows
+        torch.add(first, others.pop(0) if others else 0, out=self.total)
+        for row in others:
+            self.total += row
+
+
 class Transport(ABC):
     """Non-blocking collectives on contiguous tensors. All ranks call them in the same order."""
 
     name: str
     rank: int
     world_size: int
+    host: str | None = None  # of a simulated rank; a real one finds out its own
+    cuda_aware = False
 
     @abstractmethod
     def all_reduce(self, values: Tensor) -> Pending:
@@ -44,6 +61,19 @@ class Transport(ABC):
     @abstractmethod
     def broadcast(self, values: Tensor) -> Pending:
         """Replace ``values`` by rank 0's."""
+
+    def reduce_scatter(self, received: Tensor, sent: Tensor) -> Pending:
+        """Fill ``received`` on rank ``i`` with the sum over ranks of row ``i`` of ``sent``."""
+        # Gloo's own sends twice as much, and this adds in rank order on every transport.
+        rows = torch.empty_like(sent)
+        return _SumOnArrival(self.all_to_all(rows, sent), rows, received)
+
+    def split(self, ranks: list[int]) -> "Transport":
+        """A transport among these ascending ranks, of which this is one.
+
+        Every rank calls it, each with the part that it is in.
+        """
+        raise NotImplementedError(f"the {self.name} transport cannot be split")
 
 
 class Solo(Transport):
@@ -74,7 +104,7 @@ class Metered(Transport):
     def __init__(self, inner: Transport) -> None:
         self.inner = inner
         self.name, self.rank, self.world_size = inner.name, inner.rank, inner.world_size
-        self.bytes_sent = 0
+        self.host, self.cuda_aware, self.bytes_sent = inner.host, inner.cuda_aware, 0
 
     def all_reduce(self, values: Tensor) -> Pending:
         # What a ring sends, which is the least that any algorithm can.
@@ -91,6 +121,13 @@ class Metered(Transport):
 
     def broadcast(self, values: Tensor) -> Pending:
         return self.inner.broadcast(values)
+
+    def reduce_scatter(self, received: Tensor, sent: Tensor) -> Pending:
+        self.bytes_sent += (self.world_size - 1) * received.nbytes
+        return self.inner.reduce_scatter(received, sent)
+
+    def split(self, ranks: list[int]) -> Transport:
+        return self.inner.split(ranks)
 
 
 def gather_json(transport: Transport, value: object, device: torch.device) -> list[Any]:

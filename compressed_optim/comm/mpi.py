@@ -1,0 +1,108 @@
+"""The transport over MPI, through mpi4py. It needs no torch.distributed."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compressed_optim.comm.transport import Pending, Transport
+
+try:
+    from mpi4py import MPI
+except ImportError as error:
+    raise ImportError(
+        f'MPI needs mpi4py ({error}). Install it with: pip install ".[mpi]" in a clone of '
+        "compressed-optim, or: pip install mpi4py"
+    ) from error
+
+# Libraries older than MPI 4 count in 32 bits. Only a broadcast can be that many bytes.
+BROADCAST_BYTES = 2**30
+
+
+class MpiTransport(Transport):
+    """With ``cuda_aware``, MPI gets device buffers. Otherwise they go through pinned memory."""
+
+    name = "mpi"
+
+    def __init__(self, communicator: MPI.Intracomm, cuda_aware: bool = False) -> None:
+        self.communicator, self.cuda_aware = communicator, cuda_aware
+        self.rank, self.world_size = communicator.Get_rank(), communicator.Get_size()
+
+    def all_reduce(self, values: Tensor) -> Pending:
+        def start(memory: MPI.buffer, _: MPI.buffer) -> list[MPI.Request]:
+            return [self.communicator.Iallreduce(MPI.IN_PLACE, [memory, MPI.FLOAT])]
+
+        # Open MPI's non-blocking sums crash on device buffers, even where it is CUDA-aware.
+        return self._start(start, values, values, staged=_on_device(values))
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
+        return self._start(lambda to, own: [self.communicator.Ialltoall(own, to)], received, sent)
+
+    def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
+        return self._start(lambda to, own: [self.communicator.Iallgather(own, to)], received, sent)
+
+    def broadcast(self, values: Tensor) -> Pending:
+        def start(memory: MPI.buffer, _: MPI.buffer) -> list[MPI.Request]:
+            starts = range(0, len(memory), BROADCAST_BYTES)
+            return [self.communicator.Ibcast(memory[n : n + BROADCAST_BYTES]) for n in starts]
+
+        return self._start(start, values, values)
+
+    def split(self, ranks: list[int]) -> Transport:
+        part = self.communicator.Split(color=ranks[0], key=self.rank)
+        return MpiTransport(MPI.Intracomm(part), self.cuda_aware)
+
+    def _start(
+        self,
+        collective: Callable[[MPI.buffer, MPI.buffer], list[MPI.Request]],
+        received: Tensor,
+        sent: Tensor,
+        staged: bool = False,
+    ) -> Pending:
+        if not (received.is_contiguous() and sent.is_contiguous()):
+            raise ValueError("MPI takes contiguous tensors")
+        arrival, departure = received, sent
+        if staged or (_on_device(sent) and not self.cuda_aware):
+            departure = _on_host(sent).copy_(sent, non_blocking=True)
+            arrival = departure if received is sent else _on_host(received)
+        if _on_device(sent):  # MPI knows nothing of streams
+            _finish_stream(sent.device)
+        return _InFlight(
+            collective(_bytes(arrival), _bytes(departure)), received, arrival, departure
+        )
+
+
+@dataclass
+class _InFlight:
+    requests: list[Any]
+    received: Tensor
+    arrival: Tensor
+    departure: Tensor  # held while MPI reads it
+
+    def wait(self) -> None:
+        # MPI's own wait spins, which starves ranks that share a core, and is deaf to Ctrl-C.
+        while not MPI.Request.Testall(self.requests):
+            os.sched_yield()
+        if self.arrival is not self.received:
+            self.received.copy_(self.arrival, non_blocking=True)
+
+
+def _on_device(tensor: Tensor) -> bool:
+    return not tensor.is_cpu
+
+
+def _finish_stream(device: torch.device) -> None:
+    torch.accelerator.current_stream(device).synchronize()
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """Torch keeps pinned memory for reuse, and not before the copies that use it have run."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=not tensor.is_cpu)
+
+
+def _bytes(tensor: Tensor) -> MPI.buffer:
+    """By address, because mpi4py cannot take bfloat16, or a tensor that requires a gradient."""
+    return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)
