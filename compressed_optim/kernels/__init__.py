@@ -7,7 +7,9 @@ import os
 import torch
 
 from compressed_optim.kernels.cpu import CpuKernels
+from compressed_optim.kernels.cuda import CudaKernels
 from compressed_optim.kernels.interface import Kernels
+from compressed_optim.kernels.nvrtc import CudaError
 from compressed_optim.kernels.reference import ReferenceKernels
 from compressed_optim.notices import notify
 
@@ -21,7 +23,7 @@ def select(device: torch.device) -> Kernels:
     wanted = os.environ.get(OVERRIDE)
     if wanted == ReferenceKernels.name:
         return ReferenceKernels()
-    native = _native_kernels(device)
+    native = _native_kernels(device, wanted)
     if not wanted:
         return next(iter(native.values()), ReferenceKernels())
     if wanted not in native:
@@ -30,11 +32,21 @@ def select(device: torch.device) -> Kernels:
     return native[wanted]
 
 
-def _native_kernels(device: torch.device) -> dict[str, Kernels]:
+def _native_kernels(device: torch.device, wanted: str | None) -> dict[str, Kernels]:
     """The native kernels by name, fastest first. Says so if there are none."""
     fallback = "so steps run on the PyTorch reference, which is slow"
-    if device.type != "cpu":
-        _notify_once(f"compressed-optim has no native kernels for {device.type}, {fallback}.")
+    kind = "ROCm" if device.type == "cuda" and torch.version.hip else device.type
+    if kind == "cuda":
+        try:
+            return {CudaKernels.name: CudaKernels(device)}
+        except CudaError as error:
+            if wanted == CudaKernels.name:
+                problem = f"{OVERRIDE} is {wanted!r}, but those kernels cannot run: {error}"
+                raise CudaError(problem) from error
+            _notify_once(f"compressed-optim's CUDA kernels cannot run, {fallback}: {error}")
+            return {}
+    if kind != "cpu":
+        _notify_once(f"compressed-optim has no native kernels for {kind}, {fallback}.")
         return {}
     try:
         # Torch is imported by now, so the extension shares its OpenMP thread pool.

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from compressed_optim.kernels.tables import Coefficients, Column, Slices
+from compressed_optim.kernels.tables import GRAD_DTYPES, Coefficients, Column, Slices
 
 SKETCH = 16  # floats in a count sketch
 TILE = 65536  # elements whose sums the survey takes in float32
@@ -22,7 +23,8 @@ class Kernels(ABC):
     """Passes over slices of tensors. All back ends give the same bits as the reference.
 
     Messages are uint8 tensors, and columns are float32 unless stated. In the formulas, the names
-    that are not arguments are coefficients.
+    that are not arguments are coefficients. Each tensor of ``grad``, and of the ``values`` that
+    ``pack`` and ``collect`` read, may have any of the types in ``grad_dtypes``.
 
     To *compress* a block is to send its signs and its root mean square, and to keep what that
     loses as the residual (float32 or float16; it saturates). A block that is not finite is sent
@@ -31,6 +33,7 @@ class Kernels(ABC):
     """
 
     name: str
+    grad_dtypes: tuple[torch.dtype, ...] = GRAD_DTYPES
 
     @abstractmethod
     def survey(self, grad: Column, seed: int) -> Tensor:

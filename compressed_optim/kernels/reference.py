@@ -33,7 +33,8 @@ class ReferenceKernels(Kernels):
         for number, tensor in enumerate(grad.tensors):
             if tensor is None or not tensor.numel():
                 continue
-            parts = _rows(tensor.detach().view(-1), TILE).view(-1, TILE_PARTS, TILE // TILE_PARTS)
+            values = tensor.detach().view(-1).float()
+            parts = _rows(values, TILE).view(-1, TILE_PARTS, TILE // TILE_PARTS)
             used = min(-(-tensor.numel() // BLOCK) * BLOCK, parts.shape[2])
             rows = (
                 parts[:, :, :used].unflatten(2, (-1, SURVEY_COLUMNS)).transpose(1, 2).flatten(1, 2)
@@ -54,7 +55,7 @@ class ReferenceKernels(Kernels):
     ) -> None:
         for run in _runs(slices):
             c, p, m, v = table[run.tensor], run.of(param), run.of(momentum), run.of(variance)
-            g = run.of(grad)
+            g = run.of(grad).float()
             m.copy_(_next_momentum(m, g, c))
             v.copy_(_next_variance(v, g, c))
             p.copy_(_next_parameter(p, m / _adam_denominator(v, c), c))
@@ -68,7 +69,7 @@ class ReferenceKernels(Kernels):
         received: Received | None = None,
     ) -> None:
         for run in _runs(slices):
-            _send(run, run.of(values), run.of(residual), out, received)
+            _send(run, run.of(values).float(), run.of(residual), out, received)
 
     def pack_update(
         self,
@@ -85,7 +86,7 @@ class ReferenceKernels(Kernels):
     ) -> None:
         for run in _runs(slices):
             c, v = table[run.tensor], run.of(variance)
-            g = run.of(grad)
+            g = run.of(grad).float()
             v.copy_(_next_variance(v, g, c))
             guarded = torch.maximum(run.of(denominator).float(), _root(v * c.share))
             if update_floats.tensors[run.tensor] is None:
@@ -119,7 +120,7 @@ class ReferenceKernels(Kernels):
         for run in _runs(slices):
             c, v = table[run.tensor], run.of(variance)
             missing = grad.tensors[run.tensor] is None
-            g = torch.zeros_like(v) if missing else run.of(grad)
+            g = torch.zeros_like(v) if missing else run.of(grad).float()
             run.within(out).view(torch.bfloat16).copy_(_next_variance(v, g, c))
 
     def average_variance(

@@ -5,7 +5,7 @@ Native kernels trust raw pointers, so these classes check types and bounds when 
 
 import operator
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -20,12 +20,32 @@ Flags = NDArray[np.bool_]
 
 Value = TypeVar("Value")
 
+# The types that a gradient can have. In the order of Type in csrc/cuda/access.h.
+GRAD_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """``array`` on ``device``, without waiting for it. On the CPU they share their memory."""
     values = torch.from_numpy(array)
     # A copy from memory that is not pinned may wait for the stream.
     return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
+
+
+class Table:
+    """Never changes once it is built, so a back end may keep copies of it on devices."""
+
+    rows: NDArray[Any]
+
+    @cached_property
+    def address(self) -> int:
+        return self.rows.ctypes.data
+
+    @cached_property
+    def uploads(self) -> dict[object, Tensor]:
+        return {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return {k: v for k, v in vars(self).items() if k not in ("address", "uploads")}
 
 
 class Scalars(NamedTuple, Generic[Value]):
@@ -42,21 +62,23 @@ class Scalars(NamedTuple, Generic[Value]):
     lr: Value
 
 
-class Coefficients:
+class Coefficients(Table):
     """The float32 scalars of one step, in a row per tensor."""
 
     def __init__(self, scalars: Scalars[NDArray[np.float64]]) -> None:
         self.rows = np.array(scalars, np.float32).T.copy()
-        self.address: int = self.rows.ctypes.data
 
     def __getitem__(self, tensor: int) -> Scalars[float]:
         return Scalars(*self.rows[tensor].tolist())
 
 
-class Column:
+class Column(Table):
     """One contiguous tensor, or None, for each entry of ``sizes``.
 
     A uint8 column is in the one-bit format: ``sizes`` counts the elements that it stands for.
+
+    A float32 column of gradients may hold tensors of any of the types in ``accepts``, which
+    kernels read as float32. ``Kernels.grad_dtypes`` has the types that a back end can read.
     """
 
     def __init__(
@@ -65,12 +87,14 @@ class Column:
         sizes: Ints,
         dtype: torch.dtype,
         device: torch.device,
+        accepts: Collection[torch.dtype] = (),
     ) -> None:
         lengths = ONE_BIT.size(sizes) if dtype is torch.uint8 else sizes
         index = -1 if device.index is None or device.type == "cpu" else device.index
+        self.mixed = False  # whether any tensor has another type than the column
         for tensor, length in zip(tensors, lengths.tolist(), strict=True):
             if tensor is not None and not (
-                tensor.dtype is dtype
+                (tensor.dtype is dtype or self._admit(tensor.dtype, dtype, accepts))
                 and tensor.numel() == length
                 and tensor.is_contiguous()
                 and tensor.get_device() == index
@@ -81,11 +105,16 @@ class Column:
                     f"{tensor.stride()}"
                 )
         self.tensors = tuple(tensors)  # keeps the pointers valid
-        self.sizes, self.dtype, self.device = sizes, dtype, device
+        self.sizes, self.dtype, self.device, self.accepts = sizes, dtype, device, accepts
         self.on_cpu = index < 0
         self._pointers = _pointers(tensors)
+        self.rows = np.frombuffer(self._pointers, np.int64)
         self.address = self._pointers.buffer_info()[0]
         self.missing = frozenset([n for n, pointer in enumerate(self._pointers) if not pointer])
+
+    def _admit(self, other: torch.dtype, own: torch.dtype, accepts: Collection[object]) -> bool:
+        self.mixed = True
+        return own is torch.float32 and other in GRAD_DTYPES and other in accepts
 
     @cached_property
     def held(self) -> Flags:
@@ -102,7 +131,7 @@ def _pointers(tensors: Sequence[Tensor | None]) -> "array[int]":
     return array("Q", [0 if tensor is None else tensor.data_ptr() for tensor in tensors])
 
 
-class Slices:
+class Slices(Table):
     """Block-aligned runs of elements, and where each lies in a message of the given format.
 
     ``rows`` holds ``(tensor, start, count, byte offset)``.
@@ -112,6 +141,7 @@ class Slices:
         self.rows = np.ascontiguousarray(rows, np.int64).reshape(-1, 4)
         self.sizes = sizes
         self.wire = wire
+        self.unit = max(BLOCK, wire.word_elements)
         self.tensor, start, count, offset = self.rows.T
         left = sizes[self.tensor] - start - count
         misaligned = (start % BLOCK != 0) | (offset % wire.word_bytes != 0)
@@ -120,7 +150,6 @@ class Slices:
             raise ValueError("a slice must be whole blocks, or the end, of its tensor")
         self.message_bytes = int((offset + wire.size(count)).max(initial=0))
         self.needs = frozenset(self.tensor.tolist())
-        self.address: int = self.rows.ctypes.data
 
     @classmethod
     def whole(cls, sizes: Ints, chosen: Flags, wire: Format = ONE_BIT) -> "Slices":
@@ -129,6 +158,12 @@ class Slices:
         length = wire.size(sizes[tensor])
         rows = [tensor, np.zeros_like(tensor), sizes[tensor], length.cumsum() - length]
         return cls(np.stack(rows, axis=1), sizes, wire)
+
+    @cached_property
+    def first_unit(self) -> Ints:
+        """Numbers the blocks (or words, if those are longer) by slice. The last is their count."""
+        units = -(-self.rows[:, 2] // self.unit)
+        return np.concatenate([[0], units.cumsum()])
 
     def only(self, chosen: Flags) -> "Slices":
         """The slices of the chosen tensors, in their places in the message."""

@@ -22,6 +22,8 @@ constexpr int kSketch = 16;
 constexpr float kHalfLimit = 65504.0f;
 constexpr float kFloatLimit = 0x1p56f;
 
+constexpr int kMaxColumns = 6;  // in one call
+
 // The scalars of one step for one tensor.
 struct Coefficients {
   float beta1;

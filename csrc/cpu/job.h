@@ -1,4 +1,4 @@
-// One call of a kernel, as Python hands it over. compressed_optim/kernels/cpu.py checks it first.
+// One call of a kernel, as Python hands it over. compressed_optim/kernels/native.py checks it.
 #pragma once
 
 #include <stdint.h>
@@ -7,7 +7,7 @@
 
 namespace compressed_optim {
 
-// In the order of Operation in cpu.py.
+// In the order of Operation in native.py.
 enum Operation : int64_t {
   kSurvey,
   kAdamW,
@@ -22,8 +22,6 @@ enum Operation : int64_t {
   kStoreFloat,
   kCollect,
 };
-
-constexpr int kMaxColumns = 6;
 
 // Every field is 64 bits wide, so that Python can write a job as an array of integers.
 struct Job {

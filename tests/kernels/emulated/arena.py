@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from compressed_optim.kernels.cpu import MAX_COLUMNS, CpuKernels
+from compressed_optim.kernels import cpu
+from compressed_optim.kernels.native import MAX_COLUMNS
 
 ADDRESS = 0x1000000  # where the emulated processor sees the image; the job comes first
 CAPACITY = 0x1000000
@@ -12,7 +13,7 @@ CACHE_LINE = 64
 
 class Arena:
     def __init__(self, job):
-        counts = job.counts()
+        counts = cpu.counts(job)
         self.image = bytearray(8 * (len(counts) + 4 + MAX_COLUMNS))
         self.storages = {}  # by their address in this process: (bytes, offset in the image)
         pointers = [
@@ -55,7 +56,7 @@ class Arena:
             memory[:] = np.frombuffer(image, np.uint8, len(memory), offset)
 
 
-class EmulatedKernels(CpuKernels):
+class EmulatedKernels(cpu.CpuKernels):
     """A machine's ``run`` takes an image, and returns it as the job left it."""
 
     def __init__(self, machine, instruction_set):

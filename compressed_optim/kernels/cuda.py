@@ -1,0 +1,95 @@
+"""The CUDA kernels: queues each job on torch's current stream, and never waits for the GPU."""
+
+import struct
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from compressed_optim.kernels import driver
+from compressed_optim.kernels.interface import SKETCH
+from compressed_optim.kernels.native import MAX_COLUMNS, Job, NativeKernels, Operation
+from compressed_optim.kernels.tables import GRAD_DTYPES, Column, Slices, Table, upload
+
+T = TypeVar("T", bound=Table)
+
+WARPS, THREADS = 4, 128  # in a thread block; see csrc/cuda/job.h
+KERNELS = {operation: operation.name.lower() for operation in Operation}
+SURVEY_TOTALS = "survey_totals"
+_JOB = struct.Struct(f"={12 + MAX_COLUMNS}Q")
+_TYPES = {dtype: number for number, dtype in enumerate(GRAD_DTYPES)}
+
+
+class CudaKernels(NativeKernels):
+    name = "cuda"
+
+    def __init__(self, device: torch.device) -> None:
+        """Raises ``CudaError`` if the kernels cannot be compiled and loaded."""
+        self._ordinal = torch.cuda.current_device() if device.index is None else device.index
+        self.device = torch.device(device.type, self._ordinal)
+        driver.load(self._ordinal)
+
+    def execute(self, job: Job) -> None:
+        units = int(job.slices.first_unit[-1])
+        blocks = units if job.operation is Operation.SURVEY else -(-units // WARPS)
+        self._launch(KERNELS[job.operation], blocks, job)
+
+    def _survey(self, tiles: Slices, grad: Column, seed: int) -> Tensor:
+        if tiles.needs:
+            reports = torch.empty(tiles.message_bytes, dtype=torch.uint8, device=self.device)
+            self.execute(Job(Operation.SURVEY, tiles, [grad], output=reports, seed=seed))
+        totals = torch.zeros(len(grad.sizes), SKETCH + 1, dtype=torch.float32, device=self.device)
+        if tiles.needs:
+            blocks = -(-len(tiles.rows) * (SKETCH + 1) // WARPS)
+            job = Job(Operation.SURVEY, tiles, [], input=reports, output=totals)
+            self._launch(SURVEY_TOTALS, blocks, job)
+        return totals
+
+    def _launch(self, name: str, blocks: int, job: Job) -> None:
+        # What torch's own compiler calls. torch.cuda.current_stream() costs as much as a launch.
+        stream = torch._C._cuda_getCurrentRawStream(self._ordinal)
+        place, slices = (self._ordinal, stream), job.slices
+        rows = self._address(slices, _with_first_units, place)
+        argument = _JOB.pack(
+            len(slices.rows),
+            slices.first_unit[-1],
+            slices.wire.size(slices.unit),
+            *job.exchange(),
+            rows,
+            rows + slices.rows.nbytes,
+            0 if job.table is None else self._address(job.table, _rows, place),
+            *job.messages(),
+            *[self._address(column, _entries, place) for column in job.columns],
+            *[0] * (MAX_COLUMNS - len(job.columns)),
+        )
+        driver.load(self._ordinal).launch(name, blocks, THREADS, stream, argument)
+
+    def _address(self, table: T, lay_out: Callable[[T], NDArray[Any]], place: object) -> int:
+        """Each stream has its own copy of a table.
+
+        So the copy is complete before a kernel reads it, and torch's allocator, which reuses
+        memory in stream order, keeps it until the last such kernel has run.
+        """
+        if (copy := table.uploads.get(place)) is None:
+            copy = table.uploads[place] = upload(lay_out(table), self.device)
+        return copy.data_ptr()
+
+
+def _rows(table: Table) -> NDArray[Any]:
+    return table.rows
+
+
+def _with_first_units(slices: Slices) -> NDArray[np.int64]:
+    return np.concatenate([slices.rows.ravel(), slices.first_unit])
+
+
+def _entries(column: Column) -> NDArray[np.int64]:
+    """As Entry in csrc/cuda/access.h."""
+    entries = np.zeros((len(column.rows), 2), np.int64)
+    entries[:, 0] = column.rows
+    if column.mixed:
+        entries[:, 1] = [0 if t is None else _TYPES[t.dtype] for t in column.tensors]
+    return entries

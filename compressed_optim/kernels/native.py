@@ -1,0 +1,236 @@
+"""What the native back ends share: each call is checked, and becomes a job for them to execute.
+
+A new operation needs a member of ``Operation``, a signature and a method here, a function in
+csrc/cpu/kernels.h (listed in job.h and run.h), and a kernel of its name in csrc/cuda/kernels.cu.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compressed_optim.kernels.interface import SKETCH, TILE, Kernels, Received
+from compressed_optim.kernels.tables import Coefficients, Column, Slices
+from compressed_optim.kernels.wire import BFLOAT16, FLOAT32, ONE_BIT, Format
+
+F32, F16, BF16, BITS = torch.float32, torch.float16, torch.bfloat16, torch.uint8
+MAX_COLUMNS = 6
+# What the survey writes for each tile.
+REPORTS = Format(header_bytes=0, word_bytes=4 * (SKETCH + 1), word_elements=TILE)
+
+
+class Operation(IntEnum):
+    """In the order of Operation in csrc/cpu/job.h."""
+
+    SURVEY = 0
+    ADAMW = 1
+    PACK_FLOAT = 2
+    PACK_HALF = 3
+    PACK_UPDATE = 4
+    UNPACK = 5
+    APPLY_UPDATE = 6
+    PACK_VARIANCE = 7
+    AVERAGE_VARIANCE = 8
+    STORE_BFLOAT16 = 9
+    STORE_FLOAT = 10
+    COLLECT = 11
+
+
+class _Slot(NamedTuple):
+    """What an operation asks of one of its columns."""
+
+    dtype: torch.dtype
+    optional: bool = False  # tensors may be missing
+    gradient: bool = False  # tensors may have any type in grad_dtypes
+
+
+_FLOATS, _HALVES, _BFLOATS, _BITS = map(_Slot, (F32, F16, BF16, BITS))
+_SOME_FLOATS, _SOME_BITS = _Slot(F32, optional=True), _Slot(BITS, optional=True)
+_GRADS, _SOME_GRADS = _Slot(F32, gradient=True), _Slot(F32, optional=True, gradient=True)
+
+# Each operation's wire format, and its columns.
+_SIGNATURES = {
+    Operation.ADAMW: (ONE_BIT, [_FLOATS, _GRADS, _FLOATS, _FLOATS]),
+    Operation.PACK_FLOAT: (ONE_BIT, [_GRADS, _FLOATS]),
+    Operation.PACK_HALF: (ONE_BIT, [_GRADS, _HALVES]),
+    Operation.PACK_UPDATE: (ONE_BIT, [_GRADS, _FLOATS, _BFLOATS, _BITS, _SOME_FLOATS, _HALVES]),
+    Operation.UNPACK: (ONE_BIT, [_FLOATS]),
+    Operation.APPLY_UPDATE: (ONE_BIT, [_FLOATS, _SOME_BITS]),
+    Operation.PACK_VARIANCE: (BFLOAT16, [_SOME_GRADS, _FLOATS]),
+    Operation.AVERAGE_VARIANCE: (BFLOAT16, []),
+    Operation.STORE_BFLOAT16: (BFLOAT16, [_BFLOATS]),
+    Operation.STORE_FLOAT: (FLOAT32, [_FLOATS]),
+    Operation.COLLECT: (FLOAT32, [_SOME_GRADS]),
+}
+
+
+class Job(NamedTuple):
+    operation: Operation
+    slices: Slices
+    columns: Sequence[Column]
+    table: Coefficients | None = None
+    input: Tensor | None = None  # one message, or a row of them per peer
+    output: Tensor | None = None
+    rank: int = 0
+    seed: int = 0
+
+    def exchange(self) -> tuple[int, int, int, int]:
+        """The fields ``peers``, ``stride``, ``rank`` and ``seed`` of either C++ Job."""
+        shape = () if self.input is None else self.input.shape
+        peers, stride = shape if len(shape) == 2 else (0, 0)
+        return peers, stride, self.rank, self.seed & 0xFFFFFFFF
+
+    def messages(self) -> tuple[int, int]:
+        """The addresses of ``input`` and ``output``."""
+        input, output = self.input, self.output
+        return 0 if input is None else input.data_ptr(), 0 if output is None else output.data_ptr()
+
+
+class NativeKernels(Kernels):
+    device: torch.device
+    _tiles: tuple[tuple[bytes, bytes], Slices] | None = None
+
+    @abstractmethod
+    def execute(self, job: Job) -> None:
+        """Run a job that has been checked."""
+
+    @abstractmethod
+    def _survey(self, tiles: Slices, grad: Column, seed: int) -> Tensor:
+        """Survey the tensors that have slices, which place their tiles' reports back to back."""
+
+    def survey(self, grad: Column, seed: int) -> Tensor:
+        self._check_type(grad, _SOME_GRADS)
+        key = grad.sizes.tobytes(), grad.held.tobytes()
+        if (last := self._tiles) is None or last[0] != key:
+            self._tiles = last = key, Slices.whole(grad.sizes, grad.held, REPORTS)
+        return self._survey(last[1], grad, seed)
+
+    def adamw(
+        self,
+        slices: Slices,
+        table: Coefficients,
+        param: Column,
+        grad: Column,
+        momentum: Column,
+        variance: Column,
+    ) -> None:
+        self._run(Operation.ADAMW, slices, [param, grad, momentum, variance], table)
+
+    def pack(
+        self,
+        slices: Slices,
+        values: Column,
+        residual: Column,
+        out: Tensor,
+        received: Received | None = None,
+    ) -> None:
+        operation = Operation.PACK_HALF if residual.dtype is F16 else Operation.PACK_FLOAT
+        self._run(operation, slices, [values, residual], output=out, received=received)
+
+    def pack_update(
+        self,
+        slices: Slices,
+        table: Coefficients,
+        grad: Column,
+        variance: Column,
+        denominator: Column,
+        update_bits: Column,
+        update_floats: Column,
+        residual: Column,
+        out: Tensor,
+        received: Received | None = None,
+    ) -> None:
+        columns = [grad, variance, denominator, update_bits, update_floats, residual]
+        self._run(Operation.PACK_UPDATE, slices, columns, table, output=out, received=received)
+
+    def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
+        self._run(Operation.UNPACK, slices, [values], input=message)
+
+    def apply_update(
+        self,
+        slices: Slices,
+        table: Coefficients,
+        param: Column,
+        update_bits: Column,
+        message: Tensor,
+    ) -> None:
+        columns = [param, update_bits]
+        self._run(
+            Operation.APPLY_UPDATE, slices, columns, table, input=message
+        )
+
+    def pack_variance(
+        self, slices: Slices, table: Coefficients, grad: Column, variance: Column, out: Tensor
+    ) -> None:
+        self._run(
+            Operation.PACK_VARIANCE, slices, [grad, variance], table, output=out
+        )
+
+    def average_variance(
+        self, slices: Slices, table: Coefficients, messages: Tensor, out: Tensor
+    ) -> None:
+        received = Received(messages, 0)
+        self._run(Operation.AVERAGE_VARIANCE, slices, [], table, output=out, received=received)
+
+    def collect(self, slices: Slices, values: Column, out: Tensor) -> None:
+        self._run(Operation.COLLECT, slices, [values], output=out)
+
+    def store(self, slices: Slices, values: Column, message: Tensor) -> None:
+        operation = Operation.STORE_BFLOAT16 if values.dtype is BF16 else Operation.STORE_FLOAT
+        self._run(operation, slices, [values], input=message)
+
+    def _run(
+        self,
+        operation: Operation,
+        slices: Slices,
+        columns: list[Column],
+        table: Coefficients | None = None,
+        *,
+        input: Tensor | None = None,
+        output: Tensor | None = None,
+        received: Received | None = None,
+    ) -> None:
+        if not slices.needs:
+            return
+        wire, slots = _SIGNATURES[operation]
+        if slices.wire is not wire:
+            _refuse("the slices are for another wire format")
+        if table is not None and len(table.rows) != len(slices.sizes):
+            _refuse("the coefficients are for other tensors")
+        for column, slot in zip(columns, slots, strict=True):
+            self._check_type(column, slot)
+            if column.sizes is not slices.sizes and not np.array_equal(column.sizes, slices.sizes):
+                _refuse("the slices are for tensors of other sizes")
+            if not slot.optional and not column.missing.isdisjoint(slices.needs):
+                _refuse("a tensor is missing from a column that needs it")
+        rank = 0
+        if received is not None:
+            input, rank = received
+            if input.dim() != 2 or not 0 <= rank < input.size(0):
+                _refuse("a rank has no message")
+        for message in (input, output):
+            if message is not None:
+                self._check_message(message, slices)
+        self.execute(Job(operation, slices, columns, table, input, output, rank))
+
+    def _check_type(self, column: Column, slot: _Slot) -> None:
+        readable = not column.mixed or (slot.gradient and len(self.grad_dtypes) > 1)
+        if column.dtype is not slot.dtype or column.device != self.device or not readable:
+            _refuse("a column has the wrong type, or is on another device")
+
+    def _check_message(self, message: Tensor, slices: Slices) -> None:
+        if not (message.dtype is BITS and message.device == self.device and message.is_contiguous()):
+            _refuse(f"a message must be contiguous bytes on {self.device}")
+        length, total = message.shape[-1], message.numel()
+        if min(length, total) < slices.message_bytes:
+            _refuse("a message is too short")
+        if (message.data_ptr() | (length if total > length else 0)) % slices.wire.word_bytes:
+            _refuse("a message must start on a whole word")
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise ValueError(f"refused a kernel call: {problem}")

@@ -1,0 +1,139 @@
+// The CUDA kernels. compressed_optim/kernels/interface.py describes them, and numbers their
+// columns by the order of its arguments. Each is named for its Operation in native.py.
+//
+// Every kernel starts all its loads before it uses any, which is what keeps memory busy.
+#include "compress.h"
+#include "survey.h"
+
+// `resident` thread blocks must fit on a multiprocessor, which limits the registers.
+#define KERNEL(name, resident) \
+  extern "C" __global__ void __launch_bounds__(kThreads, resident) name(const Job job)
+
+// A kernel whose body is a warp's work on the block `b`.
+#define BLOCK_KERNEL(name, resident)                                      \
+  DEVICE void name##_block(const Block& b);                               \
+  KERNEL(name, resident) {                                                \
+    if (warp_number() < job.units) name##_block(Block(job, warp_number())); \
+  }                                                                       \
+  DEVICE void name##_block(const Block& b)
+
+namespace compressed_optim {
+
+KERNEL(survey, 6) { survey_tile(job); }
+KERNEL(survey_totals, 6) { add_reports(job); }
+
+BLOCK_KERNEL(adamw, 2) {
+  const auto param = b.elements<Float32>(0);
+  const auto grad = b.gradients(1);
+  const auto momentum = b.elements<Float32>(2), variance = b.elements<Float32>(3);
+  const Coefficients c = b.coefficients();
+  const Raw raw = grad.load();
+  const auto last_m = momentum.load(), last_v = variance.load(), last_p = param.load();
+  const Values g = grad.widen(raw);
+  Values m, v, p;
+  FOR_VALUES(i) {
+    m[i] = next_momentum(last_m[i] * c.beta1, g[i], c);
+    v[i] = next_variance(last_v[i], g[i], c);
+  }
+  momentum.store(m);
+  variance.store(v);
+  FOR_VALUES(i) p[i] = next_parameter(last_p[i], m[i] / adam_denominator(v[i], c) * c.lr, c);
+  param.store(p);
+}
+
+template <class Residual>
+DEVICE void pack(const Block& b) {
+  const auto values = b.gradients(0);
+  const auto residual = b.elements<Residual>(1);
+  const Raw raw = values.load();
+  const auto lost = residual.load();
+  Values x = values.widen(raw);
+  FOR_VALUES(i) x[i] += lost[i];
+  compress(b, x, residual);
+}
+
+BLOCK_KERNEL(pack_float, 4) { pack<Float32>(b); }
+BLOCK_KERNEL(pack_half, 4) { pack<Half>(b); }
+
+BLOCK_KERNEL(pack_update, 3) {
+  const auto grad = b.gradients(0);
+  const auto variance = b.elements<Float32>(1);
+  const auto denominator = b.elements<BFloat16>(2);
+  const Byte* const bits = b.packed(3);
+  const auto floats = b.elements<Float32>(4);
+  const auto residual = b.elements<Half>(5);
+  const Coefficients c = b.coefficients();
+  const Raw raw = grad.load();
+  const auto last_v = variance.load();
+  const auto shared = denominator.load();
+  const auto lost = residual.load();
+  const Packed last_bits = Packed::load<InColumn>(bits, b.count);
+
+  Values x = grad.widen(raw), v;
+  FOR_VALUES(i) v[i] = next_variance(last_v[i], x[i], c);
+  variance.store(v);
+  FOR_VALUES(i) x[i] /= guarded_denominator(shared[i], v[i], c);
+  Values decayed = last_bits.decode(c.beta1);
+  if (floats.address) {  // for one step only, so it is not worth registers to load them early
+    const auto last = floats.load();
+    FOR_VALUES(i) decayed[i] = last[i] * c.beta1;
+  }
+  FOR_VALUES(i) x[i] = next_momentum(decayed[i], x[i], c) + lost[i];
+  compress(b, x, residual);
+}
+
+BLOCK_KERNEL(unpack, 6) {
+  const auto values = b.elements<Float32>(0);
+  values.store(Packed::load<InMessage>(b.input(), b.count).decode());
+}
+
+BLOCK_KERNEL(apply_update, 6) {
+  const auto param = b.elements<Float32>(0);
+  Byte* const bits = b.packed(1);
+  const Coefficients c = b.coefficients();
+  const Packed message = Packed::load<InMessage>(b.input(), b.count);
+  const auto last = param.load();
+  Values p = message.decode(c.lr);
+  FOR_VALUES(i) p[i] = next_parameter(last[i], p[i], c);
+  param.store(p);
+  if (bits) message.store<InColumn>(bits, b.count);
+}
+
+BLOCK_KERNEL(pack_variance, 4) {
+  const auto grad = b.gradients(0);
+  const auto variance = b.elements<Float32>(1);
+  const Coefficients c = b.coefficients();
+  const Raw raw = grad.load();
+  const auto last = variance.load();
+  Values x = grad.widen(raw);
+  FOR_VALUES(i) x[i] = next_variance(last[i], x[i], c);
+  b.sent<BFloat16>().store(x);
+}
+
+BLOCK_KERNEL(average_variance, 4) {
+  const Coefficients c = b.coefficients();
+  const float weight = b.weight();
+  Values mean = {};
+#pragma unroll 1
+  for (long long peer = 0; peer < b.job.peers; ++peer) {
+    const auto variance = b.received<BFloat16>(peer).load();
+    FOR_VALUES(i) mean[i] += variance[i] * weight;
+  }
+  FOR_VALUES(i) mean[i] = adam_denominator(mean[i], c);
+  b.sent<BFloat16>().store(mean);
+}
+
+BLOCK_KERNEL(collect, 6) {
+  const auto values = b.gradients(0);
+  b.sent<Float32>().store(values.widen(values.load()));
+}
+
+template <class T>
+DEVICE void store(const Block& b) {
+  b.elements<T>(0).store_raw(b.received<T>().load().raw);
+}
+
+BLOCK_KERNEL(store_bfloat16, 6) { store<BFloat16>(b); }
+BLOCK_KERNEL(store_float, 6) { store<Float32>(b); }
+
+}  // namespace compressed_optim
