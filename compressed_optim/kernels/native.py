@@ -159,16 +159,12 @@ class NativeKernels(Kernels):
         message: Tensor,
     ) -> None:
         columns = [param, update_bits]
-        self._run(
-            Operation.APPLY_UPDATE, slices, columns, table, input=message
-        )
+        self._run(Operation.APPLY_UPDATE, slices, columns, table, input=message)
 
     def pack_variance(
         self, slices: Slices, table: Coefficients, grad: Column, variance: Column, out: Tensor
     ) -> None:
-        self._run(
-            Operation.PACK_VARIANCE, slices, [grad, variance], table, output=out
-        )
+        self._run(Operation.PACK_VARIANCE, slices, [grad, variance], table, output=out)
 
     def average_variance(
         self, slices: Slices, table: Coefficients, messages: Tensor, out: Tensor
@@ -223,7 +219,9 @@ class NativeKernels(Kernels):
             _refuse("a column has the wrong type, or is on another device")
 
     def _check_message(self, message: Tensor, slices: Slices) -> None:
-        if not (message.dtype is BITS and message.device == self.device and message.is_contiguous()):
+        if not (
+            message.dtype is BITS and message.device == self.device and message.is_contiguous()
+        ):
             _refuse(f"a message must be contiguous bytes on {self.device}")
         length, total = message.shape[-1], message.numel()
         if min(length, total) < slices.message_bytes:

@@ -98,7 +98,12 @@ class Compiler:
 
     def compile(self, target: str, *extra: str, source: Path = SOURCE) -> Compiled:
         """A cubin for a target such as ``sm_90``, or PTX for one such as ``compute_90``."""
-        words = [*OPTIONS, f"--gpu-architecture={target}", f"--include-path={source.parent}", *extra]
+        words = [
+            *OPTIONS,
+            f"--gpu-architecture={target}",
+            f"--include-path={source.parent}",
+            *extra,
+        ]
         options = (c_char_p * len(words))(*map(os.fsencode, words))
         program = c_void_p()
         text, name = source.read_bytes(), source.name.encode()

@@ -12,7 +12,7 @@ from compressed_optim.kernels.tables import Coefficients, Column, Scalars, Slice
 
 CPU = torch.device("cpu")
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-GUARD = 40  # elements after each tensor, which no kernel may touch
+GUARD = 48  # elements on each side of a tensor, which no kernel may touch
 
 # Around the edges of a vector, a word, a row, a block and a tile.
 EDGE_SIZES = [0, 1, 3, 4, 7, 9, 15, 17, 31, 32, 33, 127, 129, 1023, 1024, 1025, 2100, 4097, 16385]
@@ -21,9 +21,14 @@ KINDS = ["normal", "wide", "sparse", "broken"]
 
 
 class Inputs:
-    """Random columns and messages. Remembers their memory, guards included."""
+    """Random columns and messages. Remembers their memory, guards included.
 
-    def __init__(self, sizes, seed, kind):
+    They are drawn on the CPU, so they are the same on any device. Each tensor starts ``shift``
+    elements past an aligned address; None draws a shift for each.
+    """
+
+    def __init__(self, sizes, seed, kind, device=CPU, grad_dtypes=(F32,), shift=1):
+        self.device, self.grad_dtypes, self.shift = device, grad_dtypes, shift
         self.sizes = np.array(sizes, np.int64)
         self.random = torch.Generator().manual_seed(seed)
         self.kind = kind
@@ -60,20 +65,28 @@ class Inputs:
         return x
 
     def keep(self, values):
-        """A copy that starts at an odd address and is followed by a guard."""
-        memory = torch.full((1 + len(values) + GUARD,), 77, dtype=values.dtype)
-        self.memory.append(memory)
-        return memory[1 : 1 + len(values)].copy_(values)
+        """A copy between guards."""
+        first = GUARD + (self.choose([0, 0, 0, 1, 2, 3, 4]) if self.shift is None else self.shift)
+        memory = torch.full((first + len(values) + GUARD,), 77, dtype=values.dtype)
+        memory[first : first + len(values)] = values
+        self.memory.append(memory.to(self.device))
+        return self.memory[-1][first : first + len(values)]
 
-    def column(self, dtype=F32, *, positive=False, every=1, breakable=False):
+    def choose(self, options):
+        return options[int(self.uniform(()) * len(options))]
+
+    def gradients(self, **options):
+        return self.column(accepts=self.grad_dtypes, **options)
+
+    def column(self, dtype=F32, *, positive=False, every=1, breakable=False, accepts=()):
         tensors = []
         for number, size in enumerate(self.sizes.tolist()):
-            x = self.values(size)
-            x = x.abs() + 1e-8 if positive else x.clamp(-6e4, 6e4) if dtype is F16 else x
+            x, own = self.values(size), self.choose(accepts) if accepts else dtype
+            x = x.abs() + 1e-8 if positive else x.clamp(-6e4, 6e4) if own is F16 else x
             if breakable and self.kind == "broken" and size:
                 x[size // 2] = (np.nan, np.inf, -1e30)[number % 3]
-            tensors.append(self.keep(x.to(dtype)) if every and number % every == 0 else None)
-        return Column(tensors, self.sizes, dtype, CPU)
+            tensors.append(self.keep(x.to(own)) if every and number % every == 0 else None)
+        return Column(tensors, self.sizes, dtype, self.device, accepts)
 
     def payload(self, count):
         if not count:
@@ -84,36 +97,37 @@ class Inputs:
 
     def packed_column(self):
         tensors = [self.keep(self.payload(size)) for size in self.sizes.tolist()]
-        return Column(tensors, self.sizes, torch.uint8, CPU)
+        return Column(tensors, self.sizes, torch.uint8, self.device)
 
     def message(self):
-        return torch.cat([self.payload(size) for size in self.sizes.tolist()])
+        return torch.cat([self.payload(size) for size in self.sizes.tolist()]).to(self.device)
 
     def roles(self, peers):
         """Sending to owners, and owning."""
         messages = torch.stack([self.message() for _ in range(peers)])
         return None, Received(messages, int(self.uniform(()) * peers))
 
-    def float_message(self):
-        return self.values(int(self.sizes.sum())).abs().to(BF16).view(torch.uint8)
+    def float_message(self, dtype=BF16):
+        return self.keep(self.values(int(self.sizes.sum())).abs().to(dtype)).view(torch.uint8)
 
     def out(self, slices):
-        self.memory.append(torch.full((slices.message_bytes + GUARD,), 77, dtype=torch.uint8))
-        return self.memory[-1][: slices.message_bytes]
+        word = {2: torch.int16, 4: torch.int32}[slices.wire.word_bytes]
+        poison = torch.full((slices.message_bytes // word.itemsize,), 0x4D4D, dtype=word)
+        return self.keep(poison).view(torch.uint8)
 
 
 def survey(k, i, peers):
-    report = k.survey(i.column(every=1 + peers % 2, breakable=True), seed=2**33 + peers)
+    report = k.survey(i.gradients(every=1 + peers % 2, breakable=True), seed=2**33 + peers)
     i.memory.append(report.nan_to_num(nan=-1.0))  # a NaN's own bits are the processor's choice
 
 
 def adamw(k, i, peers):
-    k.adamw(i.bits, i.table, i.column(), i.column(), i.column(), i.column(positive=True))
+    k.adamw(i.bits, i.table, i.column(), i.gradients(), i.column(), i.column(positive=True))
 
 
 def pack(k, i, peers):
     for dtype, received in itertools.product((F32, F16), i.roles(peers)):
-        k.pack(i.bits, i.column(breakable=True), i.column(dtype), i.out(i.bits), received)
+        k.pack(i.bits, i.gradients(breakable=True), i.column(dtype), i.out(i.bits), received)
 
 
 def pack_update(k, i, peers):
@@ -121,7 +135,8 @@ def pack_update(k, i, peers):
         state = i.column(positive=True), i.column(BF16, positive=True), i.packed_column(), floats
         for denominator in state[1].tensors:  # so that whole vectors also need no guard
             denominator[len(denominator) // 2 :] += 2
-        k.pack_update(i.bits, i.table, i.column(), *state, i.column(F16), i.out(i.bits), received)
+        grad = i.gradients()
+        k.pack_update(i.bits, i.table, grad, *state, i.column(F16), i.out(i.bits), received)
 
 
 def unpack(k, i, peers):
@@ -134,7 +149,8 @@ def apply_update(k, i, peers):
 
 
 def pack_variance(k, i, peers):
-    k.pack_variance(i.floats, i.table, i.column(every=2), i.column(positive=True), i.out(i.floats))
+    grad, variance = i.gradients(every=2), i.column(positive=True)
+    k.pack_variance(i.floats, i.table, grad, variance, i.out(i.floats))
 
 
 def average_variance(k, i, peers):
@@ -143,12 +159,12 @@ def average_variance(k, i, peers):
 
 
 def collect(k, i, peers):
-    k.collect(i.exact, i.column(every=1 + peers % 2), i.out(i.exact))
+    k.collect(i.exact, i.gradients(every=1 + peers % 2), i.out(i.exact))
 
 
 def store(k, i, peers):
     k.store(i.floats, i.column(BF16), i.float_message())
-    k.store(i.exact, i.column(), i.values(int(i.sizes.sum())).view(torch.uint8))
+    k.store(i.exact, i.column(), i.float_message(F32))
 
 
 OPERATIONS = [
@@ -165,10 +181,13 @@ OPERATIONS = [
 ]
 
 
-def assert_matches_reference(kernels, operation, sizes, *, seed=0, kind="normal", peers=2):
-    expected, actual = Inputs(sizes, seed, kind), Inputs(sizes, seed, kind)
+def assert_matches_reference(kernels, operation, sizes, *, seed=0, kind="normal", peers=2, shift=1):
+    expected, actual = (
+        Inputs(sizes, seed, kind, device, kernels.grad_dtypes, shift)
+        for device in (CPU, kernels.device)
+    )
     operation(ReferenceKernels(), expected, peers)
     operation(kernels, actual, peers)
     for number, (want, got) in enumerate(zip(expected.memory, actual.memory, strict=True)):
-        wrong = (want.view(torch.uint8) != got.view(torch.uint8)).flatten().nonzero()
+        wrong = (want.view(torch.uint8) != got.cpu().view(torch.uint8)).flatten().nonzero()
         assert not len(wrong), f"buffer {number} ({want.dtype}) differs from byte {wrong[0]}"

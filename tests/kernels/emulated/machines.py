@@ -23,11 +23,15 @@ PYTHON_FLAGS = ["-fPIC", "-fwrapv"]
 def require(programs, packages):
     missing = [program for program in programs if not shutil.which(program)]
     if missing:
-        reason = f"no {', '.join(missing)}: install Debian's {' '.join(packages)}"
-        in_ci = os.environ.get("CI") == "true"
-        if in_ci and (sys.platform, platform.machine()) == ("linux", "x86_64"):
-            pytest.fail(reason)
-        pytest.skip(reason)
+        unavailable(f"no {', '.join(missing)}: install Debian's {' '.join(packages)}")
+
+
+def unavailable(reason):
+    """Skips, except in CI, which has installed everything."""
+    in_ci = os.environ.get("CI") == "true"
+    if in_ci and (sys.platform, platform.machine()) == ("linux", "x86_64"):
+        pytest.fail(reason)
+    pytest.skip(reason)
 
 
 class Machine:
