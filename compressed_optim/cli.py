@@ -1,46 +1,74 @@
 """The ``compressed-optim`` command."""
 
 import argparse
-import os
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from typing import NoReturn
 
-from compressed_optim.notices import show_as_lines
-from compressed_optim.train import job, launch
-
-USAGE_ERROR = 2
-INTERRUPTED = 130
+from compressed_optim.comm.connect import BACKENDS
+from compressed_optim.doctor.command import Examination, workload
+from compressed_optim.launch.rank import BAD_INPUT, INTERRUPTED, USAGE_ERROR, complain
+from compressed_optim.launch.start import DEFAULT_RANKS, refuse, start
+from compressed_optim.launch.task import DEVICES, Task, Wishes
+from compressed_optim.train import job
+from compressed_optim.train.command import Training
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    show_as_lines(quiet=os.environ.get("LOCAL_RANK", "0") != "0")
     try:
         try:
-            prepared = job.prepare(
-                args.config, args.data, args.out, args.steps, args.nproc, args.seed, args.compare
-            )
-        except (ValueError, OSError) as error:
-            print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
-            return USAGE_ERROR
-        return launch.launch(prepared)
+            args = _parser().parse_args(argv)
+        except _UsageError as error:
+            return refuse(error)
+        return start(lambda size: args.prepare(args, size), args.nproc, args.local_rank)
+    except BAD_INPUT as error:
+        complain(error)
+        return USAGE_ERROR
     except KeyboardInterrupt:
         print("\ninterrupted", file=sys.stderr)
         return INTERRUPTED
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "compressed-optim", description="1-bit optimizers for PyTorch."
+def _training(args: argparse.Namespace, world_size: int) -> Task:
+    prepared = job.prepare(
+        args.config, args.data, args.out, args.steps, world_size, args.seed, args.compare
     )
+    return Training(prepared, args.device, args.out)
+
+
+def _examination(args: argparse.Namespace, world_size: int) -> Task:
+    wishes = Wishes(args.device, args.backend, args.cuda_aware)
+    return Examination(wishes, workload(args.parameters, args.step_time, world_size))
+
+
+class _UsageError(ValueError):
+    """Raised in place of argparse's exit, since other ranks may be waiting for this one."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _UsageError(f"{message} (see {self.prog} --help)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser("compressed-optim", description="1-bit optimizers for PyTorch.")
     parser.add_argument("--version", action="version", version=version("compressed-optim"))
-    about = "Train a small GPT on local ranks, or on those that torchrun started."
+    _add_local_rank(parser, default=None)  # deepspeed puts it before the command
     commands = parser.add_subparsers(dest="command", required=True)
-    train = commands.add_parser("train", help=about, description=about)
-    add = train.add_argument
+
+    def command(name: str, about: str, prepare: object) -> argparse.ArgumentParser:
+        about += ", on local ranks or on those of torchrun, mpiexec, deepspeed or srun."
+        command = commands.add_parser(name, help=about, description=about)
+        command.set_defaults(prepare=prepare)
+        add = command.add_argument
+        add("--nproc", type=int, metavar="N", help=f"local ranks (default: {DEFAULT_RANKS})")
+        add("--device", choices=DEVICES, default="auto", help="auto: cuda if each rank has a GPU")
+        _add_local_rank(command, default=argparse.SUPPRESS)
+        return command
+
+    add = command("train", "Train a small GPT", _training).add_argument
     add("--config", type=Path, metavar="FILE", help="a JSON config (default: OneBitAdam)")
-    add("--nproc", type=int, metavar="N", help=f"local ranks (default: {job.DEFAULT_RANKS})")
     add(
         "--data",
         type=Path,
@@ -51,4 +79,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="FOLDER", help="for the results (default: runs/DATE-TIME)")
     add("--seed", type=int, metavar="N", default=0, help="of the weights and batches (default: 0)")
     add("--compare", action="store_true", help="also train with exact AdamW, and show both")
+
+    add = command("doctor", "Check the set-up and measure the link", _examination).add_argument
+    add("--parameters", metavar="COUNT", help="of your model, such as 124M or 1.5e9")
+    add("--step-time", metavar="SECONDS", help="of its forward and backward passes, per step")
+    add("--backend", choices=BACKENDS, default="auto", help="as a config's comm_backend_name")
+    add("--cuda-aware", action="store_true", help="as a config's cuda_aware")
     return parser
+
+
+def _add_local_rank(parser: argparse.ArgumentParser, default: object) -> None:
+    names = "--local_rank", "--local-rank"
+    parser.add_argument(*names, type=int, metavar="N", default=default, help="passed by launchers")

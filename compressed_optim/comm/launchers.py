@@ -77,16 +77,14 @@ def _read(name: str, given: dict[str, str], variables: tuple[str, str, str], mpi
     rank, size, local_rank = variables
     if (world_size := _integer(given, size)) < 1:
         raise ValueError(f"the environment variable {size} must be at least 1, not {world_size}")
-    numbers = {rank: _integer(given, rank)}
+    if not 0 <= (number := _integer(given, rank)) < world_size:
+        raise ValueError(
+            f"the environment variable {rank} is {number}, but {size} is {world_size}, so it must "
+            f"be from 0 to {world_size - 1}"
+        )
     # Transformers and DeepSpeed write -1 for "no local rank".
-    numbers[local_rank] = 0 if given.get(local_rank, "-1") == "-1" else _integer(given, local_rank)
-    for variable, number in numbers.items():
-        if not 0 <= number < world_size:
-            raise ValueError(
-                f"the environment variable {variable} is {number}, but {size} is {world_size}, "
-                f"so it must be from 0 to {world_size - 1}"
-            )
-    return Launch(name, numbers[rank], world_size, numbers[local_rank], mpi)
+    local = max(_integer(given, local_rank), 0) if local_rank in given else 0
+    return Launch(name, number, world_size, local, mpi)
 
 
 def _integer(given: dict[str, str], variable: str) -> int:

@@ -1,5 +1,6 @@
 """Text, as tokens to train on and tokens to validate on."""
 
+import hashlib
 import re
 import sysconfig
 from collections import Counter
@@ -42,6 +43,10 @@ class Corpus:
         """Windows spread evenly over the held-out text."""
         last = len(self.held_out) - self.context - 1
         return self._windows(self.held_out, torch.arange(count) * last // max(count - 1, 1))
+
+    def digest(self) -> str:
+        parts = [self.train.numpy().tobytes(), self.held_out.numpy().tobytes(), *self.vocabulary]
+        return hashlib.sha256(b"".join(parts)).hexdigest()[:12]
 
     def _windows(self, tokens: Tensor, starts: Tensor) -> Tensor:
         return tokens[starts[:, None] + torch.arange(self.context + 1)].long()

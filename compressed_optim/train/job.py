@@ -1,7 +1,6 @@
-"""Everything that a training run needs, read and checked before any rank starts."""
+"""Everything that a training run needs, read and checked before training starts."""
 
 import importlib.util
-import os
 import tempfile
 import time
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from compressed_optim.notices import notify
 from compressed_optim.train.data import Corpus, load_corpus
 
 CONTEXT, WIDTH, LAYERS = 64, 128, 2
-DEFAULT_RANKS, DEFAULT_STEPS, DEFAULT_MICRO_BATCH = 2, 800, 8
+DEFAULT_STEPS, DEFAULT_MICRO_BATCH = 800, 8
 DEFAULT_CONFIG = {
     "train_micro_batch_size_per_gpu": DEFAULT_MICRO_BATCH,
     "gradient_clipping": 1.0,
@@ -35,7 +34,7 @@ MODEL_FILE = "model.pt"
 class Job:
     configs: list[Config]  # the user's, then the baseline's if there is one
     corpus: Corpus
-    out: Path
+    out: Path  # only rank 0's counts
     steps: int
     world_size: int
     micro_batch_size: int
@@ -44,64 +43,52 @@ class Job:
     plot: bool
 
 
-def launched() -> bool:
-    """Whether a launcher such as torchrun started this process as one of its ranks."""
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
 def prepare(
     config_file: Path | None,
     data: Path | None,
     out: Path | None,
     steps: int,
-    nproc: int | None,
+    world_size: int,
     seed: int,
     compare: bool,
 ) -> Job:
-    """Raise ValueError or OSError, with a message of one line, for anything that would fail."""
-    world_size = _world_size(nproc)
+    """Raise ValueError or OSError, with a message of one line, for input that would fail."""
     if steps < 1:
         raise ValueError(f"--steps must be at least 1, but is {steps}")
     if not 0 <= seed < 2**63:
         raise ValueError(f"--seed must be from 0 to 2**63 - 1, but is {seed}")
     config = load_config(config_file or DEFAULT_CONFIG)
     micro_batch_size, accumulation_steps = config.batches(world_size)
-    if config.params.comm_backend_name == "nccl":
-        raise ConfigError(
-            f"{config.name}: optimizer.params.comm_backend_name is 'nccl', but the trainer runs "
-            "on CPUs; set it to 'auto'"
-        )
     if compare and config.optimizer == "AdamW":
         raise ConfigError(f"{config.name}: the optimizer is AdamW already, so drop --compare")
-    build([torch.zeros(1)], config, Solo())  # for its errors and its notices
-    corpus = load_corpus(data, CONTEXT)
-    out = _writable(out or Path("runs", time.strftime("%Y%m%d-%H%M%S")))
-
-    notes = [f"The trainer runs in float32, so {name} is unused." for name in config.precisions()]
-    announce(config, notes + remarks(config, steps))
-    if not (plot := importlib.util.find_spec("matplotlib") is not None):
-        notify("There will be no plot: it needs matplotlib (pip install matplotlib).")
+    build([torch.zeros(1)], _without_transport(config), Solo())  # for its errors and its notices
     return Job(
         configs=[config, _exact(config)] if compare else [config],
-        corpus=corpus,
-        out=out,
+        corpus=load_corpus(data, CONTEXT),
+        out=out or Path("runs", time.strftime("%Y%m%d-%H%M%S")),
         steps=steps,
         world_size=world_size,
         micro_batch_size=micro_batch_size or DEFAULT_MICRO_BATCH,
         accumulation_steps=accumulation_steps,
         seed=seed,
-        plot=plot,
+        plot=importlib.util.find_spec("matplotlib") is not None,
     )
 
 
-def _world_size(nproc: int | None) -> int:
-    if nproc is not None and nproc < 1:
-        raise ValueError(f"--nproc must be at least 1, but is {nproc}")
-    if not launched():
-        return nproc or DEFAULT_RANKS
-    if nproc is not None:
-        raise ValueError("the launcher has started the ranks already, so drop --nproc")
-    return int(os.environ["WORLD_SIZE"])
+def begin(job: Job) -> None:
+    """Make the output folder, and say what will not go as the user may expect."""
+    out, config = job.out, job.configs[0]
+    if (out / MODEL_FILE).exists():
+        raise ValueError(f"{out}: holds a trained model already; remove it or pass another --out")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise ValueError(f"{out}: cannot be used as the output folder ({error.strerror})") from None
+    notes = [f"The trainer runs in float32, so {name} is unused." for name in config.precisions()]
+    announce(config, notes + remarks(config, job.steps))
+    if not job.plot:
+        notify("There will be no plot: it needs matplotlib (pip install matplotlib).")
 
 
 def _exact(config: Config) -> Config:
@@ -110,12 +97,6 @@ def _exact(config: Config) -> Config:
     return replace(config, optimizer="AdamW", params=AdamWParams(**shared))
 
 
-def _writable(out: Path) -> Path:
-    if (out / MODEL_FILE).exists():
-        raise ValueError(f"{out}: holds a trained model already; remove it or pass another --out")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise ValueError(f"{out}: cannot be used as the output folder ({error.strerror})") from None
-    return out
+def _without_transport(config: Config) -> Config:
+    kept = config.params.model_dump(exclude={"comm_backend_name", "cuda_aware", "hierarchical"})
+    return replace(config, params=type(config.params)(**kept))

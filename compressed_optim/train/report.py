@@ -7,6 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from compressed_optim.comm.hosts import Levels
+from compressed_optim.launch.task import World
 from compressed_optim.train.job import Job
 
 Record = dict[str, Any]  # one line of metrics.jsonl
@@ -44,17 +46,22 @@ class Report:
         if record["step"] == self._job.steps:
             self._bar.close()
 
-    def finish(self, parameters: int) -> None:
+    def finish(self, parameters: int, world: World, levels: Levels | None) -> None:
         job, finals = self._job, [records[-1] for records in self._runs.values()]
         if job.plot:
             from compressed_optim.train.plot import plot  # matplotlib is an extra
 
             plot(self._runs, job.out / "plot.png")
         print(
-            f"\nGPT of {parameters:,} parameters, {job.steps:,} steps, {job.world_size} rank(s), "
-            f"{finals[0]['kernel']} kernels"
+            f"\nGPT of {parameters:,} parameters, {job.steps:,} steps, {job.world_size} rank(s) "
+            f"on {world.device.type} over {world.transport.name}, {finals[0]['kernel']} kernels"
         )
         print(summary(finals))
+        if levels:
+            print(
+                f"Two levels: {levels.between.world_size} hosts of {levels.within.world_size} "
+                "ranks. Traffic counts only what a rank sends to other hosts."
+            )
         print(f"Results are in {job.out}")
 
 

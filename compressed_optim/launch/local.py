@@ -1,4 +1,4 @@
-"""Starts the ranks, and makes sure that none outlives the command."""
+"""Starts ranks where no launcher has, and makes sure that none outlives the command."""
 
 import os
 import pickle
@@ -10,31 +10,37 @@ import threading
 import time
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
+from compressed_optim.comm.launchers import Launch
+from compressed_optim.launch.meeting import PATIENCE, StoreMeeting
+from compressed_optim.launch.placement import Seat, place
+from compressed_optim.launch.rank import USAGE_ERROR, run_rank
+from compressed_optim.launch.task import Task
 from compressed_optim.notices import show_as_lines
-from compressed_optim.train.job import Job, launched
-from compressed_optim.train.loop import run
 
 
-def launch(job: Job) -> int:
-    """Run the job, and return the exit status."""
-    if launched():
-        _run_rank(job, int(os.environ["RANK"]), "env://")
-        return 0
+def run_locally(task: Task, world_size: int) -> int:
+    """Run the task in new processes, and return the exit status."""
+    seats = [Seat.here(rank, task.wishes) for rank in range(world_size)]
+    place(seats, task.wishes, _launch(0, world_size))  # for its errors
+    task.begin()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     ranks: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="compressed-optim-") as folder:
-        Path(folder, "job").write_bytes(pickle.dumps(job))
+        Path(folder, "task").write_bytes(pickle.dumps((task, world_size)))
         try:
-            ranks.extend(_start(folder, rank) for rank in range(job.world_size))
+            ranks.extend(_start(folder, rank) for rank in range(world_size))
             return _wait(ranks)
         finally:
             for process in ranks:
                 process.kill()
             for process in ranks:
                 process.communicate()
+
+
+def _launch(rank: int, world_size: int) -> Launch:
+    return Launch("compressed-optim", rank, world_size, local_rank=rank, mpi=False)
 
 
 def _start(folder: str, rank: int) -> "subprocess.Popen[bytes]":
@@ -54,6 +60,8 @@ def _wait(ranks: "list[subprocess.Popen[bytes]]") -> int:
     while True:
         statuses = [process.poll() for process in ranks]
         for rank, status in enumerate(statuses):
+            if status == USAGE_ERROR:  # rank 0 has said why
+                return status
             if status:
                 how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
                 print(f"\nerror: rank {rank} failed ({how})", file=sys.stderr)
@@ -63,27 +71,19 @@ def _wait(ranks: "list[subprocess.Popen[bytes]]") -> int:
         time.sleep(0.1)
 
 
-def _run_rank(job: Job, rank: int, rendezvous: str) -> None:
-    dist.init_process_group("gloo", rendezvous, rank=rank, world_size=job.world_size)
-    try:
-        run(job)
-    finally:
-        dist.destroy_process_group()
-
-
 def _exit_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)  # the pipe closes however the parent ends
     os._exit(1)
 
 
-def _local_rank(folder: Path, rank: int) -> None:
+def _local_rank(folder: Path, rank: int) -> int:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     show_as_lines(quiet=rank != 0)
-    job: Job = pickle.loads((folder / "job").read_bytes())
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // job.world_size))
-    _run_rank(job, rank, f"file://{folder / 'store'}")
+    task, world_size = pickle.loads((folder / "task").read_bytes())
+    launch, store = _launch(rank, world_size), dist.FileStore(str(folder / "store"))
+    store.set_timeout(PATIENCE)
+    return run_rank(launch, lambda: task, lambda: StoreMeeting(launch, store), begun=True)
 
 
 if __name__ == "__main__":
-    _local_rank(Path(sys.argv[1]), int(sys.argv[2]))
+    sys.exit(_local_rank(Path(sys.argv[1]), int(sys.argv[2])))

@@ -1,0 +1,107 @@
+"""``compressed-optim doctor``, as a task for ranks."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from compressed_optim import kernels
+from compressed_optim.comm.hosts import host_name, ranks_by_host, two_levels
+from compressed_optim.comm.transport import gather_json
+from compressed_optim.doctor import quantities, report
+from compressed_optim.doctor.checks import check_all_reduce
+from compressed_optim.doctor.link import measure_link
+from compressed_optim.doctor.model import Link, StepCosts, forecast
+from compressed_optim.doctor.step_cost import measure_step_costs
+from compressed_optim.launch.task import Wishes, World
+
+CHECK_FAILED = 1
+
+
+class Workload(NamedTuple):
+    parameters: int
+    compute: float
+
+
+def workload(parameters: str | None, step_time: str | None, world_size: int) -> Workload | None:
+    if parameters is None and step_time is None:
+        return None
+    if parameters is None or step_time is None:
+        raise ValueError("a verdict needs both --parameters and --step-time")
+    if world_size == 1:
+        raise ValueError("a verdict needs a link, so at least two ranks")
+    return Workload(quantities.parameter_count(parameters), quantities.step_seconds(step_time))
+
+
+@dataclass(frozen=True)
+class Examination:
+    wishes: Wishes
+    workload: Workload | None
+
+    def facts(self) -> dict[str, object]:
+        return {"--parameters and --step-time": self.workload}
+
+    def check(self, world: World) -> None:
+        """Any ranks can be examined."""
+
+    def begin(self) -> None:
+        """It writes no files."""
+
+    def run(self, world: World) -> int:
+        transport, device = world.transport, world.device
+        ranks = report.table(gather_json(transport, _describe(world), device))
+        _say(world, f"{transport.world_size} rank(s), started by {world.launcher}\n{ranks}\n")
+        if faults := check_all_reduce(transport, device):
+            _say(world, f"Compressed all-reduce: FAILED: {'; '.join(faults)}")
+            return CHECK_FAILED
+        _say(world, "Compressed all-reduce: passed")
+        if transport.world_size == 1:
+            _say(world, "With one rank there is no link to measure.")
+            return 0
+        link, within_host = _measure_links(world)
+        if self.workload:
+            parameters, compute = self.workload
+            own = measure_step_costs(parameters, link.peers, device)
+            costs = StepCosts(*map(max, *gather_json(transport, own, device)))  # all wait for one
+            times = forecast(parameters, compute, costs, link, within_host)
+            _say(world, f"\n{report.verdict(parameters, compute, costs, link.peers, times)}")
+        else:
+            _say(
+                world, "\nTo learn whether compression will pay, add --parameters and --step-time."
+            )
+        return 0
+
+
+def _describe(world: World) -> dict[str, str]:
+    device, transport = world.device, world.transport
+    on_gpu = device.type == "cuda"
+    return {
+        "rank": str(transport.rank),
+        "host": host_name(),
+        "device": f"{device} ({torch.cuda.get_device_name(device)})" if on_gpu else str(device),
+        "threads": str(torch.get_num_threads()),
+        "kernels": kernels.select(device).name,
+        "transport": transport.name + (" (CUDA-aware)" if on_gpu and transport.cuda_aware else ""),
+    }
+
+
+def _measure_links(world: World) -> tuple[Link, Link | None]:
+    """The link that the bits would cross, and under two levels the one within a host."""
+    transport, device = world.transport, world.device
+    hosts = len(ranks_by_host(transport, device))
+    if (levels := two_levels(transport, "auto", device)) is None:
+        link = measure_link(transport, transport, device)
+        title = f"Link between {hosts} hosts" if hosts > 1 else "Link within the only host"
+        _say(world, report.link_line(title, link, "rank"))
+        return link, None
+    _say(world, f"Two levels: {hosts} hosts of {levels.within.world_size} ranks")
+    link = measure_link(levels.between, transport, device, sharers=levels.within.world_size)
+    _say(world, report.link_line(f"Link between {hosts} hosts", link, "host"))
+    within_host = measure_link(levels.within, transport, device)
+    _say(world, report.link_line("Link within a host", within_host, "rank"))
+    return link, within_host
+
+
+def _say(world: World, text: str) -> None:
+    if world.transport.rank == 0:
+        print(text, flush=True)  # if the next stage hangs, the user sees which

@@ -1,0 +1,77 @@
+"""A model of a training step's time on a link, exact and compressed. It measures nothing.
+
+A peer is a rank, or under two levels a host. Times are in seconds.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+EXACT_BITS = 32
+SIGN_BITS = 1 + 32 / 1024  # a sign, and a share of its block's float32 scale
+REFRESH_BITS = 16
+STEADY_INTERVAL = 128
+EXACT_ROUNDS = 1
+COMPRESSED_ROUNDS = 3  # the survey, the all-to-all and the all-gather; refreshes travel beside them
+BACKWARD_SHARE = 2 / 3  # of the forward and backward passes together
+WORTHWHILE = 1.05  # the model cannot tell a smaller gain from none
+
+
+@dataclass(frozen=True)
+class Link:
+    peers: int
+    latency: float  # of one small collective
+    bandwidth: float  # bits per second that each peer sends, while all do
+
+    def seconds(self, parameters: int, bits: float, rounds: int) -> float:
+        """To average ``parameters`` values of ``bits`` each, in ``rounds`` collectives."""
+        return rounds * self.latency + parameters * sent_bits(self.peers, bits) / self.bandwidth
+
+
+class StepCosts(NamedTuple):
+    """An optimizer step's own computation."""
+
+    exact: float
+    compressed: float
+
+
+class Forecast(NamedTuple):
+    exact: float  # the all-reduce follows the backward pass
+    overlapped: float  # it hides behind the backward pass as far as it can, as DDP's does at best
+    compressed: float
+
+    @property
+    def pays(self) -> Literal["yes", "without overlap", "no"]:
+        if self.overlapped >= WORTHWHILE * self.compressed:
+            return "yes"
+        return "without overlap" if self.exact >= WORTHWHILE * self.compressed else "no"
+
+
+def sent_bits(peers: int, bits: float) -> float:
+    """What each peer sends per parameter, to average values of ``bits`` each."""
+    return 2 * (peers - 1) / peers * bits
+
+
+def compressed_bits(refresh_interval: int = STEADY_INTERVAL) -> float:
+    return SIGN_BITS + REFRESH_BITS / refresh_interval
+
+
+def forecast(
+    parameters: int,
+    compute: float,
+    costs: StepCosts,
+    link: Link,
+    within_host: Link | None = None,
+    refresh_interval: int = STEADY_INTERVAL,
+) -> Forecast:
+    """The time of a whole step, whose forward and backward passes take ``compute``.
+
+    Under two levels, both kinds of step also average exactly over ``within_host``.
+    """
+    local = within_host.seconds(parameters, EXACT_BITS, EXACT_ROUNDS) if within_host else 0.0
+    exact = local + link.seconds(parameters, EXACT_BITS, EXACT_ROUNDS)
+    bits = local + link.seconds(parameters, compressed_bits(refresh_interval), COMPRESSED_ROUNDS)
+    return Forecast(
+        exact=compute + costs.exact + exact,
+        overlapped=compute + costs.exact + max(exact - BACKWARD_SHARE * compute, 0.0),
+        compressed=compute + costs.compressed + bits,
+    )

@@ -1,0 +1,53 @@
+"""The doctor's findings, in words."""
+
+from compressed_optim.doctor import model
+from compressed_optim.doctor.model import Forecast, Link, StepCosts
+from compressed_optim.doctor.quantities import show_rate, show_seconds
+
+
+def table(rows: list[dict[str, str]]) -> str:
+    cells = [list(rows[0]), *([_printable(cell) for cell in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def link_line(title: str, link: Link, peer: str) -> str:
+    return (
+        f"{title}: latency {show_seconds(link.latency)}, "
+        f"bandwidth {show_rate(link.bandwidth)} per {peer}"
+    )
+
+
+def verdict(parameters: int, compute: float, costs: StepCosts, peers: int, times: Forecast) -> str:
+    exact, bits = (model.sent_bits(peers, b) for b in (model.EXACT_BITS, model.compressed_bits()))
+    rows = [
+        ("AdamW, all-reduce after backward", exact, costs.exact, times.exact),
+        ("AdamW, overlapped (DDP at best)", exact, costs.exact, times.overlapped),
+        ("OneBitAdam, in steady state", bits, costs.compressed, times.compressed),
+    ]
+    steps = [
+        {
+            "": name,
+            "bits/parameter": f"{sent:.2f}",
+            "optimizer": show_seconds(cost),
+            "whole step": show_seconds(seconds),
+        }
+        for name, sent, cost, seconds in rows
+    ]
+    plain, overlapped = times.exact / times.compressed, times.overlapped / times.compressed
+    conclusion = {
+        "yes": f"compression will pay on this link: steps {overlapped:.2f} to {plain:.2f} times as "
+        "fast, after the warm-up.",
+        "without overlap": "compression will pay on this link only if your all-reduce is not "
+        f"overlapped: steps {plain:.2f} times as fast then, and {overlapped:.2f} against DDP.",
+        "no": f"compression will not pay on this link: steps {overlapped:.2f} to {plain:.2f} times "
+        "as fast.",
+    }[times.pays]
+    return (
+        f"Modelled, for {parameters:,} parameters and {show_seconds(compute)} of forward and "
+        f"backward per step:\n{table(steps)}\nVerdict (modelled): {conclusion}"
+    )
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)

@@ -1,0 +1,77 @@
+"""Measures an optimizer step's own computation on this rank's device."""
+
+import statistics
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from compressed_optim.comm.transport import Done, Pending, Transport
+from compressed_optim.doctor.link import seconds_taken
+from compressed_optim.doctor.model import STEADY_INTERVAL, StepCosts
+from compressed_optim.notices import Notice
+from compressed_optim.optim.adam import OneBitAdam
+
+TENSORS = 16
+SMALL = 2**16
+LARGE = {"cpu": 2**23, "cuda": 2**26}  # beyond the caches, and under 2 GB with all the state
+UNTIMED, TIMED = 4, 7
+
+Build = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+
+
+class _Echo(Transport):
+    """Peers that hold what this rank does, and answer at once."""
+
+    def __init__(self, peers: int) -> None:
+        self.name, self.rank, self.world_size = "echo", 0, peers
+
+    def all_reduce(self, values: Tensor) -> Pending:
+        values *= self.world_size
+        return Done()
+
+    def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
+        received.copy_(sent)
+        return Done()
+
+    all_to_all = all_gather
+
+    def broadcast(self, values: Tensor) -> Pending:
+        return Done()
+
+
+def measure_step_costs(parameters: int, peers: int, device: torch.device) -> StepCosts:
+    def exact(params: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(params, fused=True)
+
+    def compressed(params: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return OneBitAdam(
+            params,
+            freeze_step=1,
+            refresh_interval=STEADY_INTERVAL,
+            process_group=_Echo(peers),
+            hierarchical=False,
+        )
+
+    with warnings.catch_warnings(action="ignore", category=Notice):  # of identical gradients
+        return StepCosts(*(_scaled(build, parameters, device) for build in (exact, compressed)))
+
+
+def _scaled(build: Build, parameters: int, device: torch.device) -> float:
+    """Past the largest size tried, only the part that grows with the size is scaled up."""
+    size = min(parameters, LARGE[device.type])
+    seconds = _step_seconds(build, size, device)
+    if size == parameters:
+        return seconds
+    each = max(seconds - _step_seconds(build, SMALL, device), 0.0) / (size - SMALL)
+    return seconds + each * (parameters - size)
+
+
+def _step_seconds(build: Build, size: int, device: torch.device) -> float:
+    params = [nn.Parameter(part.clone()) for part in torch.ones(size, device=device).chunk(TENSORS)]
+    for p in params:
+        p.grad = torch.randn_like(p)
+    optimizer = build(params)
+    times = [seconds_taken(optimizer.step, device) for _ in range(UNTIMED + TIMED)]
+    return statistics.median(times[UNTIMED:])

@@ -1,0 +1,138 @@
+"""How ranks talk before they have a transport.
+
+They need that to choose one, and so that a rank with bad input can tell the others: under mpiexec
+and srun, a rank that simply exits leaves the rest waiting.
+"""
+
+import json
+import os
+import socket
+from abc import ABC, abstractmethod
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from compressed_optim.comm.connect import connect
+from compressed_optim.comm.launchers import Launch
+from compressed_optim.comm.transport import Transport, gather_json
+from compressed_optim.launch import slurm
+
+PATIENCE = timedelta(minutes=10)
+_CPU = torch.device("cpu")
+
+
+class Meeting(ABC):
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+
+    @abstractmethod
+    def gather(self, value: object) -> list[Any]:
+        """Every rank's ``value``, as it reads back from JSON."""
+
+    @abstractmethod
+    def store(self) -> "dist.Store":
+        """For torch.distributed to set itself up through. Every rank must call it."""
+
+    def leave(self) -> None:
+        """Wait for all ranks: a launcher may end the rest when one exits."""
+        self.gather(None)
+
+    def abort(self, status: int) -> NoReturn:
+        """End the job. An orderly exit would wait for collectives that will never finish."""
+        os._exit(status)
+
+
+class StoreMeeting(Meeting):
+    def __init__(self, launch: Launch, store: "dist.Store") -> None:
+        super().__init__(launch)
+        self._store, self._rounds = store, 0
+
+    def gather(self, value: object) -> list[Any]:
+        self._rounds += 1
+        keys = [f"round-{self._rounds}/{rank}" for rank in range(self.launch.world_size)]
+        self._store.set(keys[self.launch.rank], json.dumps(value))
+        return [json.loads(text) for text in self._store.multi_get(keys)]
+
+    def store(self) -> "dist.Store":
+        return dist.PrefixStore("group", self._store)
+
+    def leave(self) -> None:
+        super().leave()
+        self._store.add(f"left/{self.launch.rank}", 1)
+        if self.launch.rank == 0:  # it may be the store's server, so it goes last
+            self._store.wait([f"left/{rank}" for rank in range(self.launch.world_size)])
+
+
+class MpiMeeting(Meeting):
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        self._transport = over_mpi(_CPU)
+
+    def gather(self, value: object) -> list[Any]:
+        return gather_json(self._transport, value, _CPU)
+
+    def store(self) -> "dist.Store":
+        machines = self.gather(socket.gethostname())
+        address = _given("MASTER_ADDR") or (machines[0] if len(set(machines)) > 1 else "127.0.0.1")
+        if self.launch.rank == 0:
+            server = dist.TCPStore(address, 0, None, True, PATIENCE, wait_for_workers=False)
+            self.gather(server.port)
+            return server
+        return dist.TCPStore(address, self.gather(None)[0], timeout=PATIENCE)
+
+    def abort(self, status: int) -> NoReturn:
+        from mpi4py import MPI  # an extra
+
+        MPI.COMM_WORLD.Abort(status)
+
+
+def meet(launch: Launch) -> Meeting:
+    """The way depends only on the launcher, so that ranks with different input still meet."""
+    address, port = _given("MASTER_ADDR"), _given("MASTER_PORT")
+    if launch.world_size == 1:
+        return StoreMeeting(launch, dist.HashStore())
+    if launch.name == "mpiexec" and not (address and port):
+        return MpiMeeting(launch)
+    if nodes := _given("SLURM_STEP_NODELIST"):
+        address = address or _resolvable(slurm.first_node(nodes))
+        port = port or str(slurm.port(os.environ))
+    if not (address and port):
+        raise ValueError("the ranks have nowhere to meet; set MASTER_ADDR and MASTER_PORT")
+    if not (port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"MASTER_PORT must be a number from 1 to 65535, not {port!r}")
+    os.environ.update(MASTER_ADDR=address, MASTER_PORT=port)
+    try:
+        store, _, _ = next(
+            dist.rendezvous("env://", launch.rank, launch.world_size, timeout=PATIENCE)
+        )
+    except dist.DistError as error:
+        raise OSError(
+            f"rank {launch.rank} could not meet the others at {address}:{port} "
+            f"({str(error).splitlines()[0]}); check MASTER_ADDR and MASTER_PORT"
+        ) from None
+    # torchrun's store outlives the ranks that it restarts.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return StoreMeeting(launch, dist.PrefixStore(f"compressed-optim/{attempt}", store))
+
+
+def over_mpi(device: torch.device, cuda_aware: bool = False) -> Transport:
+    try:
+        return connect(None, "mpi", device, cuda_aware=cuda_aware).inner
+    except RuntimeError as error:  # no MPI library, or not the launcher's
+        raise OSError(str(error)) from None
+
+
+def _given(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
+
+
+def _resolvable(node: str) -> str:
+    try:
+        socket.getaddrinfo(node, None)
+    except OSError:
+        raise ValueError(
+            f"Slurm's name for the first node, {node!r}, has no address; set MASTER_ADDR"
+        ) from None
+    return node

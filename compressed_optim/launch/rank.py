@@ -1,0 +1,127 @@
+"""One rank's way from its input to its exit status. Whatever one rank refuses, all refuse."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from compressed_optim import kernels
+from compressed_optim.comm.connect import connect
+from compressed_optim.comm.launchers import Launch
+from compressed_optim.comm.transport import require_agreement
+from compressed_optim.launch.meeting import Meeting, over_mpi
+from compressed_optim.launch.placement import Seat, place, threads
+from compressed_optim.launch.task import Task, Wishes, World
+from compressed_optim.notices import notify
+
+USAGE_ERROR, INTERRUPTED = 2, 130
+BAD_INPUT = (ValueError, OSError, ImportError)
+T = TypeVar("T")
+
+
+def complain(problem: object) -> None:
+    # One write, so that the lines of several ranks do not run into each other.
+    sys.stderr.write(f"error: {' '.join(str(problem).splitlines())}\n")
+    sys.stderr.flush()
+
+
+def run_rank(
+    launch: Launch, prepare: Callable[[], Task], meet: Callable[[], Meeting], *, begun: bool = False
+) -> int:
+    """``begun`` says that another process has called the task's ``begin``."""
+    prepared = _Attempt(launch, prepare, Exception)  # there is no job to abort yet
+    meeting = meet()
+    try:
+        status = _run(prepared, meeting, begun)
+        sys.stdout.flush()
+        meeting.leave()
+    except KeyboardInterrupt:
+        meeting.abort(INTERRUPTED)
+    except Exception:
+        sys.stderr.write(f"error on rank {launch.rank}:\n{traceback.format_exc()}")
+        sys.stderr.flush()
+        meeting.abort(1)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return status
+
+
+class _RefusedError(Exception):
+    """Some rank has bad input, and rank 0 has said what it is."""
+
+
+class _Attempt(Generic[T]):
+    """Work that may fail on some ranks only."""
+
+    def __init__(self, launch: Launch, work: Callable[[], T], *others: type[Exception]) -> None:
+        self._problem: str | None = None
+        try:
+            self._result = work()
+        except BAD_INPUT as error:
+            self._problem = str(error)
+        except others as error:
+            traceback.print_exc()
+            self._problem = repr(error)
+        if self._problem is not None and launch.rank == 0:
+            complain(self._problem)  # now, since the other ranks may never come
+
+    def on_all_ranks(self, meeting: Meeting) -> T:
+        problems = meeting.gather(self._problem)
+        failed = [rank for rank, problem in enumerate(problems) if problem is not None]
+        if not failed:
+            return self._result
+        if meeting.launch.rank == 0 and failed[0] != 0:
+            complain(f"on rank {failed[0]}: {problems[failed[0]]}")
+        raise _RefusedError
+
+
+def _run(prepared: _Attempt[Task], meeting: Meeting, begun: bool) -> int:
+    def together(work: Callable[[], T]) -> T:
+        return _Attempt(launch, work).on_all_ranks(meeting)
+
+    launch = meeting.launch
+    try:
+        task = prepared.on_all_ranks(meeting)
+        wishes = Wishes(**meeting.gather(asdict(task.wishes))[0])  # any difference is found below
+        seat = together(lambda: Seat.here(launch.local_rank, wishes))
+        seats = [Seat(**other) for other in meeting.gather(asdict(seat))]
+        placement = together(lambda: place(seats, wishes, launch))
+        if placement.notice:
+            notify(placement.notice)
+        if not os.environ.get("OMP_NUM_THREADS"):
+            torch.set_num_threads(threads(seats, launch.rank, torch.get_num_threads()))
+        device = placement.devices[launch.rank]
+        together(lambda: _take(device))
+        world = together(lambda: _connect(meeting, placement.backend, device, wishes.cuda_aware))
+        facts = task.facts() | asdict(task.wishes)
+        together(lambda: require_agreement(world.transport, facts, device))
+        together(lambda: task.check(world))
+        together(lambda: task.begin() if launch.rank == 0 and not begun else None)
+    except _RefusedError:
+        return USAGE_ERROR
+    return task.run(world)
+
+
+def _take(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    kernels.select(device)  # for its errors and its notices
+
+
+def _connect(meeting: Meeting, backend: str, device: torch.device, cuda_aware: bool) -> World:
+    launch = meeting.launch
+    if backend == "mpi":
+        return World(launch.name, over_mpi(device, cuda_aware), device)
+    dist.init_process_group(
+        backend,
+        store=meeting.store(),
+        rank=launch.rank,
+        world_size=launch.world_size,
+        device_id=device if backend == "nccl" else None,
+    )
+    return World(launch.name, connect(None, backend, device, cuda_aware=cuda_aware).inner, device)

@@ -1,0 +1,43 @@
+"""What a command gives to its ranks, and what they give it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from compressed_optim.comm.transport import Transport
+
+DEVICES = ("auto", "cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Wishes:
+    device: str
+    backend: str
+    cuda_aware: bool
+
+
+@dataclass(frozen=True)
+class World:
+    launcher: str
+    transport: Transport
+    device: torch.device
+
+
+class Task(Protocol):
+    """It must pickle. ``check`` and ``begin`` raise ValueError or OSError for bad input."""
+
+    @property
+    def wishes(self) -> Wishes: ...
+
+    def facts(self) -> dict[str, object]:
+        """What must be the same on all ranks."""
+
+    def check(self, world: World) -> None:
+        """On every rank: refuse what these ranks cannot do."""
+
+    def begin(self) -> None:
+        """In one process, once the input is known to be good. Nothing is written before."""
+
+    def run(self, world: World) -> int:
+        """On every rank: do the work, and return the exit status."""
