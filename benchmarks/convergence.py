@@ -60,8 +60,9 @@ class Gradients:
     Replicas are identical, so the first rank to reach a step computes them all, in a warm cache.
     """
 
-    def __init__(self, run: Run) -> None:
-        self.run, self.step = run, -1
+    def __init__(self, run: Run, only: int | None = None) -> None:
+        """A rank that is a process of its own needs ``only`` its gradients."""
+        self.run, self.only, self.step = run, only, -1
         self.random = torch.Generator().manual_seed(run.seed)
         self.by_rank: list[list[Tensor | None]] = []
 
@@ -69,7 +70,10 @@ class Gradients:
         if step > self.step:
             self.step, early = step, step < self.run.steps * 3 // 8
             shares = corpus().batch(BATCH, self.random).chunk(self.run.ranks)
-            self.by_rank = [self.compute(model, windows, early) for windows in shares]
+            self.by_rank = [
+                self.compute(model, windows, early) if self.only in (None, number) else []
+                for number, windows in enumerate(shares)
+            ]
         for parameter, grad in zip(model.parameters(), self.by_rank[rank], strict=True):
             parameter.grad = grad
 

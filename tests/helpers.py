@@ -51,6 +51,14 @@ def assert_identical(results):
         assert torch.equal(result.view(torch.int32), results[0].view(torch.int32)), f"rank {rank}"
 
 
+def error_from(call):
+    try:
+        call()
+    except (TypeError, ValueError, RuntimeError) as error:
+        return str(error)
+    return "no error"
+
+
 def on_gloo(world_size, work):
     """Run ``work()`` in real processes, and return what each returned."""
     with tempfile.TemporaryDirectory() as folder:

@@ -69,16 +69,16 @@ class AdamWParams(Section):
     max_grad_norm: NonNegative | None = None
     amsgrad: Literal[False] | None = None
     comm_backend_name: Annotated[Backend, _any_case(*BACKENDS)] | None = None
+    cuda_aware: bool | None = None
 
 
 class OneBitAdamParams(AdamWParams):
     freeze_step: Count | None = None
     refresh_interval: Positive | None = None
     rule: Literal["live"] | None = None
-    hierarchical: Literal["auto", False] | None = None
+    hierarchical: Literal["auto", True, False] | None = None
     bias_correction: Literal[True] | None = None
     eps_inside_sqrt: Literal[False] | None = None
-    cuda_aware: bool | None = None
 
 
 PARAMS: dict[str, type[AdamWParams]] = {"OneBitAdam": OneBitAdamParams, "AdamW": AdamWParams}

@@ -3,7 +3,6 @@
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from compressed_optim.notices import notify
 from compressed_optim.optim import options
 from compressed_optim.optim.base import DataParallelOptimizer
 
@@ -39,6 +38,7 @@ class AdamW(DataParallelOptimizer):
         amsgrad: bool = False,
         process_group: object = None,
         comm_backend_name: str = "auto",
+        cuda_aware: bool = False,
     ) -> None:
         options.require_one_of("amsgrad", amsgrad, False)
         super().__init__(
@@ -49,6 +49,8 @@ class AdamW(DataParallelOptimizer):
             refresh_interval=None,
             process_group=process_group,
             comm_backend_name=comm_backend_name,
+            cuda_aware=cuda_aware,
+            hierarchical=False,
         )
 
 
@@ -85,10 +87,14 @@ class OneBitAdam(DataParallelOptimizer):
             and estimated afterwards.
         refresh_interval: The steps between refreshes of ``d``. By default an eighth of the steps
             so far, up to 128.
-        process_group: The ranks that share these parameters; by default all of them.
-        comm_backend_name: ``"auto"``, or ``"gloo"`` or ``"nccl"`` to insist on one.
-        rule, hierarchical, bias_correction, eps_inside_sqrt, amsgrad, cuda_aware: Only the
-            default behaviour is supported. Ranks exchange as equals, wherever they run.
+        process_group: The ranks that share these parameters, as a torch.distributed group or an
+            mpi4py communicator; by default all of them.
+        comm_backend_name: ``"auto"``, or ``"gloo"``, ``"nccl"`` or ``"mpi"`` to insist on one.
+        cuda_aware: Hand device buffers to MPI, instead of staging them in pinned memory.
+        hierarchical: Average exactly within each host, and send one bit per parameter per host.
+            Each rank then keeps a slice of the state. ``"auto"`` does so when several hosts hold
+            the same number of ranks, more than one.
+        rule, bias_correction, eps_inside_sqrt, amsgrad: Only the default is supported.
     """
 
     def __init__(
@@ -112,12 +118,10 @@ class OneBitAdam(DataParallelOptimizer):
         cuda_aware: bool = False,
     ) -> None:
         options.require_one_of("rule", rule, "live")
-        options.require_one_of("hierarchical", hierarchical, "auto", False)
+        options.require_one_of("hierarchical", hierarchical, "auto", True, False)
         options.require_one_of("bias_correction", bias_correction, True)
         options.require_one_of("eps_inside_sqrt", eps_inside_sqrt, False)
         options.require_one_of("amsgrad", amsgrad, False)
-        if cuda_aware:
-            notify("cuda_aware is unused: it concerns MPI, and this runs over torch.distributed.")
         if refresh_interval is not None:
             refresh_interval = options.count("refresh_interval", refresh_interval, zero=False)
         super().__init__(
@@ -128,4 +132,6 @@ class OneBitAdam(DataParallelOptimizer):
             refresh_interval=refresh_interval,
             process_group=process_group,
             comm_backend_name=comm_backend_name,
+            cuda_aware=cuda_aware,
+            hierarchical=hierarchical if hierarchical == "auto" else bool(hierarchical),
         )

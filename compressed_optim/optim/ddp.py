@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from compressed_optim.comm.torch_distributed import TorchTransport
-from compressed_optim.comm.transport import Transport
+from compressed_optim.comm.transport import Transport, gather_json
 
 
 @dataclass
@@ -50,8 +50,14 @@ def attach(
     if not any(p in parameters for p in model.parameters()):
         raise ValueError("this optimizer has none of the model's parameters")
     theirs = sorted(dist.get_process_group_ranks(model.process_group))
-    ours = isinstance(transport, TorchTransport) and dist.get_process_group_ranks(transport.group)
-    if len(theirs) > 1 and sorted(ours or []) != theirs:
+    if isinstance(transport, TorchTransport):
+        same = sorted(dist.get_process_group_ranks(transport.group)) == theirs
+    else:  # MPI numbers its ranks in its own way
+        same = transport.world_size > 1 and (
+            sorted(gather_json(transport, dist.get_rank(), next(model.parameters()).device))
+            == theirs
+        )
+    if len(theirs) > 1 and not same:
         raise ValueError(
             f"the model averages over ranks {theirs}, but the optimizer does not. Build it after "
             "init_process_group, with process_group=model.process_group."

@@ -9,28 +9,21 @@ from torch import Tensor
 
 from compressed_optim.comm.exchange import Exchange
 from compressed_optim.comm.layout import plan
-from compressed_optim.comm.transport import Transport
-from compressed_optim.kernels.interface import Kernels, Received
+from compressed_optim.kernels.interface import Received
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars, Slices
 from compressed_optim.optim import live_state, refresh
 from compressed_optim.optim.live_state import RESIDUAL
-from compressed_optim.optim.parameters import Floats, Hyperparameters, Parameters, indices
+from compressed_optim.optim.parameters import Floats, Hyperparameters, indices
 from compressed_optim.optim.progress import Progress
+from compressed_optim.optim.share import Share
 from compressed_optim.optim.state_columns import StateColumns
 from compressed_optim.optim.survey import Survey, clip_factor
 
 
 class LiveRule:
-    def __init__(
-        self,
-        parameters: Parameters,
-        kernels: Kernels,
-        transport: Transport,
-        refresh_interval: int | None,
-    ) -> None:
-        self._parameters, self._kernels, self._transport = parameters, kernels, transport
-        self._refresh_interval = refresh_interval
-        self._columns = StateColumns(parameters)
+    def __init__(self, share: Share, refresh_interval: int | None) -> None:
+        self._share, self._refresh_interval = share, refresh_interval
+        self._columns = StateColumns(share)
         self._members: Flags = np.zeros(0, np.bool_)
 
     def step(
@@ -42,7 +35,7 @@ class LiveRule:
         max_norm: float,
         progress: Progress,
     ) -> None:
-        parameters, run, present = self._parameters, self._kernels, survey.present
+        share, run, present = self._share, self._share.kernels, survey.present
         self._admit(present, hyper)
         grads = _with_zeros(grads, present)
         variance = self._columns.shaped("exp_avg_sq")
@@ -51,8 +44,8 @@ class LiveRule:
         floats = self._columns.shaped("update")
         bits = self._columns.packed("update_bits")
 
-        steps = parameters.read("step", np.int64) + present
-        scalars = _scalars(survey, noise_ratio, hyper, max_norm, steps, self._transport.world_size)
+        steps = share.read("step", np.int64) + present
+        scalars = _scalars(survey, noise_ratio, hyper, max_norm, steps, share.peers.world_size)
         due, urgent, scalars = self._follow_variance(survey, scalars, progress)
         table = Coefficients(scalars)
         refreshing = due.start(
@@ -68,7 +61,7 @@ class LiveRule:
                 part, table, grads, variance, denominator, bits, floats, residual, out, received
             )
 
-        with parameters.writing(present) as params:
+        with share.applying(survey, bits, scalars) as params:
             updating = self._exchange.start(
                 lambda b, out: pack(b.others, out),
                 lambda b, out, received: pack(b.owned, out, received),
@@ -78,34 +71,35 @@ class LiveRule:
             refreshing.advance()
             updating.finish()
             refreshing.finish()
-        parameters.write("step", steps, present)
+        share.write("step", steps, present)
         for number in indices(present & floats.held):
             self._columns.discard("update", number)
 
     def _admit(self, present: Flags, hyper: Hyperparameters) -> None:
         """Lay out the tensors that have ever had a gradient. Frozen ones cost nothing."""
-        parameters, transport = self._parameters, self._transport
-        members = present | parameters.holding("exp_avg_sq")
-        new = indices(members & ~parameters.holding("denominator"))
+        share, peers = self._share, self._share.peers
+        members = present | share.holding("exp_avg_sq")
+        new = indices(members & ~share.holding("denominator"))
+        if not new and members.tobytes() == self._members.tobytes():
+            return
         for n in new:
-            live_state.enter(parameters, n, hyper.beta1[n], hyper.beta2[n], hyper.eps[n])
-        if new or members.tobytes() != self._members.tobytes():
-            everything = Slices.whole(parameters.sizes, members)
-            buckets = plan(everything, transport.rank, transport.world_size)
-            self._exchange = Exchange(buckets, transport, parameters.device)
-            self._sweep = refresh.Sweep(everything, transport, parameters.device)
-            self._members = members
+            live_state.enter(share, n, hyper.beta1[n], hyper.beta2[n], hyper.eps[n])
+        everything = Slices.whole(share.sizes, members)
+        buckets = plan(everything, peers.rank, peers.world_size)
+        self._exchange = Exchange(buckets, peers, share.device)
+        self._sweep = refresh.Sweep(everything, peers, share.device)
+        self._members = members
 
     def _follow_variance(
         self, survey: Survey, c: Scalars[Floats], progress: Progress
     ) -> tuple[Exchange, bool, Scalars[Floats]]:
         """What to refresh, whether this step must wait for it, and the scalars to go with that."""
-        parameters = self._parameters
+        share = self._share
         # The sum of the ranks' mean variance follows from the survey, with no pass over memory.
-        total = c.beta2 * parameters.read("variance_sum") + c.variance_gain * survey.sum_of_squares
-        parameters.write("variance_sum", total, self._members)
+        total = c.beta2 * share.read("variance_sum") + c.variance_gain * survey.sum_of_squares
+        share.write("variance_sum", total, self._members)
         level = total * c.variance_scale
-        refreshed = parameters.read("refreshed_sum") + parameters.sizes * c.eps**2
+        refreshed = share.read("refreshed_sum") + share.sizes * c.eps**2
         stale = survey.present & (level > refresh.STALE_FACTOR * refreshed)
         # Adam divides its whole momentum by today's denominator. While ours lags behind a growing
         # variance, the step shrinks to match; when it catches up at once, the momentum does.
@@ -117,7 +111,7 @@ class LiveRule:
         interval = self._refresh_interval or refresh.interval_at(progress.step + 1)
         due, progress.refresh_cursor = self._sweep.advance(progress.refresh_cursor, interval, stale)
         # A tensor that takes several steps to sweep counts as refreshed when the sweep enters it.
-        parameters.write("refreshed_sum", level, due.entered)
+        share.write("refreshed_sum", level, due.entered)
         return due.exchange, bool(stale.any()), c
 
 
@@ -129,7 +123,7 @@ def _scalars(
     steps: np.ndarray,
     world_size: int,
 ) -> Scalars[Floats]:
-    clip = clip_factor(survey.mean_power.sum(), max_norm)
+    clip = clip_factor(survey.squared_norm, max_norm)
     variance_scale = 1 / (1 - hyper.beta2 ** np.maximum(steps, 1))
     return Scalars(
         beta1=hyper.beta1,

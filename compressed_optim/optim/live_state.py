@@ -4,20 +4,19 @@ import torch
 
 from compressed_optim.kernels import wire
 from compressed_optim.optim.parameters import Parameters, State
+from compressed_optim.optim.share import Share
 
 RESIDUAL = torch.float16  # bfloat16 would round small steady gradients away
 
 
-def enter(parameters: Parameters, number: int, beta1: float, beta2: float, eps: float) -> None:
+def enter(share: Share, number: int, beta1: float, beta2: float, eps: float) -> None:
     """Turn Adam's state, or none, into the live rule's."""
-    state, size = parameters.states[number], int(parameters.sizes[number])
-    state["update_bits"] = torch.zeros(
-        wire.ONE_BIT.size(size), dtype=torch.uint8, device=parameters.device
-    )
-    state["residual"] = parameters.zeros(number, RESIDUAL)
-    state["denominator"] = parameters.zeros(number, torch.bfloat16).fill_(eps)
+    state, length = share.states[number], wire.ONE_BIT.size(int(share.sizes[number]))
+    state["update_bits"] = torch.zeros(length, dtype=torch.uint8, device=share.device)
+    state["residual"] = share.zeros(number, RESIDUAL)
+    state["denominator"] = share.zeros(number, torch.bfloat16).fill_(eps)
     if "exp_avg" not in state:
-        state |= {"exp_avg_sq": parameters.zeros(number), "variance_sum": 0.0, "refreshed_sum": 0.0}
+        state |= {"exp_avg_sq": share.zeros(number), "variance_sum": 0.0, "refreshed_sum": 0.0}
         return
     correction = 1 - beta2 ** state["step"]
     denominator = (state["exp_avg_sq"] / correction).sqrt_().add_(eps)
@@ -25,7 +24,7 @@ def enter(parameters: Parameters, number: int, beta1: float, beta2: float, eps: 
     # Adam's last direction takes over the momentum's memory, until the first bits replace it.
     state["update"] = state.pop("exp_avg").div_(denominator).div_(1 - beta1 ** state["step"])
     # NumPy's sum does not depend on the thread count, and all ranks must get the same.
-    variance = parameters.arranged(number, state["exp_avg_sq"]).cpu().numpy()
+    variance = state["exp_avg_sq"].cpu().numpy().ravel(order="K")
     state["variance_sum"] = float(variance.sum(dtype="float64"))
     state["refreshed_sum"] = state["variance_sum"] / correction
 

@@ -1,7 +1,7 @@
 """The parameters as one numbered list, and columns of their values and gradients."""
 
 import operator
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from compressed_optim.comm.fusing import broadcast
 from compressed_optim.comm.transport import Transport, gather_json, require_agreement
+from compressed_optim.kernels.interface import Kernels
 from compressed_optim.kernels.tables import Column, Flags
 from compressed_optim.kernels.wire import Ints
 
@@ -43,7 +44,6 @@ class Parameters:
         self.tensors: list[Tensor] = []
         self.orders: list[Order] = []
         self.sizes: Ints = np.zeros(0, np.int64)
-        self.states: list[State] = []
         self.labels: list[str] = []
         self.numbers: dict[Tensor, int] = {}
         self._groups: list[int] = []
@@ -86,28 +86,10 @@ class Parameters:
                 "add_param_group() to add some, and requires_grad_(False) to stop training some."
             )
 
-    def bind(self, state: MutableMapping[Tensor, State], stepping: Flags) -> None:
-        """Look up each tensor's state for this step. A tensor gets one with its first gradient."""
-        self.states = [
-            state[tensor] if steps else state.get(tensor, {})
-            for tensor, steps in zip(self.tensors, stepping.tolist(), strict=True)
-        ]
-
     def hyperparameters(self, groups: list[dict[str, Any]]) -> Hyperparameters:
         rows = [(g["lr"], *g["betas"], g["eps"], g["weight_decay"]) for g in groups]
         table = np.array([[float(value) for value in row] for row in rows])
         return Hyperparameters(*table[self._groups].T)
-
-    def read(self, key: str, dtype: type = np.float64) -> NDArray[Any]:
-        """A number from each tensor's state; zero where there is none."""
-        return np.array([state.get(key, 0) for state in self.states], dtype)
-
-    def write(self, key: str, values: NDArray[Any], chosen: Flags) -> None:
-        for number, value in zip(indices(chosen), values[chosen].tolist(), strict=True):
-            self.states[number][key] = value
-
-    def holding(self, key: str) -> Flags:
-        return np.array([key in state for state in self.states], np.bool_)
 
     def arranged(self, number: int, tensor: Tensor) -> Tensor:
         """A view of a tensor of this parameter's shape, with dimensions in the agreed order."""
@@ -120,7 +102,7 @@ class Parameters:
         order = self.orders[number] or tuple(range(len(shape)))
         return torch.empty_permuted(shape, order, dtype=dtype, device=self.device).zero_()
 
-    def gradients(self) -> Column:
+    def gradients(self, kernels: Kernels) -> Column:
         grads = [tensor.grad for tensor in self.tensors]
         for number, (grad, order) in enumerate(zip(grads, self.orders, strict=True)):
             if grad is None:

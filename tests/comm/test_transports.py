@@ -1,49 +1,99 @@
 """One contract for every transport."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
+import torch.distributed as dist
 
-from compressed_optim import CompressedAllReduce
+from compressed_optim.comm import hosts
 from compressed_optim.comm.connect import connect
 from compressed_optim.comm.threads import simulate
-from compressed_optim.comm.transport import Solo, gather_json
-from tests.helpers import gradient, on_gloo
+from compressed_optim.comm.transport import Solo
+from tests.comm.contract import CPU, exercise, train
+from tests.conftest import ROOT
+from tests.helpers import assert_identical, on_gloo
 
-CPU = torch.device("cpu")
+
+def on_gloo_ranks():
+    """As on_mpi.py. Rank 3 has joined fewer groups than the others, as pipelines' stages do."""
+    rank = dist.get_rank()
+    three, pair = dist.new_group([0, 1, 2]), dist.new_subgroups(2)[0]
+    results = {
+        "means": {4: exercise(), 3: exercise(three) if rank < 3 else None},
+        "pair": train(pair, rank % 2),
+    }
+    os.environ[hosts.OVERRIDE] = f"host {rank // 2}"
+    return results | {"two levels": train(None, rank), "again": train(None, rank)}
 
 
-def exercise(transport=None):
-    """Starts every collective before it waits for any, and waits in the opposite order."""
-    transport = connect(transport, "auto", CPU)
-    rank, ranks = transport.rank, transport.world_size
-    total, first = torch.tensor([rank + 1.0, 0.5]), torch.tensor([rank + 7], dtype=torch.uint8)
-    sent = (10 * rank + torch.arange(ranks, dtype=torch.uint8))[:, None].repeat(1, 4)
-    exchanged, gathered = torch.empty_like(sent), torch.empty_like(sent)
-    started = [
-        transport.all_reduce(total),
-        transport.all_to_all(exchanged, sent),
-        transport.all_gather(gathered, sent[0]),
-        transport.broadcast(first),
-    ]
-    for pending in reversed(started):
-        pending.wait()
-    assert total.tolist() == [ranks * (ranks + 1) / 2, ranks / 2]
-    assert exchanged.tolist() == [[10 * other + rank] * 4 for other in range(ranks)]
-    assert gathered.tolist() == [[10 * other] * 4 for other in range(ranks)]
-    assert first.tolist() == [7]
-    assert transport.bytes_sent == 2 * (ranks - 1) * 8 // ranks + 2 * (ranks - 1) * 4
-    assert gather_json(transport, "é" * rank, CPU) == ["é" * other for other in range(ranks)]
-    all_reduce = CompressedAllReduce(5000, process_group=transport.inner)
-    return torch.stack([all_reduce(gradient(5000, 0, step, rank)) for step in range(3)])
+@pytest.fixture(scope="module")
+def gloo():
+    return on_gloo(4, on_gloo_ranks)
+
+
+@pytest.fixture(scope="module")
+def mpi(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mpi")
+    command = [Path(sys.executable).with_name("mpiexec"), "-n", "4", sys.executable]
+    command += ["-m", "mpi4py", "-m", "tests.comm.on_mpi", folder]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return [torch.load(folder / str(rank)) for rank in range(4)]
 
 
 def test_a_world_of_one_keeps_the_contract():
     assert torch.equal(exercise(Solo()), simulate(1, exercise)[0])
 
 
-def test_gloo_and_threads_keep_the_contract_and_give_the_same_compressed_means():
-    results = on_gloo(3, exercise) + simulate(3, exercise)
-    assert all(torch.equal(result, results[0]) for result in results)
+@pytest.mark.parametrize("ranks", [3, 4])
+def test_gloo_mpi_and_threads_give_the_same_compressed_means(gloo, mpi, ranks):
+    real = [results["means"][ranks] for results in gloo[:ranks] + mpi[:ranks]]
+    assert_identical(real + simulate(ranks, exercise))
+
+
+def test_gloo_mpi_and_threads_train_to_the_same_bits_on_two_ranks(gloo, mpi):
+    simulated = simulate(2, lambda transport: train(transport, transport.rank))
+    assert_identical([results["pair"] for results in gloo + mpi] + simulated)
+
+
+def test_gloo_mpi_and_threads_train_to_the_same_bits_on_two_hosts_of_two(gloo, mpi):
+    simulated = simulate(4, lambda transport: train(transport, transport.rank), hosts="aabb")
+    assert_identical([results["two levels"] for results in gloo + mpi] + simulated)
+    assert_identical([results["again"] for results in gloo] + simulated)
+    assert not torch.equal(simulated[0], simulate(4, lambda t: train(t, t.rank))[0])
+
+
+def test_under_mpiexec_the_default_is_mpi(mpi):
+    assert [results["name"] for results in mpi] == ["mpi"] * 4
+
+
+def test_device_buffers_are_staged_unless_mpi_is_cuda_aware(mpi):
+    staged, buffers, finishes = mpi[0]["staged"]
+    direct, sums, direct_finishes = mpi[0]["cuda_aware"]
+    assert_identical([staged, direct, mpi[0]["means"][4]])
+    assert sums == 2  # the contract's all-reduce, on all the ranks and on a part of them
+    assert buffers > finishes == direct_finishes > sums
+
+
+def test_over_mpi_every_rank_is_told_what_is_wrong(mpi):
+    for results in mpi:
+        shapes, options, gloo, nccl, null = results["errors"]
+        assert "(2,) torch.float32 on rank 0, (3,) torch.float32 on rank 2" in shapes
+        assert "hierarchical: auto on rank 0, False on rank 1" in options
+        assert "(mpiexec) started 4 ranks" in gloo
+        assert "uses mpi" in nccl
+        assert "includes this rank" in null
+
+
+def test_an_optimizer_over_mpi_can_take_over_from_ddp(mpi):
+    for rank, results in enumerate(mpi):
+        refusal, grad = results["beside DDP"]
+        assert "the optimizer does not" in refusal
+        assert grad == [[rank, rank]]
 
 
 def test_simulated_ranks_that_call_different_collectives_fail_rather_than_hang():
@@ -55,10 +105,46 @@ def test_simulated_ranks_that_call_different_collectives_fail_rather_than_hang()
         simulate(2, disagree)
 
 
-def test_a_launcher_without_a_process_group_is_an_error(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "4")
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"WORLD_SIZE": "4"},
+        {"SLURM_STEP_ID": "0", "SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "4"},
+    ],
+)
+def test_a_launcher_without_a_process_group_is_an_error(monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
     with pytest.raises(RuntimeError, match=r"started 4 ranks.*init_process_group"):
         connect(None, "auto", CPU)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert connect(None, "auto", CPU).world_size == 1
+
+
+def test_a_launcher_whose_ranks_each_make_a_world_of_one_is_an_error(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(RuntimeError, match=r"started 4 ranks, but torch\.distributed has one"):
+            connect(None, "auto", CPU)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_launcher_that_mpi_does_not_understand_is_an_error():
+    """As when Open MPI's mpiexec starts an mpi4py that loads MPICH."""
+    script = "import compressed_optim; compressed_optim.CompressedAllReduce(1)"
+    env = os.environ | {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "4"}
+    result = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert "rank 1: the launcher (mpiexec) started 4 ranks, but MPI sees one" in result.stderr
+
+
+def test_without_mpi4py_the_error_names_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    monkeypatch.delitem(sys.modules, "compressed_optim.comm.mpi", raising=False)
+    with pytest.raises(ImportError, match=r'pip install "\.\[mpi\]"'):
+        connect(None, "mpi", CPU)
 
 
 def test_a_wrong_group_or_back_end_is_refused():

@@ -122,7 +122,7 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, content, problem):
         (config({"betas": [0.9, 1]}), "optimizer.params.betas: should be less than 1"),
         (config({"freeze_step": 1.5}), "optimizer.params.freeze_step: should be a valid integer"),
         (config({"amsgrad": True}), "optimizer.params.amsgrad: should be False"),
-        (config({"comm_backend_name": "mpi"}), "optimizer.params.comm_backend_name: should be"),
+        (config({"comm_backend_name": "tcp"}), "optimizer.params.comm_backend_name: should be"),
         (config({"zzz": 1}), "optimizer.params: unknown key 'zzz'; the keys are lr, betas"),
         (config(gradient_cliping=1), "unknown key 'gradient_cliping'; did you mean"),
         (config({"max_grad_norm": 2}, gradient_clipping=1), "gradient_clipping is 1.0, but"),

@@ -14,7 +14,15 @@ from benchmarks.traffic import bytes_on_sockets
 from compressed_optim import OneBitAdam
 from compressed_optim.comm.connect import connect
 from compressed_optim.comm.threads import simulate
-from tests.helpers import assert_identical, flat, gradient, on_gloo, parameters, take_steps
+from tests.helpers import (
+    assert_identical,
+    error_from,
+    flat,
+    gradient,
+    on_gloo,
+    parameters,
+    take_steps,
+)
 
 RANKS = 3
 
@@ -88,14 +96,6 @@ def backward_after_the_optimizer_is_gone():
     OneBitAdam(model.parameters()).attach(model)
     gc.collect()
     model(torch.ones(2)).backward()
-
-
-def error_from(call):
-    try:
-        call()
-    except (TypeError, ValueError, RuntimeError) as error:
-        return str(error)
-    return "no error"
 
 
 def everything():

@@ -15,11 +15,11 @@ SHAPES = [(0,), (), (1100,), (2, 3, 2, 2)]
 SAVED = Path(__file__).parent / "saved"
 
 
-def start(transport=None, kind=OneBitAdam, memory_format=torch.channels_last):
+def start(transport=None, kind=OneBitAdam, memory_format=torch.channels_last, **extra):
     params = parameters(SHAPES)
     params[3].data = params[3].data.to(memory_format=memory_format)
     groups = [{"params": params[:3]}, {"params": params[3:], "lr": 0.002}]
-    extra = {"freeze_step": 4} if kind is OneBitAdam else {}
+    extra |= {"freeze_step": 4} if kind is OneBitAdam else {}
     return params, kind(groups, 0.01, weight_decay=0.1, **extra, process_group=transport)
 
 
@@ -80,8 +80,8 @@ def go_on(saved, transport, **how):
     return take_steps(optimizer, params, range(27, 40), transport.rank)[-1]
 
 
-def assert_close_to_uninterrupted(final, saved):
-    expected = simulate(2, uninterrupted)[0][0]
+def assert_close_to_uninterrupted(final, saved, hosts="aa"):
+    expected = simulate(len(hosts), uninterrupted, hosts=hosts)[0][0]
     begin = flat(saved["params"])
     assert torch.cosine_similarity(final - begin, expected - begin, dim=0) > 0.8
     assert (final - begin).norm().item() == pytest.approx((expected - begin).norm().item(), rel=0.2)
@@ -143,20 +143,23 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing(damage, problem)
     assert_identical([simulate(2, train)[0], simulate(2, uninterrupted)[0][0]])
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize(("version", "hosts"), [(1, "aa"), (2, "aabb")])
 @pytest.mark.parametrize("stop", [2, 27])
-def test_a_file_of_each_format_version_opens_whole(version, stop):
-    """The files are ``{stop: simulate(2, save)}``, as the first release of each format saved it."""
+def test_a_file_of_each_format_version_opens_whole(version, hosts, stop):
+    """The files are ``{stop: simulate(save)}``, as the first release of each format saved it."""
+    assert len(list(SAVED.iterdir())) == FORMAT_VERSION
     by_rank = torch.load(SAVED / f"format-{version}.pt", weights_only=True)[stop]
 
     def check(transport):
         saved = by_rank[transport.rank]
         params, optimizer = resume(saved, transport)
-        again = optimizer.state_dict()
-        torch.testing.assert_close(again["state"], saved["optimizer"]["state"], rtol=0, atol=0)
-        assert again["param_groups"] == saved["optimizer"]["param_groups"]
+        again, before = optimizer.state_dict(), copy.deepcopy(saved["optimizer"])
+        torch.testing.assert_close(again["state"], before["state"], rtol=0, atol=0)
+        header, old_header = (s["param_groups"][0].pop(KEY) for s in (again, before))
+        assert header | old_header == header | {"format_version": version}
+        assert again["param_groups"] == before["param_groups"]
         return take_steps(optimizer, params, range(stop, 40), transport.rank)[-1]
 
-    finals = simulate(2, check)
+    finals = simulate(len(hosts), check, hosts=hosts)
     assert_identical(finals)
-    assert_close_to_uninterrupted(finals[0], by_rank[0])
+    assert_close_to_uninterrupted(finals[0], by_rank[0], hosts)

@@ -1,0 +1,148 @@
+"""Gives each rank of a host a slice of every tensor, and moves slices between those ranks."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import cycle
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from compressed_optim.comm.fusing import fuse
+from compressed_optim.comm.layout import Bucket
+from compressed_optim.comm.transport import Pending, Transport
+from compressed_optim.kernels.interface import Kernels
+from compressed_optim.kernels.tables import Coefficients, Column, Flags, Slices, upload
+from compressed_optim.kernels.wire import BLOCK, FLOAT32, ONE_BIT, Format, Ints, blocks
+
+IN_FLIGHT = 2  # buckets of floats: one travels while the next is filled
+ALIGNMENT = 256  # of each rank's chunk, in bytes
+
+
+def bounds(sizes: Ints, ranks: int) -> tuple[Ints, Ints]:
+    """Where each rank's slice of each tensor starts, and its length, in a row per rank.
+
+    They depend on nothing but the tensor's size and number, so frozen or added tensors neither
+    move other slices nor unbalance them. The order rotates, which shares out the small tensors.
+    """
+    place = (np.arange(ranks)[:, None] + np.arange(len(sizes))) % ranks
+    start, end = (np.minimum(blocks(sizes) * p // ranks * BLOCK, sizes) for p in (place, place + 1))
+    return start, end - start
+
+
+def plan(sizes: Ints, chosen: Flags, wire: Format, rank: int, ranks: int) -> Bucket:
+    """A message in which each rank's chunk holds its slices of the chosen tensors."""
+    starts, counts = bounds(sizes, ranks)
+    lengths = wire.size(counts * chosen)
+    chunk_bytes = -(-int(lengths.sum(axis=1).max()) // ALIGNMENT) * ALIGNMENT
+    owner, tensor = lengths.nonzero()
+    offsets = lengths.cumsum(axis=1) - lengths
+    rows = np.stack(
+        [tensor, *(table[owner, tensor] for table in (starts, counts, offsets))], axis=1
+    )
+    placed = rows.copy()
+    placed[:, 3] += owner * chunk_bytes
+    parts = placed, placed[owner != rank], rows[owner == rank]
+    return Bucket(chunk_bytes, *(Slices(part, sizes, wire) for part in parts))
+
+
+class FloatSlices:
+    """Exact means of this rank's slices, and the way back, for a set of tensors."""
+
+    def __init__(
+        self, sizes: Ints, members: Flags, host: Transport, kernels: Kernels, device: torch.device
+    ) -> None:
+        self.members, self._host, self._kernels = members, host, kernels
+        self._buckets = [
+            plan(
+                sizes, np.isin(np.arange(len(sizes)), numbers), FLOAT32, host.rank, host.world_size
+            )
+            for numbers in fuse({n: 4 * int(sizes[n]) for n in np.flatnonzero(members).tolist()})
+        ]
+        lengths = [bucket.chunk_bytes // 4 for bucket in self._buckets]
+        self._memory = torch.zeros(sum(lengths), dtype=torch.float32, device=device)
+        self._chunks = self._memory.split_with_sizes(lengths)
+        largest = sorted(lengths, reverse=True)[:IN_FLIGHT]
+        self._spare = [self._memory.new_zeros(host.world_size * largest[0]) for _ in largest]
+        means: list[Tensor | None] = [None] * len(sizes)
+        for bucket, chunk in zip(self._buckets, self._chunks, strict=True):
+            for number, _, count, offset in bucket.owned.rows.tolist():
+                means[number] = chunk.narrow(0, offset // 4, count)
+        counts = bounds(sizes, host.world_size)[1][host.rank]
+        self._means = Column(means, counts, torch.float32, device)
+
+    def average(self, values: Column) -> Column:
+        """This rank's slices of the host's mean. They last until the next call of either method."""
+        waiting: deque[Pending] = deque()
+        for bucket, chunk, rows in self._messages():
+            if len(waiting) == IN_FLIGHT:
+                waiting.popleft().wait()
+            self._kernels.collect(bucket.everything, values, _bytes(rows))
+            waiting.append(self._host.reduce_scatter(chunk, rows))
+        for pending in waiting:
+            pending.wait()
+        self._memory.mul_(1 / self._host.world_size)
+        return self._means
+
+    def share(self, values: Column, chosen: Flags) -> None:
+        """Overwrite the other slices of the chosen tensors with their owners' values."""
+        waiting: deque[tuple[Pending, Slices, Tensor]] = deque()
+
+        def store() -> None:
+            pending, slices, rows = waiting.popleft()
+            pending.wait()
+            self._kernels.store(slices, values, _bytes(rows))
+
+        for bucket, chunk, rows in self._messages():
+            if len(waiting) == IN_FLIGHT:
+                store()
+            self._kernels.collect(bucket.owned.only(chosen), values, _bytes(chunk))
+            waiting.append((self._host.all_gather(rows, chunk), bucket.others.only(chosen), rows))
+        while waiting:
+            store()
+
+    def _messages(self) -> Iterator[tuple[Bucket, Tensor, Tensor]]:
+        ranks = self._host.world_size
+        for bucket, chunk, spare in zip(self._buckets, self._chunks, cycle(self._spare)):
+            yield bucket, chunk, spare[: ranks * len(chunk)].view(ranks, -1)
+
+
+class BitSlices:
+    """Lets a host's ranks repeat each other's one-bit steps, which is 31 times less to move."""
+
+    def __init__(
+        self, sizes: Ints, members: Flags, host: Transport, kernels: Kernels, device: torch.device
+    ) -> None:
+        self.members, self._host, self._kernels = members, host, kernels
+        self._bucket = bucket = plan(sizes, members, ONE_BIT, host.rank, host.world_size)
+        self._own = torch.zeros(bucket.chunk_bytes, dtype=torch.uint8, device=device)
+        self._all = self._own.new_zeros(host.world_size, bucket.chunk_bytes)
+        self._not_kept = Column([None] * len(sizes), sizes, torch.uint8, device)
+        tensor, _, count, offset = bucket.owned.rows.T
+        row = np.repeat(np.arange(len(tensor)), blocks(count))
+        block = np.arange(len(row)) - (blocks(count).cumsum() - blocks(count))[row]
+        self._scale_words = upload((offset[row] + block * ONE_BIT.size(BLOCK)) // 4, device)
+        self._scale_tensors = upload(tensor[row], device)
+
+    def share(
+        self, params: Column, bits: Column, lr: NDArray[np.float32], decay: Coefficients
+    ) -> None:
+        """Move the other slices of ``params`` as their owners have moved them.
+
+        Each owner has rates of its own, and puts them into the scales that it sends. That rounds
+        as its own step did. ``decay`` holds each tensor's decay, and rates of one.
+        """
+        owned = self._bucket.owned
+        if parts := [t for n in owned.tensor.tolist() if (t := bits.tensors[n]) is not None]:
+            torch.cat(parts, out=self._own[: owned.message_bytes])
+            words, rates = self._own.view(torch.float32), upload(lr, self._own.device)
+            scaled = words.index_select(0, self._scale_words) * rates[self._scale_tensors]
+            words.index_copy_(0, self._scale_words, scaled)
+        self._host.all_gather(self._all, self._own).wait()
+        message = self._all.view(-1)
+        self._kernels.apply_update(self._bucket.others, decay, params, self._not_kept, message)
+
+
+def _bytes(floats: Tensor) -> Tensor:
+    return floats.view(-1).view(torch.uint8)

@@ -1,0 +1,101 @@
+"""Two levels: a host acts as one peer, and each of its ranks looks after a slice of every tensor.
+
+A slice is a tensor of its own to the update rule, which exchanges it with the same slice on other
+hosts. Only the gradients' norm, and whether to step at all, concern whole tensors.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compressed_optim.comm.hosts import Levels
+from compressed_optim.comm.slicing import BitSlices, FloatSlices, bounds
+from compressed_optim.kernels.interface import Kernels
+from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars
+from compressed_optim.kernels.wire import Ints
+from compressed_optim.optim.parameters import Floats, Parameters
+from compressed_optim.optim.share import Share
+from compressed_optim.optim.survey import Claims, Survey, report_on
+
+
+class HostShare(Share):
+    _floats: FloatSlices | None = None
+    _bits: BitSlices | None = None
+
+    def __init__(self, parameters: Parameters, kernels: Kernels, levels: Levels) -> None:
+        super().__init__(parameters, kernels, levels.between)
+        self._host = levels.within
+        self.local_rank, self.ranks_per_host = self._host.rank, self._host.world_size
+        self._starts = self._counts = np.zeros(0, np.int64)
+
+    @property
+    def sizes(self) -> Ints:
+        if len(self._counts) != len(self.parameters):
+            tables = bounds(self.parameters.sizes, self.ranks_per_host)
+            self._starts, self._counts = (table[self.local_rank] for table in tables)
+        return self._counts
+
+    def zeros(self, number: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.zeros(int(self.sizes[number]), dtype=dtype, device=self.device)
+
+    def arranged(self, tensors: list[Tensor | None]) -> list[Tensor | None]:
+        return tensors
+
+    def survey(self, step: int, claims: Claims) -> tuple[Column, Survey]:
+        own, peers = self.parameters.gradients(self.kernels), self.peers
+        # Asking first which tensors have gradients would cost every step a wait. So this averages
+        # those that have had one, and starts again in the rare step that brings another.
+        floats = self._floats
+        if floats is None or len(floats.members) != len(own.held):
+            floats = self._plan_floats(np.zeros_like(own.held))
+        while True:
+            grads = floats.average(own)
+            seed = step * self.ranks_per_host + self.local_rank  # slices need signs of their own
+            report = report_on(grads, own.held, seed, claims, self.kernels)
+            peers.all_reduce(report).wait()
+            reports = report.new_empty(self.ranks_per_host, *report.shape)
+            self._host.all_gather(reports, report).wait()
+            survey = Survey.read(reports, self.local_rank, peers.world_size, claims, self.sizes)
+            if not (survey.stepping & ~floats.members).any():
+                return grads, survey
+            floats = self._plan_floats(floats.members | survey.stepping)
+
+    def add_other_shares(self, values: Tensor) -> None:
+        self._host.all_reduce(values).wait()
+
+    @contextmanager
+    def writing(self, survey: Survey) -> Iterator[Column]:
+        with self.parameters.writing(survey.stepping) as params:
+            yield self._own_slices(params)
+            assert self._floats is not None
+            self._floats.share(params, survey.stepping)
+
+    @contextmanager
+    def applying(self, survey: Survey, bits: Column, scalars: Scalars[Floats]) -> Iterator[Column]:
+        stepping = survey.stepping
+        if self._bits is None or not np.array_equal(self._bits.members, stepping):
+            sizes = self.parameters.sizes
+            self._bits = BitSlices(sizes, stepping, self._host, self.kernels, self.device)
+        with self.parameters.writing(stepping) as params:
+            yield self._own_slices(params)
+            decay = Coefficients(scalars._replace(lr=np.ones(len(stepping))))
+            self._bits.share(params, bits, scalars.lr.astype(np.float32), decay)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_floats": None, "_bits": None}  # a copy must not use our pointers
+
+    def _plan_floats(self, members: Flags) -> FloatSlices:
+        self._floats = None  # frees its memory first
+        sizes = self.parameters.sizes
+        self._floats = FloatSlices(sizes, members, self._host, self.kernels, self.device)
+        return self._floats
+
+    def _own_slices(self, whole: Column) -> Column:
+        sizes = self.sizes
+        parts = zip(whole.tensors, self._starts.tolist(), sizes.tolist(), strict=True)
+        views = [t if t is None else t.view(-1).narrow(0, start, n) for t, start, n in parts]
+        return Column(views, sizes, torch.float32, self.device)

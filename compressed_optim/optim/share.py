@@ -1,0 +1,81 @@
+"""The part of the parameters for which this rank keeps state: here, all of them."""
+
+from collections.abc import MutableMapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from compressed_optim.comm.transport import Metered, Transport
+from compressed_optim.kernels.interface import Kernels
+from compressed_optim.kernels.tables import Column, Flags, Scalars
+from compressed_optim.kernels.wire import Ints
+from compressed_optim.optim.parameters import Floats, Parameters, State, indices
+from compressed_optim.optim.survey import Claims, Survey, report_on
+
+
+class Share:
+    """What an update rule works on: numbered tensors, and ``peers`` that hold the same ones."""
+
+    local_rank, ranks_per_host = 0, 1
+
+    def __init__(self, parameters: Parameters, kernels: Kernels, peers: Transport) -> None:
+        self.parameters, self.kernels, self.peers = parameters, kernels, Metered(peers)
+        self.device = parameters.device
+        self.states: list[State] = []
+
+    @property
+    def sizes(self) -> Ints:
+        return self.parameters.sizes
+
+    def bind(self, state: MutableMapping[Tensor, State], stepping: Flags) -> None:
+        """Look up each tensor's state for this step. A tensor gets one with its first gradient."""
+        self.states = [
+            state[tensor] if steps else state.get(tensor, {})
+            for tensor, steps in zip(self.parameters.tensors, stepping.tolist(), strict=True)
+        ]
+
+    def read(self, key: str, dtype: type = np.float64) -> NDArray[Any]:
+        """A number from each tensor's state; zero where there is none."""
+        return np.array([state.get(key, 0) for state in self.states], dtype)
+
+    def write(self, key: str, values: NDArray[Any], chosen: Flags) -> None:
+        for number, value in zip(indices(chosen), values[chosen].tolist(), strict=True):
+            self.states[number][key] = value
+
+    def holding(self, key: str) -> Flags:
+        return np.array([key in state for state in self.states], np.bool_)
+
+    def zeros(self, number: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """New state for a tensor."""
+        return self.parameters.zeros(number, dtype)
+
+    def arranged(self, tensors: list[Tensor | None]) -> list[Tensor | None]:
+        """Contiguous views of state that ``zeros`` made."""
+        parameters = self.parameters
+        if not any(parameters.orders):
+            return tensors
+        return [t if t is None else parameters.arranged(n, t) for n, t in enumerate(tensors)]
+
+    def survey(self, step: int, claims: Claims) -> tuple[Column, Survey]:
+        """This peer's gradients, and what all ranks know about them."""
+        grads = self.parameters.gradients(self.kernels)
+        report = report_on(grads, grads.held, step, claims, self.kernels)
+        self.peers.all_reduce(report).wait()
+        return grads, Survey.read(report[None], 0, self.peers.world_size, claims, self.sizes)
+
+    def add_other_shares(self, values: Tensor) -> None:
+        """Turn float32 sums over this share into sums over whole tensors."""
+
+    def writing(self, survey: Survey) -> AbstractContextManager[Column]:
+        """The parameters that take this step, for kernels to change."""
+        return self.parameters.writing(survey.stepping)
+
+    def applying(
+        self, survey: Survey, bits: Column, scalars: Scalars[Floats]
+    ) -> AbstractContextManager[Column]:
+        """The same, where the only change is ``apply_update`` with these bits and scalars."""
+        return self.writing(survey)

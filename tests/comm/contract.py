@@ -1,0 +1,57 @@
+"""What every transport must do, and runs whose bits must not depend on the transport."""
+
+import torch
+
+from compressed_optim import CompressedAllReduce, OneBitAdam
+from compressed_optim.comm.connect import connect
+from compressed_optim.comm.transport import gather_json
+from tests.helpers import gradient, parameters, take_steps
+
+CPU = torch.device("cpu")
+
+
+def collectives(transport, device=CPU):
+    """Starts every collective before it waits for any, and waits in the opposite order."""
+    transport = connect(transport, "auto", device)
+    rank, ranks = transport.rank, transport.world_size
+    total = torch.tensor([rank + 1.0, 0.5], device=device)
+    first = torch.tensor([rank + 7] * 5, dtype=torch.uint8, device=device)
+    sent = (10 * rank + torch.arange(ranks, dtype=torch.uint8, device=device))[:, None].repeat(1, 4)
+    exchanged, gathered = torch.empty_like(sent), torch.empty_like(sent)
+    floats, part = sent.float(), torch.empty(4, device=device)
+    started = [
+        transport.all_reduce(total),
+        transport.all_to_all(exchanged, sent),
+        transport.all_gather(gathered, sent[0]),
+        transport.reduce_scatter(part, floats),
+        transport.broadcast(first),
+    ]
+    for pending in reversed(started):
+        pending.wait()
+    assert total.tolist() == [ranks * (ranks + 1) / 2, ranks / 2]
+    assert exchanged.tolist() == [[10 * other + rank] * 4 for other in range(ranks)]
+    assert gathered.tolist() == [[10 * other] * 4 for other in range(ranks)]
+    assert part.tolist() == [sum(10 * other + rank for other in range(ranks))] * 4
+    assert first.tolist() == [7] * 5
+    assert transport.bytes_sent == 2 * (ranks - 1) * 8 // ranks + (ranks - 1) * (4 + 4 + 16)
+    assert gather_json(transport, "é" * rank, device) == ["é" * other for other in range(ranks)]
+
+
+def exercise(transport=None, device=CPU):
+    """The contract, also on parts of the ranks. Returns some compressed means."""
+    transport = connect(transport, "auto", device).inner
+    collectives(transport, device)
+    if transport.name != "none":
+        members = list(range(transport.rank % 2, transport.world_size, 2))
+        part = transport.split(members)
+        collectives(part, device)
+        assert gather_json(part, transport.rank, device) == members
+    all_reduce = CompressedAllReduce(5000, process_group=transport, device=device)
+    inputs = (gradient(5000, 0, step, transport.rank).to(device) for step in range(3))
+    return torch.stack([all_reduce(values) for values in inputs]).cpu()
+
+
+def train(group, rank, **options):
+    params = parameters(seed=rank)
+    optimizer = OneBitAdam(params, freeze_step=3, max_grad_norm=9, process_group=group, **options)
+    return take_steps(optimizer, params, 20, rank)

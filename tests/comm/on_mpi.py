@@ -1,0 +1,71 @@
+"""Run by test_transports.py under mpiexec, on four ranks. Each saves its results in a folder."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from mpi4py import MPI
+
+from compressed_optim import OneBitAdam
+from compressed_optim.comm import hosts, mpi
+from compressed_optim.comm.connect import connect
+from compressed_optim.notices import Notice
+from tests.comm.contract import CPU, exercise, train
+from tests.helpers import error_from, parameters
+
+
+def as_if_on_a_gpu(cuda_aware):
+    """Returns the means, how many buffers were staged, and how often the stream was finished."""
+    with (
+        patch.object(mpi, "_on_device", return_value=True),
+        patch.object(mpi, "_finish_stream") as finish,
+        patch.object(mpi, "_on_host", wraps=mpi._on_host) as stage,
+    ):
+        means = exercise(mpi.MpiTransport(MPI.COMM_WORLD, cuda_aware))
+    return means, stage.call_count, finish.call_count
+
+
+def beside_ddp(folder, rank, pair):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=4)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    refusal = error_from(lambda: OneBitAdam(model.parameters(), process_group=pair).attach(model))
+    optimizer = OneBitAdam(model.parameters(), comm_backend_name="mpi")
+    optimizer.attach(model)
+    model(torch.full((2,), float(rank))).sum().backward()
+    dist.destroy_process_group()
+    return refusal, model.module.weight.grad.tolist()
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    warnings.simplefilter("error", Notice)
+    world, rank = MPI.COMM_WORLD, MPI.COMM_WORLD.rank
+    three, pair = world.Split(0 if rank < 3 else MPI.UNDEFINED), world.Split(rank // 2)
+    mpi.BROADCAST_BYTES = 3000  # so that the parameters take several
+    results = {
+        "name": connect(None, "auto", CPU).name,
+        "means": {4: exercise(), 3: exercise(three) if three else None},
+        "pair": train(pair, rank % 2, comm_backend_name="mpi"),
+        "staged": as_if_on_a_gpu(cuda_aware=False),
+        "cuda_aware": as_if_on_a_gpu(cuda_aware=True),
+        "errors": [
+            error_from(lambda: OneBitAdam(parameters([(2 + (rank == 2),)]))),
+            error_from(lambda: OneBitAdam(parameters(), hierarchical=rank != 1 and "auto")),
+            error_from(lambda: connect(None, "gloo", CPU)),
+            error_from(lambda: connect(world, "nccl", CPU)),
+            error_from(lambda: connect(MPI.COMM_NULL, "mpi", CPU)),
+        ],
+    }
+    os.environ[hosts.OVERRIDE] = f"host {rank // 2}"
+    results["two levels"] = train(None, rank)
+    assert not dist.is_initialized()
+    results["beside DDP"] = beside_ddp(folder, rank, pair)
+    torch.save(results, folder / str(rank))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

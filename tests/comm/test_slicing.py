@@ -1,0 +1,53 @@
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from compressed_optim import kernels
+from compressed_optim.comm import fusing
+from compressed_optim.comm.slicing import FloatSlices, bounds
+from compressed_optim.comm.threads import simulate
+from compressed_optim.kernels.tables import Column
+from compressed_optim.kernels.wire import BLOCK
+from tests.comm.contract import CPU
+
+SIZES = st.lists(st.integers(0, 9000), min_size=1, max_size=8).map(np.array)
+
+
+@given(sizes=SIZES, ranks=st.integers(1, 9))
+def test_slices_are_whole_blocks_that_cover_each_tensor_once_and_evenly(sizes, ranks):
+    starts, counts = bounds(sizes, ranks)
+    for number, size in enumerate(sizes):
+        owners = np.zeros(size)
+        for start, count in zip(starts[:, number], counts[:, number], strict=True):
+            assert start % BLOCK == 0 or not count
+            assert count < size / ranks + 2 * BLOCK
+            owners[start : start + count] += 1
+        assert (owners == 1).all()
+    assert np.array_equal(bounds(np.append(sizes, 5000), ranks)[0][:, :-1], starts)
+
+
+def test_small_tensors_are_shared_out():
+    assert bounds(np.full(12, 100), 4)[1].sum(axis=1).tolist() == [300] * 4
+
+
+@given(sizes=SIZES, ranks=st.integers(2, 4))
+def test_means_reach_their_owners_and_come_back(monkeypatch, sizes, ranks):
+    monkeypatch.setattr(fusing, "FUSED_BYTES", 8000)  # more buckets than can be in flight
+
+    def work(host):
+        tensors = [torch.arange(float(size)) + ranks * host.rank for size in sizes]
+        column = Column(tensors, sizes, torch.float32, CPU)
+        slices = FloatSlices(sizes, sizes > 0, host, kernels.select(CPU), CPU)
+        starts = bounds(sizes, ranks)[0][host.rank]
+        for tensor, mean, start in zip(
+            tensors, slices.average(column).tensors, starts, strict=True
+        ):
+            if mean is not None:
+                tensor[start : start + len(mean)] = mean
+        slices.share(column, sizes > 0)
+        return torch.cat(tensors)
+
+    expected = torch.cat([torch.arange(float(size)) + ranks * (ranks - 1) / 2 for size in sizes])
+    for result in simulate(ranks, work):
+        torch.testing.assert_close(result, expected)
