@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore
 
 from compressed_optim.comm.transport import Pending, Transport
 
@@ -65,7 +66,7 @@ class TorchTransport(_Collectives):
         key = f"compressed-optim/{self.name}/{','.join(map(str, ranks))}"
         known = _subgroups.setdefault(self.group, {})
         if key not in known:
-            store = dist.PrefixStore(key, self.group.get_group_store())
+            store = PrefixStore(key, self.group.get_group_store())
             timeout = self.group._get_backend(self._device).options._timeout
             place = store, ranks.index(self.rank), len(ranks)
             backend: Any

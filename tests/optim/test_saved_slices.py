@@ -62,6 +62,7 @@ def test_more_hosts_can_go_on_from_the_slices_of_one():
     ids=["rank 0's", "another placement", "one host", "more per host", "alone"],
 )
 @pytest.mark.parametrize("stop", [2, 27])
+@pytest.mark.filterwarnings("ignore:Rank 2 of 4 loaded the state of rank 0")
 def test_missing_slices_are_rebuilt_by_exact_steps_that_start_gently(hosts, loaded, stop):
     saved = saved_on("aabb", stop)
     with pytest.warns(Notice, match="saved in slices"):
