@@ -1,10 +1,14 @@
-"""Builds the CPU kernels. They use Python's limited API and no torch, so one wheel fits all."""
+"""Builds the CPU kernels. They use Python's limited API and no torch, so one wheel fits all.
+
+The CUDA kernels are compiled when they are first used, so a wheel carries their source.
+"""
 
 import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 from setuptools.errors import CCompilerError
 
 # Contraction into fused multiply-adds would make results differ between processors.
@@ -45,6 +49,16 @@ class BuildKernels(build_ext):
         super().build_extension(ext)
 
 
+class BuildWithCudaSource(build_py):
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            for folder in ("csrc/common", "csrc/cuda"):
+                self.copy_tree(
+                    folder, str(Path(self.build_lib, "compressed_optim/kernels", folder))
+                )
+
+
 if __name__ == "__main__":  # the tests import the flags
     setup(
         ext_modules=[
@@ -58,6 +72,6 @@ if __name__ == "__main__":  # the tests import the flags
                 optional=True,  # without a compiler, the package runs on the PyTorch reference
             )
         ],
-        cmdclass={"build_ext": BuildKernels},
+        cmdclass={"build_ext": BuildKernels, "build_py": BuildWithCudaSource},
         options={"bdist_wheel": {"py_limited_api": "cp311"}},
     )

@@ -9,6 +9,13 @@ import sysconfig
 import pytest
 
 from tests.conftest import ROOT
+from tests.kernels.cuda_emulator import compiler
+
+COMPILE_FOR_A_GPU = """
+from compressed_optim.kernels import nvrtc
+assert b".entry pack_update" in next(nvrtc.compilers()).compile("compute_80").image
+print(nvrtc.SOURCE)
+"""
 
 
 def run(*command, cwd, env=None):
@@ -49,11 +56,14 @@ def train_from(sdist, folder, env):
     return wheel, run(folder / "venv/bin/compressed-optim", "train", *options, cwd=folder)
 
 
-def test_an_installed_wheel_trains_on_native_kernels(sdist, tmp_path):
+def test_an_installed_wheel_trains_on_native_kernels_and_has_the_cuda_source(sdist, tmp_path):
     wheel, result = train_from(sdist, tmp_path, {})
     assert "-cp311-abi3-" in wheel.name
     assert " kernels" in result.stdout
     assert "reference" not in result.stdout + result.stderr
+    compiler()
+    found = run(tmp_path / "venv/bin/python", "-c", COMPILE_FOR_A_GPU, cwd=tmp_path)
+    assert found.stdout.startswith(str(tmp_path.resolve() / "venv"))
 
 
 def test_without_a_compiler_it_trains_on_the_reference_and_says_so_once(sdist, tmp_path):

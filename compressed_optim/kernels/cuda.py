@@ -33,7 +33,7 @@ class CudaKernels(NativeKernels):
         driver.load(self._ordinal)
 
     def execute(self, job: Job) -> None:
-        units = int(job.slices.first_unit[-1])
+        units = job.slices.units.total
         blocks = units if job.operation is Operation.SURVEY else -(-units // WARPS)
         self._launch(KERNELS[job.operation], blocks, job)
 
@@ -55,8 +55,8 @@ class CudaKernels(NativeKernels):
         rows = self._address(slices, _with_first_units, place)
         argument = _JOB.pack(
             len(slices.rows),
-            slices.first_unit[-1],
-            slices.wire.size(slices.unit),
+            slices.units.total,
+            slices.units.nbytes,
             *job.exchange(),
             rows,
             rows + slices.rows.nbytes,
@@ -74,8 +74,9 @@ class CudaKernels(NativeKernels):
         memory in stream order, keeps it until the last such kernel has run.
         """
         if (copy := table.uploads.get(place)) is None:
-            copy = table.uploads[place] = upload(lay_out(table), self.device)
-        return copy.data_ptr()
+            memory = upload(lay_out(table), self.device)
+            copy = table.uploads.setdefault(place, (memory.data_ptr(), memory))
+        return copy[0]
 
 
 def _rows(table: Table) -> NDArray[Any]:
@@ -83,7 +84,7 @@ def _rows(table: Table) -> NDArray[Any]:
 
 
 def _with_first_units(slices: Slices) -> NDArray[np.int64]:
-    return np.concatenate([slices.rows.ravel(), slices.first_unit])
+    return np.concatenate([slices.rows.ravel(), slices.units.first])
 
 
 def _entries(column: Column) -> NDArray[np.int64]:

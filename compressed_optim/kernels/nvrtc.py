@@ -87,7 +87,7 @@ class Compiler:
         self._images: dict[int, bytes] = {}
 
     def image_for(self, architecture: int) -> bytes:
-        """The kernels for a GPU (90 for an H100): machine code, or PTX if it is newer than NVRTC."""
+        """The kernels for a GPU (90 is an H100): a cubin, or PTX if NVRTC does not know it."""
         if architecture not in self._images:
             older = [known for known in self.architectures if known <= architecture]
             if not older:

@@ -41,7 +41,8 @@ class Table:
         return self.rows.ctypes.data
 
     @cached_property
-    def uploads(self) -> dict[object, Tensor]:
+    def uploads(self) -> dict[object, tuple[int, Tensor]]:
+        """Each copy's address, and its memory."""
         return {}
 
     def __getstate__(self) -> dict[str, object]:
@@ -131,6 +132,14 @@ def _pointers(tensors: Sequence[Tensor | None]) -> "array[int]":
     return array("Q", [0 if tensor is None else tensor.data_ptr() for tensor in tensors])
 
 
+class Units(NamedTuple):
+    """The blocks of some slices (or their format's words, if longer), numbered end to end."""
+
+    first: Ints  # of each slice, and then the total
+    total: int
+    nbytes: int  # of a whole one in a message
+
+
 class Slices(Table):
     """Block-aligned runs of elements, and where each lies in a message of the given format.
 
@@ -141,7 +150,6 @@ class Slices(Table):
         self.rows = np.ascontiguousarray(rows, np.int64).reshape(-1, 4)
         self.sizes = sizes
         self.wire = wire
-        self.unit = max(BLOCK, wire.word_elements)
         self.tensor, start, count, offset = self.rows.T
         left = sizes[self.tensor] - start - count
         misaligned = (start % BLOCK != 0) | (offset % wire.word_bytes != 0)
@@ -160,10 +168,10 @@ class Slices(Table):
         return cls(np.stack(rows, axis=1), sizes, wire)
 
     @cached_property
-    def first_unit(self) -> Ints:
-        """Numbers the blocks (or words, if those are longer) by slice. The last is their count."""
-        units = -(-self.rows[:, 2] // self.unit)
-        return np.concatenate([[0], units.cumsum()])
+    def units(self) -> Units:
+        unit = max(BLOCK, self.wire.word_elements)
+        first = np.concatenate([[0], (-(-self.rows[:, 2] // unit)).cumsum()])
+        return Units(first, int(first[-1]), self.wire.size(unit))
 
     def only(self, chosen: Flags) -> "Slices":
         """The slices of the chosen tensors, in their places in the message."""

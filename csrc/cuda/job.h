@@ -26,6 +26,8 @@ struct Job {
   const Entry* columns[kMaxColumns];  // each has an entry per tensor
 };
 
+static_assert(sizeof(Job) == 8 * (12 + kMaxColumns), "as _JOB in cuda.py");
+
 // The slice that holds a unit. Each round, the lanes try 32 places at once.
 DEVICE int find_slice(const Job& job, long long unit) {
   int first = 0;

@@ -10,16 +10,16 @@
   extern "C" __global__ void __launch_bounds__(kThreads, resident) name(const Job job)
 
 // A kernel whose body is a warp's work on the block `b`.
-#define BLOCK_KERNEL(name, resident)                                      \
-  DEVICE void name##_block(const Block& b);                               \
-  KERNEL(name, resident) {                                                \
+#define BLOCK_KERNEL(name, resident)                                        \
+  DEVICE void name##_block(const Block& b);                                 \
+  KERNEL(name, resident) {                                                  \
     if (warp_number() < job.units) name##_block(Block(job, warp_number())); \
-  }                                                                       \
+  }                                                                         \
   DEVICE void name##_block(const Block& b)
 
 namespace compressed_optim {
 
-KERNEL(survey, 6) { survey_tile(job); }
+KERNEL(survey, 5) { survey_tile(job); }
 KERNEL(survey_totals, 6) { add_reports(job); }
 
 BLOCK_KERNEL(adamw, 2) {

@@ -7,7 +7,7 @@
 
 namespace compressed_optim {
 
-static_assert(kWarps == kTileParts && kSurveyColumns == kWarp, "a warp per part, a lane per column");
+static_assert(kWarps == kTileParts && kSurveyColumns == kWarp, "warp = part, lane = column");
 
 constexpr int kReport = kSketch + 1;
 constexpr int kPart = kTile / kTileParts;
@@ -37,8 +37,7 @@ DEVICE void survey_tile(const Job& job) {
   };
   // The warps take turns at the sums from tile to tile, which spreads them over the schedulers.
   const int role = (warp() + blockIdx.x) % kWarps;
-  unsigned counter = sketch_key(static_cast<unsigned>(job.seed), static_cast<unsigned>(tile.tensor)) +
-                     static_cast<unsigned>(tile.start / 32) + lane();
+  unsigned counter = sketch_key(job.seed, tile.tensor) + tile.start / 32 + lane();
   const int end = tile.count < kPart ? tile.count : kPart;
   float sum = 0.0f;
   // Each round starts to load a block, and sums the one before.
@@ -84,8 +83,8 @@ DEVICE void add_reports(const Job& job) {
     sum += *global(reports + tile * kReport);
   }
   sum = fold_lanes(sum);
-  float* const row = reinterpret_cast<float*>(job.output) + global(job.slices + slice)->tensor * kReport;
-  if (lane() == 0) *global(row + column) = static_cast<float>(sum);
+  const long long total = global(job.slices + slice)->tensor * kReport + column;
+  if (lane() == 0) *global(reinterpret_cast<float*>(job.output) + total) = static_cast<float>(sum);
 }
 
 }  // namespace compressed_optim

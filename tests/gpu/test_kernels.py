@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from compressed_optim import kernels
 from compressed_optim.kernels import native, wire
 from compressed_optim.kernels.interface import SKETCH, TILE, Received
-from compressed_optim.kernels.reference import ReferenceKernels
 from compressed_optim.kernels.tables import Column, Slices
 from tests.kernels import contract
 from tests.kernels.contract import BF16, CPU, F16, F32, Inputs, assert_matches_reference
@@ -92,11 +91,8 @@ def test_cpu_and_cuda_kernels_read_each_others_payloads(cuda):
         reader.unpack(read.bits, result := read.column(), shared.to(reader.device))
         return torch.cat(result.tensors).cpu()
 
-    cpu, reference = kernels.select(CPU), ReferenceKernels()
-    reference.device = CPU
-    if not isinstance(cpu, native.NativeKernels):
-        pytest.skip("the native CPU kernels are not built")
-    expected = mean(reference, reference, reference)
+    cpu = kernels.select(CPU)
+    expected = mean(cpu, cpu, cpu)
     assert torch.equal(mean(cpu, cuda, cpu), expected)
     assert torch.equal(mean(cuda, cpu, cuda), expected)
 

@@ -72,6 +72,7 @@ def test_an_unknown_instruction_set_is_refused():
     [
         ({"message": torch.zeros(131, dtype=torch.uint8)}, "too short"),
         ({"message": torch.zeros(264, dtype=torch.uint8)[::2]}, "contiguous bytes"),
+        ({"message": torch.zeros(134, dtype=torch.uint8)[2:]}, "whole word"),
         ({"message": torch.zeros(132)}, "contiguous bytes"),
         ({"values": Column([None], np.array([1024]), F32, CPU)}, "missing"),
         ({"values": Column([torch.zeros(8)], np.array([8]), F32, CPU)}, "other sizes"),

@@ -99,5 +99,5 @@ class EmulatedKernels(CudaKernels):
 
     def _address(self, table, lay_out, place):
         address = super()._address(table, lambda t: lay_out(t).copy(), place)
-        self._library.allow(address, table.uploads[place].nbytes)
+        self._library.allow(address, table.uploads[place][1].nbytes)
         return address

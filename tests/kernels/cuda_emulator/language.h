@@ -34,7 +34,8 @@ inline void __syncthreads(int line = __builtin_LINE()) { emulator::meet_block(li
 
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance, int line = __builtin_LINE()) {
-  const auto* values = emulator::meet_warp(mask, emulator::bits_as<unsigned long long>(value), line);
+  const auto bits = emulator::bits_as<unsigned long long>(value);
+  const auto* values = emulator::meet_warp(mask, bits, line);
   return emulator::bits_as<T>(values[threadIdx.x % 32 ^ distance]);
 }
 

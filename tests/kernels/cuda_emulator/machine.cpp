@@ -55,9 +55,10 @@ void live() {
 }
 
 __attribute__((noinline)) void create(unsigned thread) {
-  ucontext_t context;
+  ucontext_t context = {};
   getcontext(&context);
-  context.uc_stack = {fibers[thread].stack, 0, sizeof fibers[thread].stack};
+  context.uc_stack.ss_sp = fibers[thread].stack;
+  context.uc_stack.ss_size = sizeof fibers[thread].stack;
   makecontext(&context, live, 0);
   threadIdx.x = thread;
   if (!_setjmp(scheduler)) setcontext(&context);

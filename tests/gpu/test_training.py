@@ -1,0 +1,171 @@
+import contextlib
+import copy
+import itertools
+import threading
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from benchmarks import gpu as benchmark
+from compressed_optim import AdamW, CompressedAllReduce, kernels
+from compressed_optim.comm.threads import simulate
+from compressed_optim.comm.transport import Solo, Transport
+from tests.gpu.training import assert_follows, train
+from tests.helpers import assert_identical, gradient
+from tests.kernels.contract import BF16, CPU
+
+
+@pytest.fixture
+def on_cuda(cuda, monkeypatch):
+    """Returns the device, and gives the calling thread the CUDA kernels, even emulated ones."""
+    chosen, select = threading.local(), kernels.select
+
+    def enter():
+        chosen.cuda = cuda.device == CPU
+        return cuda.device
+
+    monkeypatch.setattr(
+        kernels, "select", lambda d: cuda if vars(chosen).get("cuda") else select(d)
+    )
+    return enter
+
+
+class ViaHost(Transport):
+    """Lets simulated ranks on different devices talk."""
+
+    def __init__(self, inner):
+        self.inner, self.name = inner, inner.name
+        self.rank, self.world_size = inner.rank, inner.world_size
+
+    def all_reduce(self, values):
+        return self.start(self.inner.all_reduce, values)
+
+    def all_to_all(self, received, sent):
+        return self.start(self.inner.all_to_all, received, sent)
+
+    def all_gather(self, received, sent):
+        return self.start(self.inner.all_gather, received, sent)
+
+    def broadcast(self, values):
+        return self.start(self.inner.broadcast, values)
+
+    def start(self, collective, *tensors):
+        staged = [tensor.to(CPU, copy=True) for tensor in tensors]
+        pending = collective(*staged)
+        return SimpleNamespace(wait=lambda: (pending.wait(), tensors[0].copy_(staged[0])))
+
+
+@pytest.mark.parametrize("hosts", [[0, 0, 0], [0, 0, 1, 1]], ids=["one level", "two levels"])
+def test_ranks_as_threads_follow_the_run_on_the_cpu(cuda, on_cuda, hosts):
+    expected, _ = simulate(len(hosts), lambda t: train(t, t.rank, CPU), hosts=hosts)[0]
+    results = simulate(len(hosts), lambda t: train(t, t.rank, on_cuda()), hosts=hosts)
+    histories, names = zip(*results, strict=True)
+    assert set(names) == {"cuda"}
+    assert_identical(histories)
+    assert_follows(histories[0], expected, cuda.device)
+
+
+def test_ranks_that_mix_cpu_and_cuda_kernels_stay_identical(on_cuda):
+    def rank(t):
+        return train(ViaHost(t), t.rank, on_cuda() if t.rank % 2 else CPU, max_grad_norm=1)
+
+    histories, names = zip(*simulate(3, rank), strict=True)
+    assert [name == "cuda" for name in names] == [False, True, False]
+    assert_identical(histories)
+
+
+def test_the_compressed_all_reduce_gives_the_bits_that_it_gives_on_the_cpu(on_cuda):
+    def means(transport, device):
+        all_reduce = CompressedAllReduce(9000, process_group=transport, device=device)
+        inputs = [gradient(9000, 0, step, transport.rank) for step in range(3)]
+        inputs[1] = inputs[1].to(BF16)
+        return torch.stack([all_reduce(x.to(device)).float() for x in inputs]).cpu()
+
+    on_cpu = simulate(3, lambda t: means(t, CPU))
+    assert_identical(on_cpu + simulate(3, lambda t: means(t, on_cuda())))
+
+
+def test_steps_on_changing_side_streams_give_the_same_bits(cuda, on_cuda):
+    module = torch.get_device_module(cuda.device)
+
+    def on_streams(transport):
+        streams = itertools.cycle([module.Stream(), module.Stream(), module.current_stream()])
+
+        @contextlib.contextmanager
+        def around_step():
+            stream = next(streams)
+            stream.wait_stream(module.current_stream())
+            with module.stream(stream):
+                if cuda.device != CPU:  # a kernel on another stream would now run too soon
+                    torch.cuda._sleep(20_000_000)
+                yield
+            module.current_stream().wait_stream(stream)
+
+        return train(transport, 0, on_cuda(), around_step=around_step)[0]
+
+    def plainly(transport):
+        return train(transport, 0, on_cuda())[0]
+
+    # Simulated collectives know nothing of streams, so the other rank talks through the host.
+    def pair(first):
+        def rank(t):
+            return train(ViaHost(t), 1, CPU)[0] if t.rank else first(ViaHost(t))
+
+        return simulate(2, rank)
+
+    assert_identical([on_streams(Solo()), plainly(Solo())])
+    assert_identical(pair(on_streams) + pair(plainly))
+
+
+@contextlib.contextmanager
+def counting_waits(device, monkeypatch):
+    """Without a GPU, it counts the calls of ``cpu()``, which is how our code would wait for one."""
+    if device == CPU:
+        waits, original = [], torch.Tensor.cpu
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "cpu", lambda t: waits.append(t) or original(t))
+            yield waits
+        return
+    with warnings.catch_warnings(record=True) as waits:
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", ".*called a synchronizing CUDA operation")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_step_waits_for_the_gpu_once(on_cuda, monkeypatch, compressed):
+    device = on_cuda()
+    monkeypatch.setattr(benchmark, "STEADY_INTERVAL", 4)
+    params = benchmark.with_gradients(benchmark.MODELS["toy"], device)
+    optimizer = benchmark.steady_optimizer(params) if compressed else AdamW(params)
+    optimizer.step()
+    with counting_waits(device, monkeypatch) as waits:
+        for _ in range(5):
+            optimizer.step()
+    assert len(waits) == 5
+
+
+def test_a_copy_of_an_optimizer_steps_its_own_parameters(device):
+    params = benchmark.with_gradients(benchmark.MODELS["toy"], device)
+    optimizer = AdamW(params)
+    optimizer.step()
+    twin = copy.deepcopy(optimizer)
+    twins = twin.param_groups[0]["params"]
+    for p, q in zip(params, twins, strict=True):
+        q.grad = p.grad
+    optimizer.step(), twin.step()
+    assert all(p is not q and torch.equal(p, q) for p, q in zip(params, twins, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="there is only one GPU")
+def test_a_device_that_is_not_current_trains_to_the_same_bits():
+    runs = [train(Solo(), 0, torch.device("cuda", index))[0] for index in (0, 1)]
+    assert torch.cuda.current_device() == 0
+    assert_identical(runs)
