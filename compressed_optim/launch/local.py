@@ -10,7 +10,7 @@ import threading
 import time
 from pathlib import Path
 
-import torch.distributed as dist
+from torch.distributed import FileStore  # type: ignore[attr-defined]
 
 from compressed_optim.comm.launchers import Launch
 from compressed_optim.launch.meeting import PATIENCE, StoreMeeting
@@ -30,7 +30,7 @@ def run_locally(task: Task, world_size: int) -> int:
     with tempfile.TemporaryDirectory(prefix="compressed-optim-") as folder:
         Path(folder, "task").write_bytes(pickle.dumps((task, world_size)))
         try:
-            ranks.extend(_start(folder, rank) for rank in range(world_size))
+            ranks.extend(_start(folder, rank, world_size) for rank in range(world_size))
             return _wait(ranks)
         finally:
             for process in ranks:
@@ -43,8 +43,9 @@ def _launch(rank: int, world_size: int) -> Launch:
     return Launch("compressed-optim", rank, world_size, local_rank=rank, mpi=False)
 
 
-def _start(folder: str, rank: int) -> "subprocess.Popen[bytes]":
+def _start(folder: str, rank: int, world_size: int) -> "subprocess.Popen[bytes]":
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment |= {"RANK": str(rank), "WORLD_SIZE": str(world_size)}  # over any inherited ones
     if sys.platform == "linux":  # local ranks need not be reachable from the network
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
     command = [sys.executable, "-P", "-m", __name__, folder, str(rank)]
@@ -80,7 +81,7 @@ def _local_rank(folder: Path, rank: int) -> int:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     show_as_lines(quiet=rank != 0)
     task, world_size = pickle.loads((folder / "task").read_bytes())
-    launch, store = _launch(rank, world_size), dist.FileStore(str(folder / "store"))
+    launch, store = _launch(rank, world_size), FileStore(str(folder / "store"))
     store.set_timeout(PATIENCE)
     return run_rank(launch, lambda: task, lambda: StoreMeeting(launch, store), begun=True)
 

@@ -9,10 +9,17 @@ import os
 import socket
 from abc import ABC, abstractmethod
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch.distributed import (  # type: ignore[attr-defined]
+    DistError,
+    HashStore,
+    PrefixStore,
+    Store,
+    TCPStore,
+    rendezvous,
+)
 
 from compressed_optim.comm.connect import connect
 from compressed_optim.comm.launchers import Launch
@@ -32,20 +39,16 @@ class Meeting(ABC):
         """Every rank's ``value``, as it reads back from JSON."""
 
     @abstractmethod
-    def store(self) -> "dist.Store":
+    def store(self) -> Store:
         """For torch.distributed to set itself up through. Every rank must call it."""
 
     def leave(self) -> None:
         """Wait for all ranks: a launcher may end the rest when one exits."""
         self.gather(None)
 
-    def abort(self, status: int) -> NoReturn:
-        """End the job. An orderly exit would wait for collectives that will never finish."""
-        os._exit(status)
-
 
 class StoreMeeting(Meeting):
-    def __init__(self, launch: Launch, store: "dist.Store") -> None:
+    def __init__(self, launch: Launch, store: Store) -> None:
         super().__init__(launch)
         self._store, self._rounds = store, 0
 
@@ -55,8 +58,8 @@ class StoreMeeting(Meeting):
         self._store.set(keys[self.launch.rank], json.dumps(value))
         return [json.loads(text) for text in self._store.multi_get(keys)]
 
-    def store(self) -> "dist.Store":
-        return dist.PrefixStore("group", self._store)
+    def store(self) -> Store:
+        return PrefixStore("group", self._store)
 
     def leave(self) -> None:
         super().leave()
@@ -73,26 +76,21 @@ class MpiMeeting(Meeting):
     def gather(self, value: object) -> list[Any]:
         return gather_json(self._transport, value, _CPU)
 
-    def store(self) -> "dist.Store":
+    def store(self) -> Store:
         machines = self.gather(socket.gethostname())
         address = _given("MASTER_ADDR") or (machines[0] if len(set(machines)) > 1 else "127.0.0.1")
         if self.launch.rank == 0:
-            server = dist.TCPStore(address, 0, None, True, PATIENCE, wait_for_workers=False)
+            server = TCPStore(address, 0, None, True, PATIENCE, wait_for_workers=False)
             self.gather(server.port)
             return server
-        return dist.TCPStore(address, self.gather(None)[0], timeout=PATIENCE)
-
-    def abort(self, status: int) -> NoReturn:
-        from mpi4py import MPI  # an extra
-
-        MPI.COMM_WORLD.Abort(status)
+        return TCPStore(address, self.gather(None)[0], timeout=PATIENCE)
 
 
 def meet(launch: Launch) -> Meeting:
     """The way depends only on the launcher, so that ranks with different input still meet."""
     address, port = _given("MASTER_ADDR"), _given("MASTER_PORT")
     if launch.world_size == 1:
-        return StoreMeeting(launch, dist.HashStore())
+        return StoreMeeting(launch, HashStore())
     if launch.name == "mpiexec" and not (address and port):
         return MpiMeeting(launch)
     if nodes := _given("SLURM_STEP_NODELIST"):
@@ -104,17 +102,15 @@ def meet(launch: Launch) -> Meeting:
         raise ValueError(f"MASTER_PORT must be a number from 1 to 65535, not {port!r}")
     os.environ.update(MASTER_ADDR=address, MASTER_PORT=port)
     try:
-        store, _, _ = next(
-            dist.rendezvous("env://", launch.rank, launch.world_size, timeout=PATIENCE)
-        )
-    except dist.DistError as error:
+        store, _, _ = next(rendezvous("env://", launch.rank, launch.world_size, timeout=PATIENCE))
+    except DistError as error:
         raise OSError(
             f"rank {launch.rank} could not meet the others at {address}:{port} "
             f"({str(error).splitlines()[0]}); check MASTER_ADDR and MASTER_PORT"
         ) from None
     # torchrun's store outlives the ranks that it restarts.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return StoreMeeting(launch, dist.PrefixStore(f"compressed-optim/{attempt}", store))
+    return StoreMeeting(launch, PrefixStore(f"compressed-optim/{attempt}", store))
 
 
 def over_mpi(device: torch.device, cuda_aware: bool = False) -> Transport:

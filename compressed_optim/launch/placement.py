@@ -54,6 +54,7 @@ def place(seats: list[Seat], wishes: Wishes, launch: Launch) -> Placement:
         return Placement(on_cpus, insisted or portable)
 
     indices = _gpu_indices(seats)
+    obstacle: str | None
     if indices is None:
         obstacle = f"rank {next(r for r, seat in enumerate(seats) if not seat.gpus)} sees no GPU"
     else:

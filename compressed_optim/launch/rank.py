@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Generic, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -41,14 +41,21 @@ def run_rank(
         sys.stdout.flush()
         meeting.leave()
     except KeyboardInterrupt:
-        meeting.abort(INTERRUPTED)
+        _abort(INTERRUPTED)
     except Exception:
-        sys.stderr.write(f"error on rank {launch.rank}:\n{traceback.format_exc()}")
+        sys.stderr.write(f"\nerror on rank {launch.rank}:\n{traceback.format_exc()}")
         sys.stderr.flush()
-        meeting.abort(1)
+        _abort(1)
     if dist.is_initialized():
         dist.destroy_process_group()
     return status
+
+
+def _abort(status: int) -> NoReturn:
+    """End the job. An orderly exit would wait for collectives that will never finish."""
+    if mpi := sys.modules.get("mpi4py.MPI"):  # importing it would start MPI
+        mpi.COMM_WORLD.Abort(status)  # MPICH's may return
+    os._exit(status)
 
 
 class _RefusedError(Exception):

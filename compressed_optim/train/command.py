@@ -3,18 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from compressed_optim.comm.hosts import Levels, two_levels
+from compressed_optim.comm.hosts import two_levels
 from compressed_optim.launch.task import Wishes, World
 from compressed_optim.train import loop
 from compressed_optim.train.job import Job, begin
 
 
-@dataclass
+@dataclass(frozen=True)
 class Training:
     job: Job
     device: str
     given_out: Path | None  # the default holds the time, which differs between ranks
-    levels: Levels | None = None
 
     @property
     def wishes(self) -> Wishes:
@@ -39,12 +38,13 @@ class Training:
         }
 
     def check(self, world: World) -> None:
-        wanted = self.job.configs[0].params.arguments().get("hierarchical", "auto")
-        self.levels = two_levels(world.transport, wanted, world.device)
+        if (config := self.job.configs[0]).optimizer != "AdamW":
+            wanted = config.params.arguments().get("hierarchical", "auto")
+            two_levels(world.transport, wanted, world.device)  # for its errors and its notices
 
     def begin(self) -> None:
         begin(self.job)
 
     def run(self, world: World) -> int:
-        loop.run(self.job, world, self.levels)
+        loop.run(self.job, world)
         return 0

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import torch
 
-from compressed_optim.comm.hosts import Levels
 from compressed_optim.comm.transport import gather_json
 from compressed_optim.config.building import build
 from compressed_optim.config.loading import Config
@@ -21,7 +20,7 @@ VALIDATE_EVERY = 100
 VALIDATION_WINDOWS = 512
 
 
-def run(job: Job, world: World, levels: Levels | None) -> None:
+def run(job: Job, world: World) -> None:
     report = Report(job) if world.transport.rank == 0 else None
     shape = {"vocabulary": len(job.corpus.vocabulary), "context": CONTEXT}
     shape |= {"width": WIDTH, "layers": LAYERS}
@@ -37,7 +36,7 @@ def run(job: Job, world: World, levels: Levels | None) -> None:
             saved = {"model": model.state_dict(), "shape": shape, "tokens": job.corpus.vocabulary}
             torch.save(saved, job.out / (MODEL_FILE if number == 0 else "model-adamw.pt"))
     if report:
-        report.finish(sum(p.numel() for p in model.parameters()), world, levels)
+        report.finish(sum(p.numel() for p in model.parameters()), world)
 
 
 def _train(model: GPT, config: Config, job: Job, world: World) -> Iterator[Record]:

@@ -7,7 +7,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from compressed_optim.comm.hosts import Levels
 from compressed_optim.launch.task import World
 from compressed_optim.train.job import Job
 
@@ -46,7 +45,7 @@ class Report:
         if record["step"] == self._job.steps:
             self._bar.close()
 
-    def finish(self, parameters: int, world: World, levels: Levels | None) -> None:
+    def finish(self, parameters: int, world: World) -> None:
         job, finals = self._job, [records[-1] for records in self._runs.values()]
         if job.plot:
             from compressed_optim.train.plot import plot  # matplotlib is an extra
@@ -57,11 +56,6 @@ class Report:
             f"on {world.device.type} over {world.transport.name}, {finals[0]['kernel']} kernels"
         )
         print(summary(finals))
-        if levels:
-            print(
-                f"Two levels: {levels.between.world_size} hosts of {levels.within.world_size} "
-                "ranks. Traffic counts only what a rank sends to other hosts."
-            )
         print(f"Results are in {job.out}")
 
 
@@ -78,13 +72,18 @@ def summary(finals: list[Record]) -> str:
         for r in finals
         if r["skipped_steps"]
     ]
+    if two_levels := finals[0]["hierarchical"]:
+        lines.append(
+            f"{finals[0]['optimizer']} used two levels, so its traffic counts only what a rank "
+            "sends to other hosts."
+        )
     if len(finals) == 2 and finals[0]["bits_per_parameter"] and finals[1]["validation_loss"]:
         loss, total, last = (
             finals[0][key] / finals[1][key] if finals[1][key] else math.nan
             for key in ("validation_loss", "bytes_sent", "bits_per_parameter")
         )
-        lines.append(
-            f"Against AdamW: loss {loss - 1:+.2%}; traffic 1/{1 / total:.1f} over the run, "
-            f"1/{1 / last:.1f} in the last step."
-        )
+        traffic = f"traffic 1/{1 / total:.1f} over the run, 1/{1 / last:.1f} in the last step"
+        if two_levels:
+            traffic = "its traffic includes what stays within a host"
+        lines.append(f"Against AdamW: loss {loss - 1:+.2%}; {traffic}.")
     return "\n".join(lines)

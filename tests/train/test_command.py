@@ -1,6 +1,5 @@
 """compressed-optim train, run as a user runs it."""
 
-import json
 import os
 import signal
 import subprocess
@@ -13,25 +12,16 @@ import torch
 
 from compressed_optim.train.model import GPT
 from tests.conftest import ROOT
+from tests.train.runs import SHORT, call_main, expected_losses, metrics, simulated, write_config
 
 TRAIN = ["-m", "compressed_optim", "train"]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 TORCHRUN += ["--nproc-per-node", "2"]
-SHORT = ["--data", str(ROOT / "LICENSE"), "--config", "short.json", "--steps", "24"]
-
-
-def write_config(folder, **top):
-    params = {"lr": 0.003, "freeze_step": 8}
-    config = {"optimizer": {"type": "OneBitAdam", "params": params}, "gradient_clipping": 1, **top}
-    (folder / "short.json").write_text(json.dumps(config))
 
 
 def python(folder, *arguments):
-    return subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
-
-
-def metrics(out):
-    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    command, environment = [sys.executable, *arguments], os.environ | {"OMP_NUM_THREADS": "1"}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +34,9 @@ def compared(tmp_path_factory):
 
 def test_a_comparison_shows_both_runs_and_each_notice_once(compared):
     _, result = compared
-    assert "2 rank(s)" in result.stdout
+    assert "2 rank(s) on cpu over gloo" in result.stdout
     assert "reference" not in result.stdout
+    assert "two levels" not in result.stdout
     assert [line.split()[0] for line in result.stdout.splitlines()[3:6]] == [
         "OneBitAdam",
         "AdamW",
@@ -70,13 +61,16 @@ def test_it_writes_metrics_a_plot_and_models_that_load(compared):
         assert b" License" in saved["tokens"]
 
 
-def test_torchrun_gives_the_same_run(compared):
-    folder, _ = compared
-    result = python(folder, *TORCHRUN, *TRAIN, *SHORT, "--out", "launched")
-    assert result.returncode == 0, result.stderr
-    launched, local = ([r["loss"] for r in metrics(folder / n)] for n in ("launched", "out"))
-    assert launched == pytest.approx(local[:24], rel=0.01)
-    assert result.stdout.count("Results are in") == 1
+def test_local_ranks_give_the_run_that_launchers_must_give_too(compared):
+    assert [r["loss"] for r in metrics(compared[0] / "out")[:24]] == expected_losses()
+
+
+def test_the_summary_says_when_two_levels_are_in_use(tmp_path, capsys):
+    write_config(tmp_path, train_micro_batch_size_per_gpu=1)
+    simulated(tmp_path, hosts="aabb", steps=9, compare=True)
+    summary = capsys.readouterr().out
+    assert "OneBitAdam used two levels" in summary
+    assert "traffic 1/" not in summary  # AdamW's bytes are counted otherwise
 
 
 def test_one_rank_that_accumulates_matches_two_during_warm_up(compared, tmp_path):
@@ -97,19 +91,40 @@ def test_one_rank_that_accumulates_matches_two_during_warm_up(compared, tmp_path
         (["--data", "absent"], "absent: no such file or folder"),
         (["--steps", "0"], "--steps must be at least 1"),
         (["--nproc", "0"], "--nproc must be at least 1"),
+        (["--stepz", "3"], "unrecognized arguments: --stepz"),
+        (["--local_rank=1"], "is for a launcher to pass"),
+        (["--config", "mpi.json"], "no MPI launcher started these ranks"),
+        (["--config", "nccl.json", "--device", "cpu"], "NCCL, which cannot serve --device cpu"),
         (["--out", "short.json"], "cannot be used as the output folder"),
         (["--out", "."], "holds a trained model already"),
     ],
 )
 def test_bad_input_gets_one_line_and_writes_nothing(tmp_path, arguments, problem):
     write_config(tmp_path, train_batch_size=16)
+    for backend in ("mpi", "nccl"):
+        write_config(tmp_path, f"{backend}.json", {"comm_backend_name": backend})
     (tmp_path / "model.pt").write_text("precious")
-    result = python(tmp_path, *TRAIN, "--data", str(ROOT / "LICENSE"), *arguments)
+    before = sorted(tmp_path.iterdir())
+    result = call_main(tmp_path, "train", "--data", str(ROOT / "LICENSE"), *arguments)
     assert result.returncode == 2
     (line,) = result.stderr.splitlines()
     assert line.startswith("error: ")
     assert problem in line
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.pt", "short.json"]
+    assert sorted(tmp_path.iterdir()) == before
+    assert (tmp_path / "model.pt").read_text() == "precious"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("ranks", "transport"), [("1", "nccl"), ("2", "")])
+def test_on_gpus_it_learns_and_saves_tensors_that_load_anywhere(tmp_path, ranks, transport):
+    write_config(tmp_path)
+    result = python(tmp_path, *TRAIN, *SHORT, "--device", "cuda", "--nproc", ranks, "--out", "out")
+    assert result.returncode == 0, result.stderr
+    assert f"on cuda over {transport}" in result.stdout
+    records = metrics(tmp_path / "out")
+    assert records[-1]["loss"] < records[0]["loss"] - 1
+    saved = torch.load(tmp_path / "out" / "model.pt", weights_only=True)
+    assert all(tensor.is_cpu for tensor in saved["model"].values())
 
 
 @pytest.mark.parametrize(

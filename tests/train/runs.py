@@ -1,0 +1,73 @@
+"""A short training run, and ways to make it without starting Python again."""
+
+import contextlib
+import functools
+import io
+import json
+import subprocess
+import sys
+import tempfile
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from compressed_optim import cli
+from compressed_optim.comm.threads import simulate
+from compressed_optim.launch.task import World
+from compressed_optim.train import job, loop
+from tests.conftest import ROOT
+
+TEXT = ROOT / "LICENSE"
+SHORT = ["--data", str(TEXT), "--config", "short.json", "--steps", "24", "--device", "cpu"]
+
+
+def write_config(folder, name="short.json", params=(), **top):
+    params = {"lr": 0.003, "freeze_step": 8, **dict(params)}
+    config = {"optimizer": {"type": "OneBitAdam", "params": params}, "gradient_clipping": 1, **top}
+    (folder / name).write_text(json.dumps(config))
+
+
+def metrics(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def call_main(folder, *arguments):
+    """For input that is refused before any rank starts."""
+    with (
+        contextlib.chdir(folder),
+        contextlib.redirect_stderr(io.StringIO()) as stderr,
+        warnings.catch_warnings(),
+        mock.patch.object(warnings, "formatwarning"),
+    ):
+        warnings.showwarning = lambda message, *_: print(f"notice: {message}", file=sys.stderr)
+        status = cli.main(list(arguments))
+    return subprocess.CompletedProcess(arguments, status, stderr=stderr.getvalue())
+
+
+def simulated(folder, hosts, steps, compare=False):
+    """Train on threads, a rank for each of ``hosts``, and return the metrics."""
+    prepared = job.prepare(folder / "short.json", TEXT, folder, steps, len(hosts), 0, compare)
+    prepared = replace(prepared, plot=False)
+
+    def rank(transport):
+        torch.set_num_threads(1)  # sums round differently on more
+        loop.run(prepared, World("threads", transport, torch.device("cpu")))
+
+    threads = torch.get_num_threads()
+    try:
+        with warnings.catch_warnings():  # ranks that overlap would not restore the filters
+            simulate(len(hosts), rank, hosts=hosts)
+    finally:
+        torch.set_num_threads(threads)
+    return metrics(folder)
+
+
+@functools.cache
+def expected_losses():
+    """Of SHORT on two ranks. Every launcher and transport must give them to the last bit."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(Path(folder))
+        return [record["loss"] for record in simulated(Path(folder), hosts="aa", steps=24)]
