@@ -1,0 +1,165 @@
+"""DeepSpeed's forms of the range test and the single cycle.
+
+Both are from Smith, "A disciplined approach to neural network hyper-parameters" (arXiv 1803.09820).
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from compressed_optim.notices import notify
+from compressed_optim.schedules import arguments
+from compressed_optim.schedules.arguments import Rates
+from compressed_optim.schedules.base import DeepSpeedSchedule, Group, groups
+
+CYCLE_BETA2 = 0.99  # DeepSpeed sets this along with the momentum
+_MOMENTUM_CAP = 0.999  # at 1, which DeepSpeed's passes, Adam stops following the gradient
+_MIN_MOM, _MAX_MOM = 0.8, 0.9
+
+
+class LRRangeTest(DeepSpeedSchedule):
+    """Raises the rate without end, to find where training diverges.
+
+    After ``s`` steps it is ``min_lr·(1 + step_rate·s / step_size)``. A staircase rounds
+    ``s / step_size`` down.
+
+    Example::
+
+        scheduler = LRRangeTest(optimizer, lr_range_test_min_lr=1e-5, lr_range_test_step_size=10)
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        lr_range_test_min_lr: Rates = 1e-3,
+        lr_range_test_step_size: int = 2000,
+        lr_range_test_step_rate: float = 1.0,
+        lr_range_test_staircase: bool = False,
+        last_batch_iteration: int = -1,
+    ) -> None:
+        self.min_lr = arguments.rates("lr_range_test_min_lr", lr_range_test_min_lr, optimizer)
+        self.step_size = arguments.whole("lr_range_test_step_size", lr_range_test_step_size)
+        self.step_rate = arguments.real("lr_range_test_step_rate", lr_range_test_step_rate)
+        self.staircase = arguments.flag("lr_range_test_staircase", lr_range_test_staircase)
+        super().__init__(optimizer, last_batch_iteration)
+
+    def _rate(self, done: int, group: Group) -> float:
+        steps = self.first_iteration + 1 + done
+        intervals = steps // self.step_size if self.staircase else steps / self.step_size
+        return group.pick(self.min_lr) * (1 + self.step_rate * intervals)
+
+
+class OneCycle(DeepSpeedSchedule):
+    """Takes the rate up and down once in straight lines, and the momentum down and up.
+
+    ``x`` steps after the cycle, with ``y = x / decay_step_size``, the rate is
+    ``cycle_min_lr / (1 + decay_lr_rate·y)`` and the momentum is
+    ``cycle_max_mom·(1 + decay_mom_rate·y)``, up to 0.999.
+
+    As in DeepSpeed, cycling the momentum replaces both of a group's ``betas``, the second with
+    0.99, and the first step has ``cycle_min_mom``.
+
+    Example::
+
+        scheduler = OneCycle(optimizer, 1e-4, 1e-3, cycle_first_step_size=400)
+
+    Args:
+        cycle_first_step_size: The length of the rise.
+        cycle_second_step_size: The length of the fall; by default the same.
+        cycle_first_stair_count: Rise in this many stairs; 0 is a smooth line.
+        cycle_second_stair_count: Likewise for the fall; by default the same.
+        decay_step_size: 0 turns decay off.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        cycle_min_lr: Rates,
+        cycle_max_lr: Rates,
+        decay_lr_rate: float = 0.0,
+        cycle_first_step_size: int = 2000,
+        cycle_second_step_size: int | None = None,
+        cycle_first_stair_count: int = 0,
+        cycle_second_stair_count: int | None = None,
+        decay_step_size: int = 0,
+        cycle_momentum: bool = True,
+        cycle_min_mom: Rates = _MIN_MOM,
+        cycle_max_mom: Rates = _MAX_MOM,
+        decay_mom_rate: float = 0.0,
+        last_batch_iteration: int = -1,
+    ) -> None:
+        self.min_lr = arguments.rates("cycle_min_lr", cycle_min_lr, optimizer)
+        self.max_lr = arguments.rates("cycle_max_lr", cycle_max_lr, optimizer)
+        self.rise = self.fall = arguments.real("cycle_first_step_size", cycle_first_step_size, 1)
+        if cycle_second_step_size is not None:
+            self.fall = arguments.real("cycle_second_step_size", cycle_second_step_size)
+        self.stairs_up = arguments.whole("cycle_first_stair_count", cycle_first_stair_count, 0)
+        stairs = self.stairs_up if cycle_second_stair_count is None else cycle_second_stair_count
+        self.stairs_down = arguments.whole("cycle_second_stair_count", stairs, 0)
+        self.decay_step_size = arguments.real("decay_step_size", decay_step_size)
+        self.decay_lr_rate = arguments.real("decay_lr_rate", decay_lr_rate)
+        self.decay_mom_rate = arguments.real("decay_mom_rate", decay_mom_rate)
+        self.cycle_momentum = arguments.flag("cycle_momentum", cycle_momentum)
+        self.min_mom = _momenta("cycle_min_mom", cycle_min_mom, optimizer)
+        self.max_mom = _momenta("cycle_max_mom", cycle_max_mom, optimizer)
+        super().__init__(optimizer, last_batch_iteration)
+        if remarks := self._remarks():
+            notify(f"OneCycle: {' '.join(remarks)}")
+
+    def get_lr(self) -> list[float | Tensor]:
+        # As in torch's OneCycleLR: this is the one method that every way of stepping calls.
+        if self.cycle_momentum and "betas" in self.optimizer.defaults:
+            steps = self.first_iteration + 1 + max(self.last_epoch, 0)
+            for group in groups(self.optimizer):
+                betas = self._momentum(steps, group), CYCLE_BETA2
+                self.optimizer.param_groups[group.number]["betas"] = betas
+        return super().get_lr()
+
+    def _rate(self, done: int, group: Group) -> float:
+        steps = self.first_iteration + 1 + done
+        low, high = group.pick(self.min_lr, 0.0), group.pick(self.max_lr)
+        decay = 1 + self.decay_lr_rate * self._decay_intervals(steps)
+        return (low + (high - low) * self._height(steps)) / decay
+
+    def _momentum(self, steps: int, group: Group) -> float:
+        low, high = group.pick(self.min_mom, _MIN_MOM), group.pick(self.max_mom, _MAX_MOM)
+        if steps == 0:
+            return low
+        cycled = high - (high - low) * self._height(steps)
+        growth = 1 + self.decay_mom_rate * self._decay_intervals(steps)
+        return min(cycled * growth, max(cycled, _MOMENTUM_CAP))
+
+    def _height(self, steps: int) -> float:
+        """From 0 at both ends of the cycle to 1 at its top."""
+        if steps >= self.rise + self.fall:
+            return 0.0
+        if steps <= self.rise:
+            distance, length, stairs = float(steps), self.rise, self.stairs_up
+        else:
+            distance, length, stairs = self.rise + self.fall - steps, self.fall, self.stairs_down
+        return distance * stairs // length / stairs if stairs else distance / length
+
+    def _decay_intervals(self, steps: int) -> float:
+        beyond = max(0, steps - self.rise - self.fall)
+        return beyond / self.decay_step_size if self.decay_step_size else 0.0
+
+    def _remarks(self) -> list[str]:
+        remarks = []
+        if (self.decay_lr_rate or self.decay_mom_rate) and not self.decay_step_size:
+            remarks.append("decay_lr_rate and decay_mom_rate are unused without decay_step_size.")
+        if self.cycle_momentum and "betas" not in self.optimizer.defaults:
+            remarks.append("cycle_momentum is unused, because the optimizer has no betas.")
+        chosen = (self.min_mom, self.max_mom, self.decay_mom_rate) != (_MIN_MOM, _MAX_MOM, 0)
+        if chosen and not self.cycle_momentum:
+            remarks.append(
+                "cycle_min_mom, cycle_max_mom and decay_mom_rate are unused without cycle_momentum."
+            )
+        return remarks
+
+
+def _momenta(name: str, value: Rates, optimizer: Optimizer) -> Rates:
+    checked = arguments.rates(name, value, optimizer)
+    if max(checked if isinstance(checked, Sequence) else [checked]) >= 1:
+        raise ValueError(f"{name} must be less than 1, but is {value}")
+    return checked

@@ -1,0 +1,155 @@
+"""DeepSpeed's three warm-ups. Every step gets the rate that it gets under DeepSpeed's engine."""
+
+import math
+
+from torch.optim import Optimizer
+
+from compressed_optim.schedules import arguments
+from compressed_optim.schedules.arguments import Rates
+from compressed_optim.schedules.base import DeepSpeedSchedule, Group
+
+
+class _Warmup(DeepSpeedSchedule):
+    def __init__(self, optimizer: Optimizer, steps: int, kind: str, last_iteration: int) -> None:
+        if kind not in ("log", "linear"):
+            raise ValueError(f"warmup_type must be 'log' or 'linear', not {kind!r}")
+        self.warmup_num_steps = max(2, arguments.real("warmup_num_steps", steps, low=1))
+        self.warmup_type = str(kind)
+        super().__init__(optimizer, last_iteration)
+
+    def _risen(self, iteration: int) -> float:
+        """How much of the rise is behind, from 0 to 1."""
+        length = self.warmup_num_steps
+        done = min(max(iteration, 0), length)
+        return done / length if self.warmup_type == "linear" else min(math.log(done + 1, length), 1)
+
+
+class WarmupLR(_Warmup):
+    """Raises the rate from a minimum to a maximum, then holds it there.
+
+    With ``n`` the length of the warm-up and ``i`` counting from -1 at the first step, it is::
+
+        min + (max - min)·log(i + 1) / log(n)     or, if linear, min + (max - min)·i / n
+
+    So the first two steps take the minimum.
+
+    Example::
+
+        scheduler = WarmupLR(optimizer, warmup_max_lr=3e-3, warmup_num_steps=50)
+
+    Args:
+        warmup_min_lr: One rate, or one per parameter group.
+        warmup_max_lr: Likewise; by default each group's own rate.
+        warmup_num_steps: The length of the warm-up. One counts as two.
+        warmup_type: ``"log"`` or ``"linear"``.
+        last_batch_iteration: The value of ``i`` to start from.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        warmup_min_lr: Rates = 0.0,
+        warmup_max_lr: Rates | None = None,
+        warmup_num_steps: int = 1000,
+        warmup_type: str = "log",
+        last_batch_iteration: int = -1,
+    ) -> None:
+        self.warmup_min_lr = arguments.rates("warmup_min_lr", warmup_min_lr, optimizer)
+        self.warmup_max_lr = arguments.rates_or_own("warmup_max_lr", warmup_max_lr, optimizer)
+        super().__init__(optimizer, warmup_num_steps, warmup_type, last_batch_iteration)
+
+    def _rate(self, done: int, group: Group) -> float:
+        low, high = group.pick(self.warmup_min_lr, 0.0), group.pick(self.warmup_max_lr)
+        return low + (high - low) * self._height(self.first_iteration + done)
+
+    def _height(self, iteration: int) -> float:
+        return self._risen(iteration)
+
+
+class WarmupDecayLR(WarmupLR):
+    """Raises the rate as WarmupLR does, then lowers it in a straight line to the minimum.
+
+    From ``i = n`` on, with ``T`` for ``total_num_steps``, it is::
+
+        min + (max - min)·max(0, (T - i) / (T - n))
+
+    As in DeepSpeed, and unlike WarmupLR, the maximum defaults to 0.001, whatever the optimizer's
+    rate. Pass None for each group's own.
+
+    Example::
+
+        scheduler = WarmupDecayLR(optimizer, 10_000, warmup_max_lr=3e-4, warmup_num_steps=500)
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        total_num_steps: int,
+        warmup_min_lr: Rates = 0.0,
+        warmup_max_lr: Rates | None = 0.001,
+        warmup_num_steps: int = 1000,
+        warmup_type: str = "log",
+        last_batch_iteration: int = -1,
+    ) -> None:
+        self.total_num_steps = _total(total_num_steps, warmup_num_steps)
+        rise = warmup_min_lr, warmup_max_lr, warmup_num_steps, warmup_type
+        super().__init__(optimizer, *rise, last_batch_iteration)
+
+    def _height(self, iteration: int) -> float:
+        if iteration < self.warmup_num_steps:
+            return self._risen(iteration)
+        fall = max(1, self.total_num_steps - self.warmup_num_steps)
+        return max(0, self.total_num_steps - iteration) / fall
+
+    def _length(self) -> int:
+        return math.ceil(self.total_num_steps)
+
+
+class WarmupCosineLR(_Warmup):
+    """Raises each group's rate to its own ``lr``, then lowers it along half a cosine.
+
+    The first step has a rate of 0. Then the share of ``lr`` rises from ``warmup_min_ratio`` to 1 as
+    in WarmupLR. From ``i = n`` on, with ``T`` for ``total_num_steps``, it is::
+
+        cos_min_ratio + (1 - cos_min_ratio)·(1 + cos(π·min(1, (i + 1 - n) / (T - n)))) / 2
+
+    Example::
+
+        scheduler = WarmupCosineLR(optimizer, 10_000, warmup_num_steps=500, cos_min_ratio=0.1)
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        total_num_steps: int,
+        warmup_min_ratio: float = 0.0,
+        warmup_num_steps: int = 1000,
+        cos_min_ratio: float = 0.0001,
+        warmup_type: str = "log",
+        last_batch_iteration: int = -1,
+    ) -> None:
+        self.total_num_steps = _total(total_num_steps, warmup_num_steps)
+        self.warmup_min_ratio = arguments.real("warmup_min_ratio", warmup_min_ratio, high=1)
+        self.cos_min_ratio = arguments.real("cos_min_ratio", cos_min_ratio, high=1)
+        super().__init__(optimizer, warmup_num_steps, warmup_type, last_batch_iteration)
+
+    def _rate(self, done: int, group: Group) -> float:
+        iteration, rise = self.first_iteration + done, self.warmup_num_steps
+        if iteration < 0:
+            return 0.0
+        if iteration < rise:
+            floor, height = self.warmup_min_ratio, self._risen(iteration)
+        else:
+            fallen = min(1, (iteration + 1 - rise) / max(1, self.total_num_steps - rise))
+            floor, height = self.cos_min_ratio, (1 + math.cos(math.pi * fallen)) / 2
+        return group.own * (floor + (1 - floor) * height)
+
+    def _length(self) -> int:
+        return math.ceil(self.total_num_steps)
+
+
+def _total(total: int, warmup: int) -> float:
+    checked = arguments.real("total_num_steps", total, low=1)
+    rise = arguments.real("warmup_num_steps", warmup, low=1)
+    arguments.require_warmup_within("warmup_num_steps", rise, "total_num_steps", checked)
+    return checked
