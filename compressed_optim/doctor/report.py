@@ -34,18 +34,16 @@ def verdict(parameters: int, compute: float, costs: StepCosts, peers: int, times
         }
         for name, sent, cost, seconds in rows
     ]
-    plain, overlapped = times.exact / times.compressed, times.overlapped / times.compressed
+    least, most = times.overlapped / times.compressed, times.exact / times.compressed
     conclusion = {
-        "yes": f"compression will pay on this link: steps {overlapped:.2f} to {plain:.2f} times as "
-        "fast, after the warm-up.",
-        "without overlap": "compression will pay on this link only if your all-reduce is not "
-        f"overlapped: steps {plain:.2f} times as fast then, and {overlapped:.2f} against DDP.",
-        "no": f"compression will not pay on this link: steps {overlapped:.2f} to {plain:.2f} times "
-        "as fast.",
+        "yes": "will pay on this link",
+        "without overlap": "will pay on this link unless your all-reduce hides behind backward",
+        "no": "will not pay on this link",
     }[times.pays]
     return (
         f"Modelled, for {parameters:,} parameters and {show_seconds(compute)} of forward and "
-        f"backward per step:\n{table(steps)}\nVerdict (modelled): {conclusion}"
+        f"backward per step:\n{table(steps)}\nVerdict (modelled): compression {conclusion}.\n"
+        f"After the warm-up, steps would be {least:.2f} to {most:.2f} times as fast."
     )
 
 

@@ -1,6 +1,7 @@
 """Everything that a training run needs, read and checked before training starts."""
 
 import importlib.util
+import os
 import tempfile
 import time
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from compressed_optim import kernels
 from compressed_optim.comm.transport import Solo
 from compressed_optim.config.building import announce, build, remarks
 from compressed_optim.config.loading import Config, load_config
@@ -61,7 +63,7 @@ def prepare(
     micro_batch_size, accumulation_steps = config.batches(world_size)
     if compare and config.optimizer == "AdamW":
         raise ConfigError(f"{config.name}: the optimizer is AdamW already, so drop --compare")
-    build([torch.zeros(1)], _without_transport(config), Solo())  # for its errors and its notices
+    _try_out(config)
     return Job(
         configs=[config, _exact(config)] if compare else [config],
         corpus=load_corpus(data, CONTEXT),
@@ -97,6 +99,10 @@ def _exact(config: Config) -> Config:
     return replace(config, optimizer="AdamW", params=AdamWParams(**shared))
 
 
-def _without_transport(config: Config) -> Config:
+def _try_out(config: Config) -> None:
+    """Build the optimizer for its errors and its notices. Those of the transport come later."""
     kept = config.params.model_dump(exclude={"comm_backend_name", "cuda_aware", "hierarchical"})
-    return replace(config, params=type(config.params)(**kept))
+    # A CPU tensor would be refused where the environment insists on the CUDA kernels.
+    on_gpu = os.environ.get(kernels.OVERRIDE) == "cuda" and torch.cuda.is_available()
+    parameter = torch.zeros(1, device="cuda" if on_gpu else "cpu")
+    build([parameter], replace(config, params=type(config.params)(**kept)), Solo())

@@ -84,6 +84,6 @@ def summary(finals: list[Record]) -> str:
         )
         traffic = f"traffic 1/{1 / total:.1f} over the run, 1/{1 / last:.1f} in the last step"
         if two_levels:
-            traffic = "its traffic includes what stays within a host"
+            traffic = "AdamW's traffic includes what stays within a host"
         lines.append(f"Against AdamW: loss {loss - 1:+.2%}; {traffic}.")
     return "\n".join(lines)
