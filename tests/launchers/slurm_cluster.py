@@ -19,6 +19,8 @@ CONFIG = """\
 ClusterName=private
 SlurmctldHost={machine}(127.0.0.1)
 SlurmctldPort={ports[0]}
+# Ranks meet at a port that follows from the job's number, and other clusters may be running.
+FirstJobId={ports[0]}
 SlurmUser={user}
 SlurmdUser={user}
 AuthInfo=socket={folder}/munge.socket
