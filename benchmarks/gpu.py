@@ -120,7 +120,7 @@ def bandwidths(
     optimizer: OneBitAdam | AdamW, size: int, device: torch.device, rounds: int
 ) -> dict[str, dict[str, float]]:
     """Of each large kernel over a copy's, from repeating the launches that one step made."""
-    kernels = optimizer._kernels
+    kernels = optimizer._run.kernels
     if not isinstance(kernels, NativeKernels):
         raise SystemExit("This benchmark needs the native kernels.")
     with patch.object(kernels, "execute", wraps=kernels.execute) as execute:

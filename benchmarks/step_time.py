@@ -26,7 +26,8 @@ from benchmarks.harness import (
 from compressed_optim import AdamW, OneBitAdam
 from compressed_optim.comm.threads import simulate
 from compressed_optim.comm.transport import Transport
-from compressed_optim.kernels.cpu import CpuKernels, Job, Operation
+from compressed_optim.kernels.cpu import CpuKernels
+from compressed_optim.kernels.native import Job, Operation
 
 TARGET = 1.5
 SAMPLES = 8
@@ -47,7 +48,7 @@ BYTES_MOVED = {
 
 def profile_step(optimizer: OneBitAdam | AdamW) -> dict[Operation, tuple[float, float]]:
     """Take a step, and return each kernel's milliseconds and GB/s."""
-    kernels = optimizer._kernels
+    kernels = optimizer._run.kernels
     if not isinstance(kernels, CpuKernels):
         raise SystemExit("This benchmark needs the native kernels.")
     execute = kernels.execute

@@ -3,6 +3,15 @@
 from compressed_optim import schedules
 from compressed_optim.comm.all_reduce import CompressedAllReduce
 from compressed_optim.config.building import from_config
-from compressed_optim.optim.adam import AdamW, OneBitAdam
+from compressed_optim.optim.adam import AdamW
+from compressed_optim.optim.compressed import OneBitAdam, OneBitLamb, ZeroOneAdam
 
-__all__ = ["AdamW", "CompressedAllReduce", "OneBitAdam", "from_config", "schedules"]
+__all__ = [
+    "AdamW",
+    "CompressedAllReduce",
+    "OneBitAdam",
+    "OneBitLamb",
+    "ZeroOneAdam",
+    "from_config",
+    "schedules",
+]

@@ -77,7 +77,7 @@ class CompressedAllReduce:
         A block of 1,024 in which any rank's input, or the sum of its squares, is not finite comes
         back as NaN. The residuals stay finite, so later calls are sound.
         """
-        require_still_alone(self._transport)
+        require_still_alone(self._transport.inner)
         device, dtype, run = self._residual.device, self._residual.dtype, self._kernels
         if tensor.numel() != self._numel or tensor.device != device:
             raise ValueError(
@@ -87,7 +87,8 @@ class CompressedAllReduce:
         if not tensor.is_floating_point():
             raise TypeError(f"the tensor must be of a floating-point type, not {tensor.dtype}")
         mean = torch.empty(tensor.shape, dtype=torch.float32, device=device)
-        values = Column([tensor.float().contiguous()], self._sizes, torch.float32, device)
+        readable = (tensor if tensor.dtype in run.grad_dtypes else tensor.float()).contiguous()
+        values = Column([readable], self._sizes, torch.float32, device, run.grad_dtypes)
         result = Column([mean], self._sizes, torch.float32, device)
         residual = Column([self._residual], self._sizes, dtype, device)
         self._exchange.start(

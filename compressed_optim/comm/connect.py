@@ -36,9 +36,9 @@ def connect(
     return Metered(transport)
 
 
-def require_still_alone(transport: Metered) -> None:
+def require_still_alone(transport: Transport) -> None:
     """Refuse to train alone because the process group came too late."""
-    if isinstance(transport.inner, Solo) and dist.is_initialized() and dist.get_world_size() > 1:
+    if isinstance(transport, Solo) and dist.is_initialized() and dist.get_world_size() > 1:
         raise RuntimeError(
             f"rank {dist.get_rank()} called init_process_group after it built this object, which "
             "therefore talks to no other rank. Build it afterwards."

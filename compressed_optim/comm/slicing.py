@@ -1,7 +1,6 @@
 """Gives each rank of a host a slice of every tensor, and moves slices between those ranks."""
 
 from collections import deque
-from collections.abc import Iterator
 from itertools import cycle
 
 import numpy as np
@@ -64,7 +63,8 @@ class FloatSlices:
         self._memory = torch.zeros(sum(lengths), dtype=torch.float32, device=device)
         self._chunks = self._memory.split_with_sizes(lengths)
         largest = sorted(lengths, reverse=True)[:IN_FLIGHT]
-        self._spare = [self._memory.new_zeros(host.world_size * largest[0]) for _ in largest]
+        # Each has a row for every rank, and one to send from.
+        self._spare = [self._memory.new_zeros((host.world_size + 1) * largest[0]) for _ in largest]
         means: list[Tensor | None] = [None] * len(sizes)
         for bucket, chunk in zip(self._buckets, self._chunks, strict=True):
             for number, _, count, offset in bucket.owned.rows.tolist():
@@ -73,9 +73,10 @@ class FloatSlices:
         self._means = Column(means, counts, torch.float32, device)
 
     def average(self, values: Column) -> Column:
-        """This rank's slices of the host's mean. They last until the next call of either method."""
+        """This rank's slices of the host's mean. They last until the next call."""
         waiting: deque[Pending] = deque()
-        for bucket, chunk, rows in self._messages():
+        for bucket, chunk, spare in zip(self._buckets, self._chunks, cycle(self._spare)):
+            rows, _ = self._message(bucket, spare)
             if len(waiting) == IN_FLIGHT:
                 waiting.popleft().wait()
             self._kernels.collect(bucket.everything, values, _bytes(rows))
@@ -94,7 +95,9 @@ class FloatSlices:
             pending.wait()
             self._kernels.store(slices, values, _bytes(rows))
 
-        for bucket, chunk, rows in self._messages():
+        needed = [bucket for bucket in self._buckets if chosen[bucket.everything.tensor].any()]
+        for bucket, spare in zip(needed, cycle(self._spare)):
+            rows, chunk = self._message(bucket, spare)
             if len(waiting) == IN_FLIGHT:
                 store()
             self._kernels.collect(bucket.owned.only(chosen), values, _bytes(chunk))
@@ -102,10 +105,10 @@ class FloatSlices:
         while waiting:
             store()
 
-    def _messages(self) -> Iterator[tuple[Bucket, Tensor, Tensor]]:
+    def _message(self, bucket: Bucket, spare: Tensor) -> tuple[Tensor, Tensor]:
         ranks = self._host.world_size
-        for bucket, chunk, spare in zip(self._buckets, self._chunks, cycle(self._spare)):
-            yield bucket, chunk, spare[: ranks * len(chunk)].view(ranks, -1)
+        rows = spare[: (ranks + 1) * bucket.chunk_bytes // 4].view(ranks + 1, -1)
+        return rows[:ranks], rows[ranks]
 
 
 class BitSlices:

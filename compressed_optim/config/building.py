@@ -8,8 +8,9 @@ from torch.optim.optimizer import ParamsT
 from compressed_optim.config.loading import Config, Source, load_config
 from compressed_optim.config.reading import ConfigError
 from compressed_optim.notices import notify
-from compressed_optim.optim.adam import DEFAULT_FREEZE_STEP, AdamW, OneBitAdam
+from compressed_optim.optim.adam import AdamW
 from compressed_optim.optim.base import DataParallelOptimizer
+from compressed_optim.optim.compressed import OneBitAdam
 from compressed_optim.optim.options import count
 from compressed_optim.schedules import WarmupLR
 
@@ -53,7 +54,7 @@ def from_config(
     if total_steps is not None:
         total_steps = count("total_steps", total_steps, zero=False)
     optimizer, scheduler = build(params, checked, process_group)
-    micro_batch, accumulation = checked.batches(optimizer._transport.world_size)
+    micro_batch, accumulation = checked.batches(optimizer._run.transport.world_size)
     duties = [_PRECISION_DUTIES[name] for name in checked.precisions()]
     if accumulation > 1:
         size = f" of {micro_batch}" if micro_batch else ""
@@ -85,7 +86,7 @@ def remarks(config: Config, total_steps: int | None) -> list[str]:
     peak = scheduler.params.warmup_max_lr if scheduler else None
     if lr is not None and peak is not None and peak != lr:
         notes.append(f"The scheduler's warmup_max_lr ({peak}) takes the place of lr ({lr}).")
-    exact = config.params.arguments().get("freeze_step", DEFAULT_FREEZE_STEP)
+    exact = config.params.arguments().get("freeze_step", OneBitAdam.resolve().exact_steps)
     if config.optimizer != "AdamW" and total_steps is not None and total_steps <= exact:
         notes.append(
             f"Nothing will be compressed: freeze_step is {exact}, of {total_steps} steps in all."

@@ -11,7 +11,7 @@ from compressed_optim.comm.transport import Done, Pending, Transport
 from compressed_optim.doctor.link import seconds_taken
 from compressed_optim.doctor.model import STEADY_INTERVAL, StepCosts
 from compressed_optim.notices import Notice
-from compressed_optim.optim.adam import OneBitAdam
+from compressed_optim.optim.compressed import OneBitAdam
 
 TENSORS = 16
 SMALL = 2**16

@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 
 from compressed_optim.kernels.interface import SKETCH
-from compressed_optim.kernels.native import MAX_COLUMNS, REPORTS, Job, NativeKernels, Operation
-from compressed_optim.kernels.tables import Column, Slices
-
-__all__ = ["CpuKernels", "Job", "Operation"]
+from compressed_optim.kernels.native import MAX_COLUMNS, REPORTS, Job, NativeKernels
 
 _JOB = struct.Struct(f"={11 + MAX_COLUMNS}Q")
 
@@ -39,11 +36,12 @@ class CpuKernels(NativeKernels):
         ]
         self._native_run(self.name, _JOB.pack(*counts(job), *pointers))
 
-    def _survey(self, tiles: Slices, grad: Column, seed: int) -> Tensor:
+    def _survey(self, job: Job) -> Tensor:
+        tiles = job.slices
         sums = np.empty((tiles.message_bytes // REPORTS.word_bytes, SKETCH + 1), np.float32)
-        self.execute(Job(Operation.SURVEY, tiles, [grad], output=torch.from_numpy(sums), seed=seed))
+        self.execute(job._replace(output=torch.from_numpy(sums)))
         first = tiles.rows[:, 3] // REPORTS.word_bytes
-        report = np.zeros((len(grad.sizes), SKETCH + 1), np.float32)
+        report = np.zeros((len(tiles.sizes), SKETCH + 1), np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
             report[tiles.tensor] = np.add.reduceat(sums.astype(np.float64), first)
         return torch.from_numpy(report)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compressed_optim.kernels import driver
 from compressed_optim.kernels.interface import SKETCH
-from compressed_optim.kernels.native import MAX_COLUMNS, Job, NativeKernels, Operation
+from compressed_optim.kernels.native import MAX_COLUMNS, REPORTS, Job, NativeKernels, Operation
 from compressed_optim.kernels.tables import GRAD_DTYPES, Column, Slices, Table, upload
 
 T = TypeVar("T", bound=Table)
@@ -34,14 +34,15 @@ class CudaKernels(NativeKernels):
 
     def execute(self, job: Job) -> None:
         units = job.slices.units.total
-        blocks = units if job.operation is Operation.SURVEY else -(-units // WARPS)
+        blocks = units if job.slices.wire is REPORTS else -(-units // WARPS)
         self._launch(KERNELS[job.operation], blocks, job)
 
-    def _survey(self, tiles: Slices, grad: Column, seed: int) -> Tensor:
+    def _survey(self, job: Job) -> Tensor:
+        tiles = job.slices
         if tiles.needs:
             reports = torch.empty(tiles.message_bytes, dtype=torch.uint8, device=self.device)
-            self.execute(Job(Operation.SURVEY, tiles, [grad], output=reports, seed=seed))
-        totals = torch.zeros(len(grad.sizes), SKETCH + 1, dtype=torch.float32, device=self.device)
+            self.execute(job._replace(output=reports))
+        totals = torch.zeros(len(tiles.sizes), SKETCH + 1, dtype=torch.float32, device=self.device)
         if tiles.needs:
             blocks = -(-len(tiles.rows) * (SKETCH + 1) // WARPS)
             job = Job(Operation.SURVEY, tiles, [], input=reports, output=totals)

@@ -44,6 +44,27 @@ class Kernels(ABC):
         """
 
     @abstractmethod
+    def survey_adamw(
+        self,
+        table: Coefficients,
+        param: Column,
+        grad: Column,
+        momentum: Column,
+        variance: Column,
+        seed: int,
+    ) -> Tensor:
+        """Survey what ``adamw`` would subtract if ``l2`` were 0, plus ``l2 * param``.
+
+        Nothing is changed. A tensor that is missing from any column has a row of zeros.
+        """
+
+    @abstractmethod
+    def survey_update(
+        self, table: Coefficients, grad: Column, variance: Column, denominator: Column, seed: int
+    ) -> Tensor:
+        """Likewise, survey what ``pack_update`` would take as ``grad / guarded``."""
+
+    @abstractmethod
     def adamw(
         self,
         slices: Slices,
@@ -52,12 +73,18 @@ class Kernels(ABC):
         grad: Column,
         momentum: Column,
         variance: Column,
+        maximum: Column,
     ) -> None:
         """Take an exact step::
 
+        grad = grad + l2 * param
         momentum = beta1 * momentum + momentum_gain * grad
         variance = beta2 * variance + variance_gain * grad**2
-        param = decay * param - lr * momentum / (sqrt(variance * variance_scale) + eps)
+        denominator = sqrt(variance * variance_scale + inner_eps) + eps
+        param = decay * param - lr * momentum / denominator
+
+        Where a tensor has a ``maximum``, that keeps the largest variance, and takes its place in
+        the denominator.
         """
 
     @abstractmethod
@@ -96,6 +123,36 @@ class Kernels(ABC):
         """
 
     @abstractmethod
+    def local_step(
+        self,
+        slices: Slices,
+        table: Coefficients,
+        param: Column,
+        grad: Column,
+        variance: Column,
+        denominator: Column,
+        update: Column,
+    ) -> None:
+        """As ``pack_update``, but keep the update as floats, and apply it to ``param``."""
+
+    @abstractmethod
+    def pack_drift(
+        self,
+        slices: Slices,
+        table: Coefficients,
+        param: Column,
+        anchor: Column,
+        update_bits: Column,
+        residual: Column,
+        out: Tensor,
+        received: Received | None = None,
+    ) -> None:
+        """Compress how far this rank has moved. The residual is float16::
+
+        compress(beta1 * update + momentum_gain * (decay * anchor - param) + residual)
+        """
+
+    @abstractmethod
     def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
         """Decode a message into ``values``."""
 
@@ -123,7 +180,7 @@ class Kernels(ABC):
     def average_variance(
         self, slices: Slices, table: Coefficients, messages: Tensor, out: Tensor
     ) -> None:
-        """Write ``sqrt(mean of the rows * variance_scale) + eps`` as bfloat16."""
+        """Write ``adamw``'s denominator for the mean of the rows, as bfloat16."""
 
     @abstractmethod
     def collect(self, slices: Slices, values: Column, out: Tensor) -> None:

@@ -7,6 +7,7 @@ csrc/cpu/kernels.h (listed in job.h and run.h), and a kernel of its name in csrc
 from abc import abstractmethod
 from collections.abc import Sequence
 from enum import IntEnum
+from functools import lru_cache, reduce
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -38,6 +39,10 @@ class Operation(IntEnum):
     STORE_BFLOAT16 = 9
     STORE_FLOAT = 10
     COLLECT = 11
+    SURVEY_ADAMW = 12
+    SURVEY_UPDATE = 13
+    LOCAL_STEP = 14
+    PACK_DRIFT = 15
 
 
 class _Slot(NamedTuple):
@@ -54,7 +59,7 @@ _GRADS, _SOME_GRADS = _Slot(F32, gradient=True), _Slot(F32, optional=True, gradi
 
 # Each operation's wire format, and its columns.
 _SIGNATURES = {
-    Operation.ADAMW: (ONE_BIT, [_FLOATS, _GRADS, _FLOATS, _FLOATS]),
+    Operation.ADAMW: (ONE_BIT, [_FLOATS, _GRADS, _FLOATS, _FLOATS, _SOME_FLOATS]),
     Operation.PACK_FLOAT: (ONE_BIT, [_GRADS, _FLOATS]),
     Operation.PACK_HALF: (ONE_BIT, [_GRADS, _HALVES]),
     Operation.PACK_UPDATE: (ONE_BIT, [_GRADS, _FLOATS, _BFLOATS, _BITS, _SOME_FLOATS, _HALVES]),
@@ -65,6 +70,11 @@ _SIGNATURES = {
     Operation.STORE_BFLOAT16: (BFLOAT16, [_BFLOATS]),
     Operation.STORE_FLOAT: (FLOAT32, [_FLOATS]),
     Operation.COLLECT: (FLOAT32, [_SOME_GRADS]),
+    Operation.SURVEY: (REPORTS, [_GRADS]),
+    Operation.SURVEY_ADAMW: (REPORTS, [_FLOATS, _GRADS, _FLOATS, _FLOATS]),
+    Operation.SURVEY_UPDATE: (REPORTS, [_GRADS, _FLOATS, _BFLOATS]),
+    Operation.LOCAL_STEP: (ONE_BIT, [_FLOATS, _GRADS, _FLOATS, _BFLOATS, _FLOATS]),
+    Operation.PACK_DRIFT: (ONE_BIT, [_FLOATS, _FLOATS, _BITS, _HALVES]),
 }
 
 
@@ -92,22 +102,34 @@ class Job(NamedTuple):
 
 class NativeKernels(Kernels):
     device: torch.device
-    _tiles: tuple[tuple[bytes, bytes], Slices] | None = None
 
     @abstractmethod
     def execute(self, job: Job) -> None:
         """Run a job that has been checked."""
 
     @abstractmethod
-    def _survey(self, tiles: Slices, grad: Column, seed: int) -> Tensor:
-        """Survey the tensors that have slices, which place their tiles' reports back to back."""
+    def _survey(self, job: Job) -> Tensor:
+        """Run a survey whose slices place their tiles' reports back to back, and add those up."""
 
     def survey(self, grad: Column, seed: int) -> Tensor:
-        self._check_type(grad, _SOME_GRADS)
-        key = grad.sizes.tobytes(), grad.held.tobytes()
-        if (last := self._tiles) is None or last[0] != key:
-            self._tiles = last = key, Slices.whole(grad.sizes, grad.held, REPORTS)
-        return self._survey(last[1], grad, seed)
+        return self._run_survey(Operation.SURVEY, [grad], None, seed)
+
+    def survey_adamw(
+        self,
+        table: Coefficients,
+        param: Column,
+        grad: Column,
+        momentum: Column,
+        variance: Column,
+        seed: int,
+    ) -> Tensor:
+        columns = [param, grad, momentum, variance]
+        return self._run_survey(Operation.SURVEY_ADAMW, columns, table, seed)
+
+    def survey_update(
+        self, table: Coefficients, grad: Column, variance: Column, denominator: Column, seed: int
+    ) -> Tensor:
+        return self._run_survey(Operation.SURVEY_UPDATE, [grad, variance, denominator], table, seed)
 
     def adamw(
         self,
@@ -117,8 +139,9 @@ class NativeKernels(Kernels):
         grad: Column,
         momentum: Column,
         variance: Column,
+        maximum: Column,
     ) -> None:
-        self._run(Operation.ADAMW, slices, [param, grad, momentum, variance], table)
+        self._run(Operation.ADAMW, slices, [param, grad, momentum, variance, maximum], table)
 
     def pack(
         self,
@@ -146,6 +169,32 @@ class NativeKernels(Kernels):
     ) -> None:
         columns = [grad, variance, denominator, update_bits, update_floats, residual]
         self._run(Operation.PACK_UPDATE, slices, columns, table, output=out, received=received)
+
+    def local_step(
+        self,
+        slices: Slices,
+        table: Coefficients,
+        param: Column,
+        grad: Column,
+        variance: Column,
+        denominator: Column,
+        update: Column,
+    ) -> None:
+        self._run(Operation.LOCAL_STEP, slices, [param, grad, variance, denominator, update], table)
+
+    def pack_drift(
+        self,
+        slices: Slices,
+        table: Coefficients,
+        param: Column,
+        anchor: Column,
+        update_bits: Column,
+        residual: Column,
+        out: Tensor,
+        received: Received | None = None,
+    ) -> None:
+        columns = [param, anchor, update_bits, residual]
+        self._run(Operation.PACK_DRIFT, slices, columns, table, output=out, received=received)
 
     def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
         self._run(Operation.UNPACK, slices, [values], input=message)
@@ -192,6 +241,32 @@ class NativeKernels(Kernels):
     ) -> None:
         if not slices.needs:
             return
+        self._check(operation, slices, columns, table)
+        rank = 0
+        if received is not None:
+            input, rank = received
+            if input.dim() != 2 or not 0 <= rank < input.size(0):
+                _refuse("a rank has no message")
+        for message in (input, output):
+            if message is not None:
+                self._check_message(message, slices)
+        self.execute(Job(operation, slices, columns, table, input, output, rank))
+
+    def _run_survey(
+        self, operation: Operation, columns: list[Column], table: Coefficients | None, seed: int
+    ) -> Tensor:
+        held = reduce(np.logical_and, [column.held for column in columns])
+        tiles = _tiles(columns[0].sizes.astype(np.int64, copy=False).tobytes(), held.tobytes())
+        self._check(operation, tiles, columns, table)
+        return self._survey(Job(operation, tiles, columns, table, seed=seed))
+
+    def _check(
+        self,
+        operation: Operation,
+        slices: Slices,
+        columns: list[Column],
+        table: Coefficients | None,
+    ) -> None:
         wire, slots = _SIGNATURES[operation]
         if slices.wire is not wire:
             _refuse("the slices are for another wire format")
@@ -203,15 +278,6 @@ class NativeKernels(Kernels):
                 _refuse("the slices are for tensors of other sizes")
             if not slot.optional and not column.missing.isdisjoint(slices.needs):
                 _refuse("a tensor is missing from a column that needs it")
-        rank = 0
-        if received is not None:
-            input, rank = received
-            if input.dim() != 2 or not 0 <= rank < input.size(0):
-                _refuse("a rank has no message")
-        for message in (input, output):
-            if message is not None:
-                self._check_message(message, slices)
-        self.execute(Job(operation, slices, columns, table, input, output, rank))
 
     def _check_type(self, column: Column, slot: _Slot) -> None:
         readable = not column.mixed or (slot.gradient and len(self.grad_dtypes) > 1)
@@ -228,6 +294,11 @@ class NativeKernels(Kernels):
             _refuse("a message is too short")
         if (message.data_ptr() | (length if total > length else 0)) % slices.wire.word_bytes:
             _refuse("a message must start on a whole word")
+
+
+@lru_cache(maxsize=16)
+def _tiles(sizes: bytes, held: bytes) -> Slices:
+    return Slices.whole(np.frombuffer(sizes, np.int64), np.frombuffer(held, np.bool_), REPORTS)
 
 
 def _refuse(problem: str) -> NoReturn:

@@ -1,6 +1,6 @@
 """The kernels in plain PyTorch: the specification of the native ones, down to the last bit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import TypeVar
 
@@ -44,6 +44,29 @@ class ReferenceKernels(Kernels):
             report[number] = sums.sum(0, dtype=torch.float64)
         return report
 
+    def survey_adamw(
+        self,
+        table: Coefficients,
+        param: Column,
+        grad: Column,
+        momentum: Column,
+        variance: Column,
+        seed: int,
+    ) -> Tensor:
+        def direction(c: Scalars[float], p: Tensor, g: Tensor, m: Tensor, v: Tensor) -> Tensor:
+            denominator = _adam_denominator(_next_variance(v, g, c), c)
+            return (_next_momentum(m, g, c) / denominator).mul(c.lr) + p.mul(c.l2)
+
+        return self.survey(_derived(direction, table, param, grad, momentum, variance), seed)
+
+    def survey_update(
+        self, table: Coefficients, grad: Column, variance: Column, denominator: Column, seed: int
+    ) -> Tensor:
+        def normalised(c: Scalars[float], g: Tensor, v: Tensor, shared: Tensor) -> Tensor:
+            return g / _guarded(shared, _next_variance(v, g, c), c).add(2.0**-126)
+
+        return self.survey(_derived(normalised, table, grad, variance, denominator), seed)
+
     def adamw(
         self,
         slices: Slices,
@@ -52,12 +75,16 @@ class ReferenceKernels(Kernels):
         grad: Column,
         momentum: Column,
         variance: Column,
+        maximum: Column,
     ) -> None:
         for run in _runs(slices):
             c, p, m, v = table[run.tensor], run.of(param), run.of(momentum), run.of(variance)
             g = run.of(grad).float()
+            g = g + p.mul(c.l2)
             m.copy_(_next_momentum(m, g, c))
             v.copy_(_next_variance(v, g, c))
+            if maximum.tensors[run.tensor] is not None:
+                v = run.of(maximum).clamp_(min=v)
             p.copy_(_next_parameter(p, m / _adam_denominator(v, c), c))
 
     def pack(
@@ -88,13 +115,46 @@ class ReferenceKernels(Kernels):
             c, v = table[run.tensor], run.of(variance)
             g = run.of(grad).float()
             v.copy_(_next_variance(v, g, c))
-            guarded = torch.maximum(run.of(denominator).float(), _root(v * c.share))
+            guarded = _guarded(run.of(denominator), v, c)
             if update_floats.tensors[run.tensor] is None:
                 last = wire.decode(run.of(update_bits), run.count)
             else:
                 last = run.of(update_floats)
             update = _next_momentum(last, g / guarded, c)
             _send(run, update, run.of(residual), out, received)
+
+    def local_step(
+        self,
+        slices: Slices,
+        table: Coefficients,
+        param: Column,
+        grad: Column,
+        variance: Column,
+        denominator: Column,
+        update: Column,
+    ) -> None:
+        for run in _runs(slices):
+            c, p, v, u = table[run.tensor], run.of(param), run.of(variance), run.of(update)
+            g = run.of(grad).float()
+            v.copy_(_next_variance(v, g, c))
+            u.copy_(_next_momentum(u, g / _guarded(run.of(denominator), v, c), c))
+            p.copy_(_next_parameter(p, u, c))
+
+    def pack_drift(
+        self,
+        slices: Slices,
+        table: Coefficients,
+        param: Column,
+        anchor: Column,
+        update_bits: Column,
+        residual: Column,
+        out: Tensor,
+        received: Received | None = None,
+    ) -> None:
+        for run in _runs(slices):
+            c, last = table[run.tensor], wire.decode(run.of(update_bits), run.count)
+            drift = run.of(anchor).mul(c.decay) - run.of(param)
+            _send(run, _next_momentum(last, drift, c), run.of(residual), out, received)
 
     def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
         for run in _runs(slices):
@@ -152,9 +212,7 @@ class _Run:
         self.bytes = format.size(self.count)
 
     def of(self, column: Column) -> Tensor:
-        tensor = column.tensors[self.tensor]
-        if tensor is None:
-            raise ValueError(f"tensor {self.tensor} is missing from a column that needs it")
+        tensor = column[self.tensor]
         if column.dtype is torch.uint8:
             return tensor.narrow(0, wire.ONE_BIT.size(self.start), self.bytes)
         return tensor.detach().view(-1).narrow(0, self.start, self.count)
@@ -167,6 +225,17 @@ def _runs(slices: Slices) -> Iterator[_Run]:
     return (_Run(row, slices.wire) for row in slices.rows.tolist())
 
 
+def _derived(formula: Callable[..., Tensor], table: Coefficients, *columns: Column) -> Column:
+    held = np.logical_and.reduce([column.held for column in columns])
+    values = [
+        formula(table[n], *(column[n].detach().view(-1).float() for column in columns))
+        if has
+        else None
+        for n, has in enumerate(held)
+    ]
+    return Column(values, columns[0].sizes, torch.float32, columns[0].device)
+
+
 def _next_momentum(momentum: Tensor, grad: Tensor, c: Scalars[float]) -> Tensor:
     return momentum.mul(c.beta1) + grad.mul(c.momentum_gain)
 
@@ -176,7 +245,11 @@ def _next_variance(variance: Tensor, grad: Tensor, c: Scalars[float]) -> Tensor:
 
 
 def _adam_denominator(variance: Tensor, c: Scalars[float]) -> Tensor:
-    return _root(variance.mul(c.variance_scale)).add(c.eps)
+    return _root(variance.mul(c.variance_scale).add(c.inner_eps)).add(c.eps)
+
+
+def _guarded(shared: Tensor, variance: Tensor, c: Scalars[float]) -> Tensor:
+    return torch.maximum(shared.float(), _root(variance * c.share))
 
 
 def _next_parameter(param: Tensor, direction: Tensor, c: Scalars[float]) -> Tensor:

@@ -49,25 +49,33 @@ class Table:
         return {k: v for k, v in vars(self).items() if k not in ("address", "uploads")}
 
 
+_ZERO: Any = 0.0
+_ONE: Any = 1.0
+
+
 class Scalars(NamedTuple, Generic[Value]):
     """The fields of Coefficients in csrc/common/format.h. Kernels says how each is used."""
 
-    beta1: Value
-    momentum_gain: Value
-    beta2: Value
-    variance_gain: Value
-    variance_scale: Value
-    share: Value
-    eps: Value
-    decay: Value
-    lr: Value
+    beta1: Value = _ZERO
+    momentum_gain: Value = _ONE
+    beta2: Value = _ZERO
+    variance_gain: Value = _ONE
+    variance_scale: Value = _ONE
+    share: Value = _ONE
+    eps: Value = _ZERO
+    decay: Value = _ONE
+    lr: Value = _ONE
+    inner_eps: Value = _ZERO
+    l2: Value = _ZERO
 
 
 class Coefficients(Table):
-    """The float32 scalars of one step, in a row per tensor."""
+    """The float32 scalars of one step, in a row per tensor. ``lr`` must be an array."""
 
     def __init__(self, scalars: Scalars[NDArray[np.float64]]) -> None:
-        self.rows = np.array(scalars, np.float32).T.copy()
+        self.rows = np.empty((len(scalars.lr), len(scalars)), np.float32)
+        for field, values in enumerate(scalars):
+            self.rows[:, field] = values
 
     def __getitem__(self, tensor: int) -> Scalars[float]:
         return Scalars(*self.rows[tensor].tolist())
@@ -121,6 +129,11 @@ class Column(Table):
     def held(self) -> Flags:
         """The tensors that are neither None nor empty."""
         return np.array(self._pointers, np.bool_)
+
+    def __getitem__(self, number: int) -> Tensor:
+        if (tensor := self.tensors[number]) is None:
+            raise ValueError(f"tensor {number} is missing from a column that needs it")
+        return tensor
 
     def still_holds(self, tensors: Sequence[Tensor | None]) -> bool:
         """Whether these are this column's tensors, and have not moved."""

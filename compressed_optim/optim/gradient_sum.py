@@ -64,9 +64,8 @@ class GradientSum:
     def _clip_factor(self, max_norm: float) -> Tensor:
         """It stays on the device, which the step has waited for once already."""
         share = self._share
-        squares = share.kernels.survey(self.column, seed=0)[:, SKETCH].double()
-        squared_norm = (squares.sum(0, keepdim=True) / share.peers.world_size**2).float()
-        share.add_other_shares(squared_norm)
-        factor = (max_norm / (squared_norm.sqrt_() + 1e-6)).clamp_(max=1)
+        squares = share.of_every_share(share.kernels.survey(self.column, seed=0))[:, :, SKETCH]
+        norm = squares.double().sum().sqrt_().view(1) / share.peers.world_size
+        factor = (max_norm / (norm + 1e-6)).clamp_(max=1).float()
         share.peers.broadcast(factor).wait()  # torch rounds differently on other processors
         return factor

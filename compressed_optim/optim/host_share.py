@@ -17,9 +17,9 @@ from compressed_optim.comm.slicing import BitSlices, FloatSlices, bounds
 from compressed_optim.kernels.interface import Kernels
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars
 from compressed_optim.kernels.wire import Ints
-from compressed_optim.optim.parameters import Floats, Parameters
+from compressed_optim.optim.parameters import Floats, Parameters, indices
 from compressed_optim.optim.share import Share
-from compressed_optim.optim.survey import Claims, Survey, report_on
+from compressed_optim.optim.survey import Claims, Extras, Survey, report_on
 
 
 class HostShare(Share):
@@ -31,6 +31,7 @@ class HostShare(Share):
         self._host = levels.within
         self.local_rank, self.ranks_per_host = self._host.rank, self._host.world_size
         self._starts = self._counts = np.zeros(0, np.int64)
+        self._known: set[int] = set()  # the tensors that all hosts know to have had a gradient
 
     @property
     def sizes(self) -> Ints:
@@ -45,34 +46,47 @@ class HostShare(Share):
     def arranged(self, tensors: list[Tensor | None]) -> list[Tensor | None]:
         return tensors
 
-    def survey(self, step: int, claims: Claims) -> tuple[Column, Survey]:
-        own, peers = self.parameters.gradients(self.kernels), self.peers
+    def own_part(self, number: int, whole: Tensor) -> Tensor:
+        count = int(self.sizes[number])
+        return super().own_part(number, whole).narrow(0, int(self._starts[number]), count)
+
+    def survey(
+        self, own: Column, step: int, claims: Claims, extras: Extras | None, *, alone: bool
+    ) -> tuple[Column, Survey]:
         # Asking first which tensors have gradients would cost every step a wait. So this averages
         # those that have had one, and starts again in the rare step that brings another.
-        floats = self._floats
-        if floats is None or len(floats.members) != len(own.held):
-            floats = self._plan_floats(np.zeros_like(own.held))
+        floats = self._floats_for(np.zeros_like(own.held))
+        seed = step * self.ranks_per_host + self.local_rank  # slices need signs of their own
         while True:
             grads = floats.average(own)
-            seed = step * self.ranks_per_host + self.local_rank  # slices need signs of their own
-            report = report_on(grads, own.held, seed, claims, self.kernels)
-            peers.all_reduce(report).wait()
-            reports = report.new_empty(self.ranks_per_host, *report.shape)
-            self._host.all_gather(reports, report).wait()
-            survey = Survey.read(reports, self.local_rank, peers.world_size, claims, self.sizes)
-            if not (survey.stepping & ~floats.members).any():
+            report = report_on(grads, own.held, seed, claims, extras, self.kernels)
+            if not alone:
+                self.peers.all_reduce(report).wait()
+            peers = 1 if alone else self.peers.world_size
+            reports = self.of_every_share(report)
+            survey = Survey.read(reports, self.local_rank, peers, claims, self.sizes)
+            if alone:
+                done = not (survey.stepping & ~floats.members).any()
+            else:  # all hosts must go round equally often
+                done = self._known.issuperset(stepping := indices(survey.stepping))
+                self._known.update(stepping)
+            if done:
                 return grads, survey
-            floats = self._plan_floats(floats.members | survey.stepping)
+            floats = self._floats_for(survey.stepping)
 
-    def add_other_shares(self, values: Tensor) -> None:
-        self._host.all_reduce(values).wait()
+    def of_every_share(self, values: Tensor) -> Tensor:
+        stacked = values.new_empty(self.ranks_per_host, *values.shape)
+        self._host.all_gather(stacked, values).wait()
+        return stacked
+
+    def reading(self, chosen: Flags) -> Column:
+        return self._own_slices(self.parameters.reading(chosen))
 
     @contextmanager
     def writing(self, survey: Survey) -> Iterator[Column]:
         with self.parameters.writing(survey.stepping) as params:
             yield self._own_slices(params)
-            assert self._floats is not None
-            self._floats.share(params, survey.stepping)
+            self._floats_for(survey.stepping).share(params, survey.stepping)
 
     @contextmanager
     def applying(self, survey: Survey, bits: Column, scalars: Scalars[Floats]) -> Iterator[Column]:
@@ -86,12 +100,16 @@ class HostShare(Share):
             self._bits.share(params, bits, scalars.lr.astype(np.float32), decay)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_floats": None, "_bits": None}  # a copy must not use our pointers
+        """A copy must not use our pointers."""
+        return vars(self) | {"_floats": None, "_bits": None, "_known": set()}
 
-    def _plan_floats(self, members: Flags) -> FloatSlices:
-        self._floats = None  # frees its memory first
-        sizes = self.parameters.sizes
-        self._floats = FloatSlices(sizes, members, self._host, self.kernels, self.device)
+    def _floats_for(self, needed: Flags) -> FloatSlices:
+        members = needed.copy()
+        if self._floats is not None:
+            members[: len(self._floats.members)] |= self._floats.members
+        if self._floats is None or not np.array_equal(members, self._floats.members):
+            sizes = self.parameters.sizes
+            self._floats = FloatSlices(sizes, members, self._host, self.kernels, self.device)
         return self._floats
 
     def _own_slices(self, whole: Column) -> Column:

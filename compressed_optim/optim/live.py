@@ -1,150 +1,146 @@
-"""The live rule: one bit per parameter, under a variance that keeps adapting.
+"""The live rule: which kind of step each tensor takes, and when.
 
 docs/algorithm.md gives the mathematics and the reasons.
 """
 
+from typing import Any
+
 import numpy as np
-import torch
 from torch import Tensor
 
-from compressed_optim.comm.exchange import Exchange
-from compressed_optim.comm.layout import plan
-from compressed_optim.kernels.interface import Received
-from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars, Slices
-from compressed_optim.optim import live_state, refresh
-from compressed_optim.optim.live_state import RESIDUAL
-from compressed_optim.optim.parameters import Floats, Hyperparameters, indices
-from compressed_optim.optim.progress import Progress
-from compressed_optim.optim.share import Share
-from compressed_optim.optim.state_columns import StateColumns
+from compressed_optim.kernels.tables import Column, Flags
+from compressed_optim.optim import local, saved_state
+from compressed_optim.optim.exact import ExactUpdate
+from compressed_optim.optim.noise import noise_ratio, overall_noise_ratio, update_noise_ratio
+from compressed_optim.optim.one_bit import OneBitUpdate, live_scalars
+from compressed_optim.optim.parameters import Hyperparameters, indices
+from compressed_optim.optim.rule import Rule
+from compressed_optim.optim.run import Run
 from compressed_optim.optim.survey import Survey, clip_factor
+from compressed_optim.optim.trust import Trust
 
 
-class LiveRule:
-    def __init__(self, share: Share, refresh_interval: int | None) -> None:
-        self._share, self._refresh_interval = share, refresh_interval
-        self._columns = StateColumns(share)
-        self._members: Flags = np.zeros(0, np.bool_)
+class LiveRule(Rule):
+    """OneBitAdam's, and OneBitLamb's if the options have a ``max_coeff``."""
 
-    def step(
-        self,
-        grads: Column,
-        survey: Survey,
-        noise_ratio: Floats,
-        hyper: Hyperparameters,
-        max_norm: float,
-        progress: Progress,
-    ) -> None:
-        share, run, present = self._share, self._share.kernels, survey.present
-        self._admit(present, hyper)
-        grads = _with_zeros(grads, present)
-        variance = self._columns.shaped("exp_avg_sq")
-        denominator = self._columns.shaped("denominator", torch.bfloat16)
-        residual = self._columns.shaped("residual", RESIDUAL)
-        floats = self._columns.shaped("update")
-        bits = self._columns.packed("update_bits")
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.trust = Trust(run.share) if "max_coeff" in run.options else None
+        self._exact, self._one_bit = ExactUpdate(run, self.trust), OneBitUpdate(run)
+        self._can_compress = run.transport.world_size > 1
 
-        steps = share.read("step", np.int64) + present
-        scalars = _scalars(survey, noise_ratio, hyper, max_norm, steps, share.peers.world_size)
-        due, urgent, scalars = self._follow_variance(survey, scalars, progress)
-        table = Coefficients(scalars)
-        refreshing = due.start(
-            lambda b, out: run.pack_variance(b.everything, table, grads, variance, out),
-            lambda b, out, received: run.average_variance(b.owned, table, received.messages, out),
-            lambda b, message: run.store(b.everything, denominator, message),
-        )
-        if urgent:  # otherwise it travels beside the update, and serves from the next step on
-            refreshing.finish()
+    def step(self) -> Flags:
+        run, hyper = self.run, self.run.hyperparameters()
+        lamb = self.trust and self._can_compress
+        grads, survey = run.survey(hyper, self._trust_extras if lamb else None)
+        if survey.usable:
+            self._update(grads, survey, hyper)
+        return survey.stepping
 
-        def pack(part: Slices, out: Tensor, received: Received | None = None) -> None:
-            run.pack_update(
-                part, table, grads, variance, denominator, bits, floats, residual, out, received
+    def phase(self) -> str:
+        if self.run.progress.compressing:
+            return "compressed"
+        return "warmup" if self._can_compress else "exact"
+
+    def trust_ratios(self) -> list[float]:
+        return list(self.trust.last) if self.trust else []
+
+    def restore(self, saved: dict[str, Any]) -> saved_state.Restored:
+        return saved_state.restore(saved, self.run, can_compress=self._can_compress)
+
+    def _due(self) -> bool:
+        """Whether this step is a compressed one."""
+        progress, exact_steps = self.run.progress, self.run.options["freeze_step"]
+        late = progress.step >= max(exact_steps, progress.rebuilt_at)
+        return progress.compressing or (self._can_compress and late)
+
+    def _update(self, grads: Column, survey: Survey, hyper: Hyperparameters) -> None:
+        run = self.run
+        run.share.bind(run.state, survey.present)
+        if self._can_compress:
+            update_noise_ratio(run.share, survey)
+        if not self._due():
+            self._exact.step(grads, survey, run.eased(hyper))
+        else:
+            if not run.progress.compressing:
+                self._exact = ExactUpdate(run, self.trust)  # frees the warm-up's buffers
+                run.progress.compressing = True
+            clip = clip_factor(survey.squared_norm, run.options["max_grad_norm"])
+            survey = self._step_exact_groups(grads, survey, hyper, clip)
+            if self.trust:
+                ratio = self.trust.of_compressed_step(survey, hyper, clip)
+                hyper = hyper._replace(lr=hyper.lr * ratio)
+            self._one_bit.step(grads, survey, hyper, clip)
+        run.progress.step += 1
+
+    def _step_exact_groups(
+        self, grads: Column, survey: Survey, hyper: Hyperparameters, clip: float
+    ) -> Survey:
+        """Returns the survey of the other tensors."""
+        if not (exact := hyper.non_freeze > 0).any():
+            return survey
+        if late := indices(exact & self.run.share.holding("denominator")):
+            raise ValueError(
+                f"{self.run.parameters.labels[late[0]]} has taken compressed steps, so its group "
+                "can no longer become non_freeze"
             )
+        self._exact.step(grads, survey.only(exact), hyper, clip)
+        return survey.only(~exact)
 
-        with share.applying(survey, bits, scalars) as params:
-            updating = self._exchange.start(
-                lambda b, out: pack(b.others, out),
-                lambda b, out, received: pack(b.owned, out, received),
-                lambda b, message: run.apply_update(b.everything, table, params, bits, message),
-                chosen=None if present.tobytes() == self._members.tobytes() else present,
-            )
-            refreshing.advance()
-            updating.finish()
-            refreshing.finish()
-        share.write("step", steps, present)
-        for number in indices(present & floats.held):
-            self._columns.discard("update", number)
-
-    def _admit(self, present: Flags, hyper: Hyperparameters) -> None:
-        """Lay out the tensors that have ever had a gradient. Frozen ones cost nothing."""
-        share, peers = self._share, self._share.peers
-        members = present | share.holding("exp_avg_sq")
-        new = indices(members & ~share.holding("denominator"))
-        if not new and members.tobytes() == self._members.tobytes():
-            return
-        for n in new:
-            live_state.enter(share, n, hyper.beta1[n], hyper.beta2[n], hyper.eps[n])
-        everything = Slices.whole(share.sizes, members)
-        buckets = plan(everything, peers.rank, peers.world_size)
-        self._exchange = Exchange(buckets, peers, share.device)
-        self._sweep = refresh.Sweep(everything, peers, share.device)
-        self._members = members
-
-    def _follow_variance(
-        self, survey: Survey, c: Scalars[Floats], progress: Progress
-    ) -> tuple[Exchange, bool, Scalars[Floats]]:
-        """What to refresh, whether this step must wait for it, and the scalars to go with that."""
-        share = self._share
-        # The sum of the ranks' mean variance follows from the survey, with no pass over memory.
-        total = c.beta2 * share.read("variance_sum") + c.variance_gain * survey.sum_of_squares
-        share.write("variance_sum", total, self._members)
-        level = total * c.variance_scale
-        refreshed = share.read("refreshed_sum") + share.sizes * c.eps**2
-        stale = survey.present & (level > refresh.STALE_FACTOR * refreshed)
-        # Adam divides its whole momentum by today's denominator. While ours lags behind a growing
-        # variance, the step shrinks to match; when it catches up at once, the momentum does.
-        shrink = np.sqrt(np.divide(refreshed, level, np.ones_like(level), where=level > refreshed))
-        c = c._replace(
-            beta1=c.beta1 * np.where(stale, shrink, 1), lr=c.lr * np.where(stale, 1, shrink)
-        )
-
-        interval = self._refresh_interval or refresh.interval_at(progress.step + 1)
-        due, progress.refresh_cursor = self._sweep.advance(progress.refresh_cursor, interval, stale)
-        # A tensor that takes several steps to sweep counts as refreshed when the sweep enters it.
-        share.write("refreshed_sum", level, due.entered)
-        return due.exchange, bool(stale.any()), c
+    def _trust_extras(self, grads: Column) -> Tensor:
+        run, share = self.run, self.run.share
+        assert self.trust
+        share.bind(run.state, np.zeros(len(share.sizes), np.bool_))
+        steps = share.read("step", np.int64) + 1
+        scalars = live_scalars(share, run.hyperparameters(), grads.held, steps, noise_ratio(share))
+        return self.trust.extras(grads, scalars)
 
 
-def _scalars(
-    survey: Survey,
-    noise_ratio: Floats,
-    hyper: Hyperparameters,
-    max_norm: float,
-    steps: np.ndarray,
-    world_size: int,
-) -> Scalars[Floats]:
-    clip = clip_factor(survey.squared_norm, max_norm)
-    variance_scale = 1 / (1 - hyper.beta2 ** np.maximum(steps, 1))
-    return Scalars(
-        beta1=hyper.beta1,
-        momentum_gain=(1 - hyper.beta1) * clip,
-        # A tensor that sits out this step may still be refreshed, from its variance as it is.
-        beta2=np.where(survey.present, hyper.beta2, 1.0),
-        variance_gain=(1 - hyper.beta2) * clip**2 / noise_ratio,
-        variance_scale=variance_scale,
-        share=variance_scale / world_size,
-        eps=hyper.eps,
-        decay=1 - hyper.lr * hyper.weight_decay,
-        lr=hyper.lr,
-    )
+class LocalStepsRule(LiveRule):
+    """ZeroOneAdam's: as a run goes on, peers take more steps between exchanges."""
 
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._local = local.LocalUpdate(run, self._one_bit)
+        self._heard_from_all = False
 
-def _with_zeros(grads: Column, present: Flags) -> Column:
-    """``grads``, with zeros for those that only other ranks have."""
-    if not (missing := indices(present & ~grads.held)):
-        return grads
-    zeros = torch.zeros(int(grads.sizes[missing].max()), dtype=grads.dtype, device=grads.device)
-    tensors = list(grads.tensors)
-    for number in missing:
-        tensors[number] = zeros[: int(grads.sizes[number])]
-    return Column(tensors, grads.sizes, grads.dtype, grads.device)
+    def step(self) -> Flags:
+        run, hyper = self.run, self.run.hyperparameters()
+        if not self._heard_from_all:  # after a load, ranks may not even agree on what comes next
+            self._check_in(hyper)
+        window = local.steps_per_exchange(run.progress.step + 1, run.options)
+        in_window = run.progress.local_steps > 0 or (run.progress.compressing and window > 1)
+        if not in_window:
+            return super().step()
+        last = run.progress.local_steps + 1 >= window
+        alone = not last and not hyper.non_freeze.any()
+        grads, survey = run.survey(hyper, self._local.extras if last else None, alone=alone)
+        if not (alone or survey.usable):
+            return survey.stepping
+        run.share.bind(run.state, survey.present & survey.usable)
+        squared_norm = survey.squared_norm
+        if alone:  # a peer's own gradient is longer than the mean, by the noise ratio
+            squared_norm = survey.mean_squared_norm / overall_noise_ratio(run.share)
+        clip = clip_factor(squared_norm, run.options["max_grad_norm"]) if survey.usable else 0.0
+        own = self._step_exact_groups(grads, survey, hyper, clip)
+        if last:
+            self._local.step_and_exchange(grads, own, hyper, clip)
+        else:
+            self._local.step(grads, own.only(survey.finite.all()), hyper, clip)
+        run.progress.step += 1
+        return survey.stepping
+
+    def synchronize(self) -> None:
+        run, hyper = self.run, self.run.hyperparameters()
+        if not self._heard_from_all:
+            self._check_in(hyper)
+        if run.progress.local_steps:
+            _, survey = run.survey(hyper, self._local.extras, gradients=False)
+            self._local.exchange(survey, hyper)
+
+    def phase(self) -> str:
+        return "local" if self.run.progress.local_steps else super().phase()
+
+    def _check_in(self, hyper: Hyperparameters) -> None:
+        self.run.survey(hyper, gradients=False)
+        self._heard_from_all = True

@@ -3,26 +3,32 @@
 import torch
 
 from compressed_optim.kernels import wire
-from compressed_optim.optim.parameters import Parameters, State
+from compressed_optim.optim.parameters import Hyperparameters, Parameters, State
 from compressed_optim.optim.share import Share
 
 RESIDUAL = torch.float16  # bfloat16 would round small steady gradients away
 
 
-def enter(share: Share, number: int, beta1: float, beta2: float, eps: float) -> None:
+def enter(share: Share, number: int, hyper: Hyperparameters) -> None:
     """Turn Adam's state, or none, into the live rule's."""
     state, length = share.states[number], wire.ONE_BIT.size(int(share.sizes[number]))
+    eps, inside = float(hyper.eps[number]), bool(hyper.eps_inside_sqrt[number])
     state["update_bits"] = torch.zeros(length, dtype=torch.uint8, device=share.device)
     state["residual"] = share.zeros(number, RESIDUAL)
-    state["denominator"] = share.zeros(number, torch.bfloat16).fill_(eps)
+    state["denominator"] = share.zeros(number, torch.bfloat16).fill_(eps**0.5 if inside else eps)
     if "exp_avg" not in state:
-        state |= {"exp_avg_sq": share.zeros(number), "variance_sum": 0.0, "refreshed_sum": 0.0}
+        state |= {"step": 0, "exp_avg_sq": share.zeros(number)}
+        state |= {"variance_sum": 0.0, "refreshed_sum": 0.0}
         return
-    correction = 1 - beta2 ** state["step"]
-    denominator = (state["exp_avg_sq"] / correction).sqrt_().add_(eps)
+    first, correction = (
+        1 - float(beta[number]) ** state["step"] * bool(hyper.bias_correction[number])
+        for beta in (hyper.beta1, hyper.beta2)
+    )
+    corrected = state["exp_avg_sq"] / correction
+    denominator = corrected.add_(eps).sqrt_() if inside else corrected.sqrt_().add_(eps)
     state["denominator"].copy_(denominator)
     # Adam's last direction takes over the momentum's memory, until the first bits replace it.
-    state["update"] = state.pop("exp_avg").div_(denominator).div_(1 - beta1 ** state["step"])
+    state["update"] = state.pop("exp_avg").div_(denominator).div_(first)
     # NumPy's sum does not depend on the thread count, and all ranks must get the same.
     variance = state["exp_avg_sq"].cpu().numpy().ravel(order="K")
     state["variance_sum"] = float(variance.sum(dtype="float64"))
@@ -30,7 +36,7 @@ def enter(share: Share, number: int, beta1: float, beta2: float, eps: float) -> 
 
 
 def leave(parameters: Parameters, number: int, state: State, beta1: float) -> State:
-    """Adam's state, rebuilt from the live rule's."""
+    """Adam's state, rebuilt from the live rule's. Without bias correction, ``beta1`` is 0."""
     momentum = parameters.zeros(number)
     if "update" in state:
         momentum.copy_(state["update"])

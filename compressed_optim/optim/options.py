@@ -1,12 +1,14 @@
 """Checks on what users pass to an optimizer."""
 
 import math
+from collections.abc import Container, Mapping
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
 
-# Group keys that mean something to torch or DeepSpeed, with the only value that is supported.
+# Group keys that mean something to torch or DeepSpeed, with their value where they have no use.
 _FIXED = {
     "amsgrad": False,
     "bias_correction": True,
@@ -17,7 +19,11 @@ _FIXED = {
     "maximize": False,
     "non_freeze": False,
 }
-_WHOLE_OPTIMIZER = ("freeze_step", "max_grad_norm", "refresh_interval")
+_WHOLE_OPTIMIZER = (
+    *("freeze_step", "max_grad_norm", "refresh_interval", "var_freeze_step", "var_update_scaler"),
+    *("local_step_scaler", "local_step_clipper", "coeff_beta", "factor_max", "factor_min"),
+    "factor_threshold",
+)
 
 
 def number(name: str, value: object, *, below: float = math.inf, zero: bool = True) -> float:
@@ -38,6 +44,16 @@ def count(name: str, value: object, *, zero: bool = True) -> int:
     return int(checked)
 
 
+def flag(name: str, value: object) -> bool:
+    require_one_of(name, value, True, False)
+    return bool(value)
+
+
+def require_ordered(values: Mapping[str, Any], low: str, high: str) -> None:
+    if values[low] > values[high]:
+        raise ValueError(f"{low} is {values[low]}, which is more than {high}, {values[high]}")
+
+
 def require_one_of(name: str, value: object, *supported: object) -> None:
     if isinstance(value, Tensor) or value not in supported:
         shown = "a tensor" if isinstance(value, Tensor) else repr(value)
@@ -46,7 +62,8 @@ def require_one_of(name: str, value: object, *supported: object) -> None:
         )
 
 
-def check_group(group: dict[str, Any]) -> None:
+def check_group(group: dict[str, Any], allowed: Container[str], options: dict[str, Any]) -> None:
+    """``allowed`` are the further keys that the optimizer, with these options, reads."""
     number("lr", group["lr"])
     number("eps", group["eps"], zero=False)
     number("weight_decay", group["weight_decay"])
@@ -55,7 +72,30 @@ def check_group(group: dict[str, Any]) -> None:
     for index, beta in enumerate(group["betas"]):
         number(f"betas[{index}]", beta, below=1)
     for name, supported in _FIXED.items():
-        require_one_of(name, group.get(name, supported), supported)
+        if name not in allowed:
+            require_one_of(name, group.get(name, supported), supported)
+        elif name in group and isinstance(supported, bool):
+            flag(name, group[name])
     for name in _WHOLE_OPTIMIZER:
-        if name in group:
+        if name in group and (name in options or name in _WHOLE_OPTIMIZER[:3]):
             raise ValueError(f"{name} applies to the whole optimizer, not to a parameter group")
+    if "max_coeff" in allowed:
+        bounds = {key: number(key, (options | group)[key]) for key in ("min_coeff", "max_coeff")}
+        require_ordered(bounds, *bounds)
+    if (mask := group.get("exp_avg_mask")) is not None:
+        _check_mask(mask, group["params"], binary=options["rule"] == "live")
+
+
+def _check_mask(mask: object, params: list[Tensor], *, binary: bool) -> None:
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"exp_avg_mask must be a tensor, not {type(mask).__name__}")
+    for p in params:
+        try:
+            mask.expand(p.shape)
+        except RuntimeError:
+            raise ValueError(
+                f"exp_avg_mask has shape {tuple(mask.shape)}, which does not fit a parameter of "
+                f"shape {tuple(p.shape)} in its group"
+            ) from None
+    if not torch.all((mask == 0) | (mask == 1) if binary else mask.isfinite()):
+        raise ValueError(f"exp_avg_mask must hold only {'0 and 1' if binary else 'finite values'}")

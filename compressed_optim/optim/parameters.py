@@ -1,7 +1,7 @@
 """The parameters as one numbered list, and columns of their values and gradients."""
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
@@ -30,6 +30,25 @@ class Hyperparameters(NamedTuple):
     beta2: Floats
     eps: Floats
     weight_decay: Floats
+    # A group takes these from the optimizer's options, unless it has its own. Flags are 0 or 1.
+    bias_correction: Floats
+    eps_inside_sqrt: Floats
+    non_freeze: Floats
+    min_coeff: Floats
+    max_coeff: Floats
+
+    @classmethod
+    def of_group(cls, group: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+        beta1, beta2 = group["betas"]
+        given = {"bias_correction": True} | options | group | {"beta1": beta1, "beta2": beta2}
+        # Only an optimizer that has an option reads it from a group.
+        known = {*cls._fields[:5], "bias_correction", "non_freeze", *options}
+        return {name: float(given.get(name) or 0) if name in known else 0.0 for name in cls._fields}
+
+    def correction(self, beta: Floats, steps: NDArray[Any]) -> Floats:
+        """What a moving average is divided by, after so many steps."""
+        correction: Floats = 1 - beta**steps * self.bias_correction
+        return correction
 
 
 class Parameters:
@@ -86,9 +105,10 @@ class Parameters:
                 "add_param_group() to add some, and requires_grad_(False) to stop training some."
             )
 
-    def hyperparameters(self, groups: list[dict[str, Any]]) -> Hyperparameters:
-        rows = [(g["lr"], *g["betas"], g["eps"], g["weight_decay"]) for g in groups]
-        table = np.array([[float(value) for value in row] for row in rows])
+    def hyperparameters(
+        self, groups: list[dict[str, Any]], options: dict[str, Any]
+    ) -> Hyperparameters:
+        table = np.array([[*Hyperparameters.of_group(g, options).values()] for g in groups])
         return Hyperparameters(*table[self._groups].T)
 
     def arranged(self, number: int, tensor: Tensor) -> Tensor:
@@ -107,12 +127,22 @@ class Parameters:
         for number, (grad, order) in enumerate(zip(grads, self.orders, strict=True)):
             if grad is None:
                 continue
-            if grad.dtype is not torch.float32 or grad.layout is not torch.strided:
+            if grad.dtype not in kernels.grad_dtypes or grad.layout is not torch.strided:
                 self._check(self.tensors[number], self.labels[number], trained=True)
                 grads[number] = grad = grad.to_dense().float()
             if order or not grad.is_contiguous():
                 grads[number] = self.arranged(number, grad).contiguous()
-        return self._column(grads)
+        return self._column(grads, kernels.grad_dtypes)
+
+    def nothing(self) -> Column:
+        return self._column([None] * len(self))
+
+    def reading(self, chosen: Flags) -> Column:
+        """The chosen parameters, or copies of them."""
+        tensors: list[Tensor | None] = [None] * len(self)
+        for number in indices(chosen):
+            tensors[number] = self.arranged(number, self.tensors[number]).contiguous()
+        return self._column(tensors)
 
     @contextmanager
     def writing(self, chosen: Flags) -> Iterator[Column]:
@@ -131,9 +161,11 @@ class Parameters:
         # Autograd cannot see a write through a pointer.
         torch.autograd.graph.increment_version([self.tensors[number] for number in stepping])
 
-    def _column(self, tensors: list[Tensor | None]) -> Column:
+    def _column(
+        self, tensors: list[Tensor | None], accepts: Collection[torch.dtype] = ()
+    ) -> Column:
         try:
-            return Column(tensors, self.sizes, torch.float32, self.device)
+            return Column(tensors, self.sizes, torch.float32, self.device, accepts)
         except ValueError:  # name the cause, if the model was moved or cast
             for tensor, label, used in zip(self.tensors, self.labels, tensors, strict=True):
                 self._check(tensor, label, trained=used is not None)

@@ -1,6 +1,6 @@
 """What an optimizer knows about its run as a whole."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -14,3 +14,7 @@ class Progress:
     bytes_sent: int = 0
     lacks_state: bool = False  # this rank loaded a slice of the state that is not its own
     rebuilt_at: int = 0  # until this step, exact ones rebuild state that was missing
+    local_steps: int = 0  # since the last exchange
+    window_lr: list[float] = field(default_factory=list)  # by tensor, the sum of their rates
+    window_decay: list[float] = field(default_factory=list)  # and the product of their decays
+    counters: dict[str, float] = field(default_factory=dict)  # of DeepSpeed's rules

@@ -1,7 +1,7 @@
 """Decides which shared denominators to refresh in each step."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,8 +18,9 @@ STEPS_PER_INTERVAL = 8  # variances change fastest early in a run
 STALE_FACTOR = 2.0  # a tensor whose variance has grown this much cannot wait for the sweep
 
 
-def interval_at(step: int) -> int:
-    return min(LONGEST_INTERVAL, max(1, step // STEPS_PER_INTERVAL))
+def interval_at(step: int, options: dict[str, Any]) -> int:
+    growing = max(1, step // options.get("var_update_scaler", STEPS_PER_INTERVAL))
+    return int(options["refresh_interval"] or min(LONGEST_INTERVAL, growing))
 
 
 class Refresh(NamedTuple):
@@ -34,15 +35,15 @@ class Sweep:
         self._line, self._transport, self._device = Line(everything), transport, device
         # Once the interval stops growing, the same shares come round again.
         self._recent: dict[tuple[int, int], Refresh] = {}
-        self._interval = 0
+        self._fraction = 0.0
         self._memory: Tensor | None = None  # which they take turns to use
 
-    def advance(self, cursor: float, interval: int, stale: Flags) -> tuple[Refresh, float]:
-        """This step's share and all of each stale tensor; and the next cursor, in [0, 1)."""
-        end = cursor + 1 / interval
+    def advance(self, cursor: float, fraction: float, stale: Flags) -> tuple[Refresh, float]:
+        """This fraction of the blocks and all stale tensors; and the next cursor, in [0, 1)."""
+        end = cursor + fraction
         share = math.floor(cursor * self._line.blocks), math.floor(end * self._line.blocks)
-        if interval != self._interval:
-            self._interval, self._recent, self._memory = interval, {}, None
+        if fraction != self._fraction:
+            self._fraction, self._recent, self._memory = fraction, {}, None
         if stale.any():
             return self._plan(*share, stale), end % 1
         if share not in self._recent:

@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from compressed_optim.comm.slicing import bounds
-from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.wire import ONE_BIT
 from compressed_optim.optim import live_state
 from compressed_optim.optim.live_state import RESIDUAL
-from compressed_optim.optim.options import check_group
 from compressed_optim.optim.parameters import Order, Parameters, State
 from compressed_optim.optim.progress import Progress
+from compressed_optim.optim.run import Run
 from compressed_optim.optim.share import Share
 
 FORMAT_VERSION = 2
@@ -33,11 +32,16 @@ _SHAPED = {
     "exp_avg": torch.float32,
     "exp_avg_sq": torch.float32,
     "update": torch.float32,
+    "anchor": torch.float32,
     "denominator": torch.bfloat16,
     "residual": RESIDUAL,
 }
-_SUMS = {"variance_sum", "refreshed_sum", "local_power", "mean_power"}
-_NEW_IN_VERSION_2 = {"local_rank": 0, "ranks_per_host": 1, "lacks_state": False, "rebuilt_at": 0}
+_SUMS = {"variance_sum", "refreshed_sum", "local_power", "mean_power", "update_power"}
+_NEW_IN_VERSION_2 = {"rule": "live", "local_rank": 0, "ranks_per_host": 1} | {
+    key: value
+    for key, value in asdict(Progress()).items()
+    if key not in ("step", "skipped_steps", "compressing", "refresh_cursor", "bytes_sent")
+}
 
 
 @dataclass
@@ -50,92 +54,120 @@ class Restored:
     notices: list[str] = field(default_factory=list)
 
 
-def annotate(saved: dict[str, Any], share: Share, progress: Progress, transport: Transport) -> None:
+def annotate(saved: dict[str, Any], run: Run) -> None:
     """Add to torch's state dict what a run needs in order to go on."""
     saved["state"] = {index: dict(state) for index, state in saved["state"].items() if state}
     saved["param_groups"][0][KEY] = {
         "format_version": FORMAT_VERSION,
-        "rank": transport.rank,
-        "world_size": transport.world_size,
-        "local_rank": share.local_rank,
-        "ranks_per_host": share.ranks_per_host,
-        "dim_orders": list(share.parameters.orders),
-        **asdict(progress),
+        "rule": run.options.get("rule", "live"),
+        "rank": run.transport.rank,
+        "world_size": run.transport.world_size,
+        "local_rank": run.share.local_rank,
+        "ranks_per_host": run.share.ranks_per_host,
+        "dim_orders": list(run.parameters.orders),
+        **asdict(run.progress),
     }
 
 
-def is_flat(saved: dict[str, Any], transport: Transport) -> bool:
-    """Whether as many ranks as these saved it, while they took compressed steps as equals."""
-    run = _read_header(saved)
-    same = (run["world_size"], run["ranks_per_host"]) == (transport.world_size, 1)
-    return bool(same and run["compressing"])
-
-
-def restore(
-    saved: dict[str, Any],
-    groups: list[dict[str, Any]],
-    share: Share,
-    transport: Transport,
-    can_compress: bool,
-) -> Restored:
-    """Check ``saved`` against this optimizer and copy it. Nothing else is changed."""
-    run, parameters = _read_header(saved), share.parameters
-    ours, theirs = ([len(g["params"]) for g in gs] for gs in (groups, saved["param_groups"]))
-    if ours != theirs or len(run["dim_orders"]) != len(parameters):
+def read(saved: dict[str, Any], run: Run) -> tuple[dict[str, Any], Restored]:
+    """The header, and all that any rule restores. The states are neither checked nor copied."""
+    header = _read_header(saved)
+    ours, theirs = ([len(g["params"]) for g in gs] for gs in (run.groups, saved["param_groups"]))
+    if ours != theirs or len(header["dim_orders"]) != len(run.parameters):
         raise ValueError(f"the saved groups have {theirs} parameters, but these have {ours}")
-    progress = Progress(**{field.name: run[field.name] for field in fields(Progress)})
-    restored = Restored([], {}, [o and tuple(o) for o in run["dim_orders"]], progress, share)
-    target = copy.copy(parameters)
-    target.orders = restored.orders
-    place = run["local_rank"], run["ranks_per_host"]
-    sizes = None if place[1] == 1 else bounds(parameters.sizes, place[1])[1][place[0]]
-
-    beta1 = {}
-    for group, saved_group in zip(groups, saved["param_groups"], strict=True):
-        check_group(saved_group)
+    if header["rule"] != (rule := run.options.get("rule", "live")):
+        raise ValueError(
+            f"the state was saved under the {header['rule']} rule, and means nothing to the {rule} "
+            f"rule. Load it into an optimizer with rule={header['rule']!r}."
+        )
+    progress = Progress(**{f.name: copy.copy(header[f.name]) for f in fields(Progress)})
+    orders = [order and tuple(order) for order in header["dim_orders"]]
+    restored = Restored([], {}, orders, progress, run.new_share(sliced=True))
+    for group, saved_group in zip(run.groups, saved["param_groups"], strict=True):
         restored.groups.append({key: value for key, value in saved_group.items() if key != KEY})
+        if "exp_avg_mask" in group:  # as in DeepSpeed: a run's next stage may use more rows
+            restored.groups[-1]["exp_avg_mask"] = group["exp_avg_mask"]
         for tensor, index in zip(group["params"], saved_group["params"], strict=True):
             if entry := saved["state"].get(index):
-                number, needed = parameters.numbers[tensor], _LIVE if run["compressing"] else _EXACT
+                restored.states[tensor] = entry
+    return header, restored
+
+
+def restore(saved: dict[str, Any], run: Run, *, can_compress: bool) -> Restored:
+    """Check the state of an exact or a live rule, and copy it. Nothing else is changed."""
+    header, restored = read(saved, run)
+    progress, transport = restored.progress, run.transport
+    target = copy.copy(run.parameters)
+    target.orders = restored.orders
+    place = header["local_rank"], header["ranks_per_host"]
+    sizes = None if place[1] == 1 else bounds(target.sizes, place[1])[1][place[0]]
+    exact = {
+        p for group in saved["param_groups"] if group.get("non_freeze") for p in group["params"]
+    }
+    for group, saved_group in zip(run.groups, saved["param_groups"], strict=True):
+        for tensor, index in zip(group["params"], saved_group["params"], strict=True):
+            if entry := saved["state"].get(index):
+                number = target.numbers[tensor]
+                needed = _LIVE if progress.compressing and index not in exact else _EXACT
                 size = None if sizes is None else int(sizes[number])
                 restored.states[tensor] = _copy_state(entry, target, number, needed, size)
-                beta1[tensor] = float(saved_group["betas"][0])
 
-    resliced = place != (share.local_rank, share.ranks_per_host)
+    flat = progress.compressing and sizes is None and header["world_size"] == transport.world_size
+    if flat and run.levels and run.options["hierarchical"] == "auto":
+        restored.share = run.new_share(sliced=False)  # slices would drop the residuals
+        restored.notices.append(
+            "The run goes on with one level, as it was saved. Two would send less between "
+            "hosts: to change over, load it with hierarchical=True."
+        )
+    resliced = place != (restored.share.local_rank, restored.share.ranks_per_host)
     if resliced and sizes is not None:
         # All ranks hear of it in the next survey, and start to rebuild together.
         progress.lacks_state, restored.states = bool(progress.step), {}
-        progress.compressing = False
+        progress.compressing, progress.local_steps = False, 0
     elif progress.compressing and not can_compress:
-        _leave_compression(restored, target, beta1, transport)
+        _leave_compression(restored, target, run)
     else:
+        if "local_step_clipper" not in run.options:
+            _leave_local_steps(restored)
         if resliced:
-            restored.states = _own_slices(restored.states, target, share)
-        moved = (run["rank"], run["world_size"]) != (transport.rank, transport.world_size)
+            restored.states = _own_slices(restored.states, target, restored.share)
+        moved = (header["rank"], header["world_size"]) != (transport.rank, transport.world_size)
         if progress.compressing and (moved or resliced):
             for state in restored.states.values():
-                state["residual"].zero_()
+                state.get("residual", torch.empty(0)).zero_()
             restored.notices.append(
                 f"Rank {transport.rank} of {transport.world_size} loaded "
-                f"{'a slice of ' * resliced}the state of rank {run['rank']} of "
-                f"{run['world_size']}, so its residuals restart from zero. Replicas stay "
+                f"{'a slice of ' * resliced}the state of rank {header['rank']} of "
+                f"{header['world_size']}, so its residuals restart from zero. Replicas stay "
                 "identical. For an exact resume, save and load each rank's own state."
             )
     return restored
 
 
-def _leave_compression(
-    restored: Restored, parameters: Parameters, beta1: dict[Tensor, float], transport: Transport
-) -> None:
-    if transport.world_size > 1:
+def _leave_local_steps(restored: Restored) -> None:
+    if restored.progress.local_steps:
+        raise ValueError(
+            "the state was saved between two exchanges, when replicas differ, so only ZeroOneAdam "
+            "can go on from it. Load it there, call synchronize(), and save it again."
+        )
+    for state in restored.states.values():
+        state.pop("anchor", None)
+
+
+def _leave_compression(restored: Restored, parameters: Parameters, run: Run) -> None:
+    if run.transport.world_size > 1:
         raise ValueError(
             "the state was saved during compressed steps, when each rank keeps its own variance, "
             "so exact steps on several ranks cannot go on from it. Load it into OneBitAdam."
         )
+    hyper = parameters.hyperparameters(restored.groups, run.options)
     for tensor, state in restored.states.items():
-        number = parameters.numbers[tensor]
-        restored.states[tensor] = live_state.leave(parameters, number, state, beta1[tensor])
-    restored.progress.compressing = False
+        if "denominator" in state:
+            number = parameters.numbers[tensor]
+            beta1 = float(hyper.beta1[number] * hyper.bias_correction[number])
+            restored.states[tensor] = live_state.leave(parameters, number, state, beta1)
+    old = restored.progress
+    restored.progress = Progress(old.step, old.skipped_steps, bytes_sent=old.bytes_sent)
     restored.notices.append(
         "One rank takes exact steps, but the state was saved during compressed ones. "
         "Its momentum was rebuilt from the last update, and its residuals were dropped."
@@ -162,6 +194,9 @@ def _own_slices(
         # Peers must agree on these, so they cannot come from each one's own variance.
         for key in state.keys() & _SUMS:
             part[key] = state[key] * count / int(parameters.sizes[number])
+        if "update_sketch" in state:
+            fraction = (count / int(parameters.sizes[number])) ** 0.5
+            part["update_sketch"] = [value * fraction for value in state["update_sketch"]]
     return slices
 
 

@@ -14,7 +14,7 @@ from compressed_optim.kernels.interface import Kernels
 from compressed_optim.kernels.tables import Column, Flags, Scalars
 from compressed_optim.kernels.wire import Ints
 from compressed_optim.optim.parameters import Floats, Parameters, State, indices
-from compressed_optim.optim.survey import Claims, Survey, report_on
+from compressed_optim.optim.survey import Claims, Extras, Survey, report_on
 
 
 class Share:
@@ -60,15 +60,27 @@ class Share:
             return tensors
         return [t if t is None else parameters.arranged(n, t) for n, t in enumerate(tensors)]
 
-    def survey(self, step: int, claims: Claims) -> tuple[Column, Survey]:
-        """This peer's gradients, and what all ranks know about them."""
-        grads = self.parameters.gradients(self.kernels)
-        report = report_on(grads, grads.held, step, claims, self.kernels)
-        self.peers.all_reduce(report).wait()
-        return grads, Survey.read(report[None], 0, self.peers.world_size, claims, self.sizes)
+    def own_part(self, number: int, whole: Tensor) -> Tensor:
+        """This share's elements of a tensor of a parameter's shape, flat."""
+        return self.parameters.arranged(number, whole).reshape(-1)
 
-    def add_other_shares(self, values: Tensor) -> None:
-        """Turn float32 sums over this share into sums over whole tensors."""
+    def survey(
+        self, own: Column, step: int, claims: Claims, extras: Extras | None, *, alone: bool
+    ) -> tuple[Column, Survey]:
+        """Given this rank's gradients: this peer's, and what all peers, or it alone, know."""
+        report = report_on(own, own.held, step, claims, extras, self.kernels)
+        if not alone:
+            self.peers.all_reduce(report).wait()
+        peers = 1 if alone else self.peers.world_size
+        return own, Survey.read(report[None], 0, peers, claims, self.sizes)
+
+    def of_every_share(self, values: Tensor) -> Tensor:
+        """The ``values`` of each rank of this peer, stacked."""
+        return values[None]
+
+    def reading(self, chosen: Flags) -> Column:
+        """The chosen parameters, for kernels to read."""
+        return self.parameters.reading(chosen)
 
     def writing(self, survey: Survey) -> AbstractContextManager[Column]:
         """The parameters that take this step, for kernels to change."""

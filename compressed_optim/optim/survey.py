@@ -4,10 +4,12 @@ Whatever decides which collectives follow is computed from its result, so all ra
 that result is the one place where a step waits for a GPU.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from compressed_optim.kernels.interface import SKETCH, Kernels
@@ -17,6 +19,8 @@ from compressed_optim.optim.parameters import Floats
 
 # A report has a row per tensor, which starts with its sketch, and then a row of claims.
 _SQUARES, _POWER, _HELD, _WIDTH = range(SKETCH, SKETCH + 4)
+
+Extras = Callable[[Column], Tensor]  # given the gradients, more floats for each tensor's row
 
 
 class Claims(NamedTuple):
@@ -39,6 +43,8 @@ class Survey:
     stepping: Flags  # has a gradient on any rank
     finite: Flags
     squared_norm: float  # of the mean gradient, estimated
+    mean_squared_norm: float  # the mean over peers of that of their own
+    extras: Floats  # means over peers, for each share of each tensor
     # Of this rank's share, and the same on its peers:
     present: Flags
     sum_of_squares: Floats  # mean over peers of |g|^2
@@ -50,7 +56,7 @@ class Survey:
         """``sums`` holds, for each share, the sum of its peers' reports."""
         with np.errstate(over="ignore", invalid="ignore"):
             means = sums.cpu().numpy().astype(np.float64) / peers
-            claimed, rows = means[:, -1], means[:, :-1]
+            claimed, rows = means[:, -1, :_WIDTH], means[:, :-1, :_WIDTH]
             power = (rows[:, :, :SKETCH] ** 2).sum(axis=2)
             stepping = np.asarray(rows[:, :, _HELD].any(axis=0))
             return cls(
@@ -60,11 +66,22 @@ class Survey:
                 stepping=stepping,
                 finite=np.asarray(np.isfinite(rows).all(axis=(0, 2))),
                 squared_norm=float(power.sum()),
+                mean_squared_norm=float(rows[:, :, _SQUARES].sum()),
+                extras=means[:, :-1, _WIDTH:],
                 present=stepping & (sizes > 0),
                 sum_of_squares=rows[share, :, _SQUARES],
                 local_power=rows[share, :, _POWER],
                 mean_power=power[share],
             )
+
+    @property
+    def usable(self) -> bool:
+        """Whether there is a step to take."""
+        return bool(self.finite.all() and self.stepping.any())
+
+    def only(self, chosen: Flags | np.bool_) -> "Survey":
+        """As if the other tensors had no gradients."""
+        return replace(self, stepping=self.stepping & chosen, present=self.present & chosen)
 
     def peers_look_identical(self, peers: int) -> bool:
         """Whether several peers had the same gradients, and those were not zero."""
@@ -72,7 +89,9 @@ class Survey:
         return bool(peers > 1 and same.all() and self.local_power.any())
 
 
-def report_on(grads: Column, held: Flags, seed: int, claims: Claims, kernels: Kernels) -> Tensor:
+def report_on(
+    grads: Column, held: Flags, seed: int, claims: Claims, extras: Extras | None, kernels: Kernels
+) -> Tensor:
     """This rank's report, on the gradients' device."""
     own = kernels.survey(grads, seed)
     known = np.zeros((len(held) + 1, _WIDTH), np.float32)
@@ -80,7 +99,9 @@ def report_on(grads: Column, held: Flags, seed: int, claims: Claims, kernels: Ke
     report = upload(known, own.device)
     report[:-1, :_POWER] = own
     report[:-1, _POWER] = own[:, :SKETCH].double().square_().sum(dim=1)
-    return report
+    if extras is None:
+        return report
+    return torch.cat([report, torch.nn.functional.pad(extras(grads), (0, 0, 0, 1))], dim=1)
 
 
 def clip_factor(squared_norm: float, max_norm: float) -> float:

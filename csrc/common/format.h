@@ -35,6 +35,8 @@ struct Coefficients {
   float eps;
   float decay;
   float lr;
+  float inner_eps;
+  float l2;
 };
 
 // Elements [start, start + count) of one tensor, and their byte offset in a message.

@@ -22,7 +22,7 @@ ELEMENTWISE F next_momentum(F decayed, F grad, const Coefficients& c) {
 
 template <class F>
 ELEMENTWISE F adam_denominator(F variance, const Coefficients& c) {
-  return root(variance * c.variance_scale) + c.eps;
+  return root(variance * c.variance_scale + c.inner_eps) + c.eps;
 }
 
 // However stale the shared denominator is, the shared variance is at least this rank's share.
@@ -32,6 +32,26 @@ ELEMENTWISE F guarded_denominator(F shared, F variance, const Coefficients& c) {
   // Saves most roots, and changes no result: the square of a bfloat16 is exact.
   if (__builtin_expect(all_negative(share - shared * shared), 1)) return shared;
   return larger(shared, root(share));
+}
+
+// The direction of the exact step that is to come, with LAMB's decay.
+template <class F>
+ELEMENTWISE F adamw_direction(F parameter, F grad, F momentum, F variance, const Coefficients& c) {
+  const F next = next_momentum(momentum * c.beta1, grad, c);
+  return next / adam_denominator(next_variance(variance, grad, c), c) * c.lr + parameter * c.l2;
+}
+
+// The gradient as the compressed step that is to come will normalise it. The tiny term is for the
+// padding of a survey, which would otherwise divide zero by zero.
+template <class F>
+ELEMENTWISE F normalised_gradient(F grad, F variance, F shared, const Coefficients& c) {
+  return grad / (guarded_denominator(shared, next_variance(variance, grad, c), c) + 0x1p-126f);
+}
+
+// How far a parameter has come from its anchor, as a direction.
+template <class F>
+ELEMENTWISE F drift(F parameter, F anchor, const Coefficients& c) {
+  return anchor * c.decay - parameter;
 }
 
 // Likewise, `step` is lr times the direction.

@@ -21,6 +21,10 @@ enum Operation : int64_t {
   kStoreBFloat16,
   kStoreFloat,
   kCollect,
+  kSurveyAdamW,
+  kSurveyUpdate,
+  kLocalStep,
+  kPackDrift,
 };
 
 // Every field is 64 bits wide, so that Python can write a job as an array of integers.

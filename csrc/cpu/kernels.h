@@ -7,16 +7,17 @@
 namespace compressed_optim {
 namespace {
 
-void survey(const Span& s) {
+template <class Value>
+ELEMENTWISE void survey_of(const Span& s, Value value) {
   static_assert(kSurveyColumns == 32, "a row is a word");
   constexpr int kVectors = kSurveyColumns / kLanes, kPart = kTile / kTileParts;
   constexpr int kHashedEvery = 32 / kTileParts * kSurveyColumns;
-  const float* const grad = s.elements<float>(0);
   unsigned counter = sketch_key(s.job.seed, s.tensor) + static_cast<unsigned>(s.start / 32);
   F sketch[kVectors] = {}, squares[kVectors] = {};
   U random[kVectors] = {};
   const auto sweep = [&](auto load) INLINE {
-    for (int start = 0; start < kPart && start < s.count; start += kSurveyColumns) {
+    for (unsigned start = 0; start < kPart && start < static_cast<unsigned>(s.count);
+         start += kSurveyColumns) {
       if (start % kHashedEvery == 0) {
         for (U& word : random) word = mix(lane_numbers() + counter), counter += kLanes;
       }
@@ -24,7 +25,7 @@ void survey(const Span& s) {
       for (int part = 0; part < kTileParts; ++part) {
 #pragma GCC unroll 8
         for (int i = 0; i < kVectors; ++i) {
-          const F g = load(part * kPart + start + i * kLanes);
+          const F g = load((part * kPart + start) / 32, i * kLanes);
           sketch[i] += (F)((U)g ^ (random[i] & kSignBit));
           squares[i] += g * g;
           random[i] += random[i];
@@ -33,12 +34,12 @@ void survey(const Span& s) {
     }
   };
   if (s.count == kTile) {
-    sweep([&](int index) INLINE { return At<true>{0, 0, kLanes}.load(grad + index); });
+    sweep([&](size_t word, int first) INLINE { return value(At<true>{word, first, kLanes}); });
   } else {
-    sweep([&](int index) INLINE {
-      const int left = s.count - index;
-      if (left >= kLanes) return At<true>{0, 0, kLanes}.load(grad + index);
-      return left > 0 ? At<false>{0, 0, left}.load(grad + index) : F{};
+    sweep([&](size_t word, int first) INLINE {
+      const int left = s.count - static_cast<int>(word) * 32 - first;
+      if (left >= kLanes) return value(At<true>{word, first, kLanes});
+      return left > 0 ? value(At<false>{word, first, left}) : F{};
     });
   }
   float* const report = reinterpret_cast<float*>(s.output());
@@ -46,20 +47,48 @@ void survey(const Span& s) {
   fold(squares, 1, report + kSketch);
 }
 
+void survey(const Span& s) {
+  const float* const grad = s.elements<float>(0);
+  survey_of(s, [=](auto at) INLINE { return at.load(grad); });
+}
+
+void survey_adamw(const Span& s) {
+  const float* const param = s.elements<float>(0);
+  const float* const grad = s.elements<float>(1);
+  const float* const momentum = s.elements<float>(2);
+  const float* const variance = s.elements<float>(3);
+  const Coefficients c = s.coefficients();
+  survey_of(s, [=](auto at) {
+    return adamw_direction(at.load(param), at.load(grad), at.load(momentum), at.load(variance), c);
+  });
+}
+
+void survey_update(const Span& s) {
+  const float* const grad = s.elements<float>(0);
+  const float* const variance = s.elements<float>(1);
+  const BFloat16* const denominator = s.elements<BFloat16>(2);
+  const Coefficients c = s.coefficients();
+  survey_of(s, [=](auto at) {
+    return normalised_gradient(at.load(grad), at.load(variance), at.load(denominator), c);
+  });
+}
+
 void adamw(const Span& s) {
   float* const param = s.elements<float>(0);
   const float* const grad = s.elements<float>(1);
   float* const momentum = s.elements<float>(2);
   float* const variance = s.elements<float>(3);
+  float* const maximum = s.elements<float>(4);
   const Coefficients c = s.coefficients();
   for_vectors(s.count, [&](auto at) INLINE {
-    const F g = at.load(grad);
+    const F p = at.load(param);
+    const F g = at.load(grad) + p * c.l2;
     const F m = next_momentum(at.load(momentum) * c.beta1, g, c);
-    const F v = next_variance(at.load(variance), g, c);
-    const F p = next_parameter(at.load(param), m / adam_denominator(v, c) * c.lr, c);
+    F v = next_variance(at.load(variance), g, c);
     at.store(momentum, m);
     at.store(variance, v);
-    at.store(param, p);
+    if (maximum) at.store(maximum, v = larger(at.load(maximum), v));
+    at.store(param, next_parameter(p, m / adam_denominator(v, c) * c.lr, c));
   });
 }
 
@@ -105,6 +134,38 @@ void pack_update(const Span& s) {
       return [=](auto at) INLINE { return last.decode(at); };
     });
   }
+}
+
+void local_step(const Span& s) {
+  float* const param = s.elements<float>(0);
+  const float* const grad = s.elements<float>(1);
+  float* const variance = s.elements<float>(2);
+  const BFloat16* const denominator = s.elements<BFloat16>(3);
+  float* const update = s.elements<float>(4);
+  const Coefficients c = s.coefficients();
+  for_vectors(s.count, [&](auto at) INLINE {
+    const F g = at.load(grad);
+    const F v = next_variance(at.load(variance), g, c);
+    const F normalised = g / guarded_denominator(at.load(denominator), v, c);
+    const F u = next_momentum(at.load(update) * c.beta1, normalised, c);
+    at.store(variance, v);
+    at.store(update, u);
+    at.store(param, next_parameter(at.load(param), u * c.lr, c));
+  });
+}
+
+void pack_drift(const Span& s) {
+  const Coefficients c = s.coefficients();
+  compress<Half>(s, 3, [=](const Span& block) INLINE {
+    const float* const param = block.elements<float>(0);
+    const float* const anchor = block.elements<float>(1);
+    const Packed last(block.packed(2), c.beta1);
+    const Half* const residual = block.elements<Half>(3);
+    return [=](auto at) INLINE {
+      const F moved = drift(at.load(param), at.load(anchor), c);
+      return next_momentum(last.decode(at), moved, c) + at.load(residual);
+    };
+  });
 }
 
 void unpack(const Span& s) {

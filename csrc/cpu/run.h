@@ -51,6 +51,10 @@ void run(const Job& job) {
     case kAverageVariance: return for_spans(job, average_variance, kBFloat16);
     case kStoreBFloat16: return for_spans(job, store<BFloat16>, kBFloat16);
     case kStoreFloat: return for_spans(job, store<float>, kTile * sizeof(float));
+    case kSurveyAdamW: return for_spans(job, survey_adamw, kReport);
+    case kSurveyUpdate: return for_spans(job, survey_update, kReport);
+    case kLocalStep: return for_spans(job, local_step, 0);
+    case kPackDrift: return for_spans(job, pack_drift, kBits);
     case kCollect: return for_spans(job, collect, kTile * sizeof(float));
   }
 }

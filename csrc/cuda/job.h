@@ -61,6 +61,10 @@ struct Unit {
     count = left < kElements ? static_cast<int>(left) : kElements;
   }
 
+  template <int kMore>
+  DEVICE Unit(const Unit<kMore>& whole, int first, int elements)
+      : job(whole.job), tensor(whole.tensor), start(whole.start + first), offset(0), count(elements) {}
+
   DEVICE Entry entry(int column) const { return *global(job.columns[column] + tensor); }
   DEVICE Coefficients coefficients() const { return *global(job.coefficients + tensor); }
   DEVICE Byte* input(long long peer = 0) const { return job.input + peer * job.stride + offset; }
@@ -69,9 +73,11 @@ struct Unit {
   DEVICE float weight() const { return job.peers ? 1.0f / static_cast<int>(job.peers) : 1.0f; }
 };
 
-// A warp's work in every kernel but the survey.
+// What a warp works on.
 struct Block : Unit<kBlock> {
   DEVICE Block(const Job& launched, long long number) : Unit(launched, number) {}
+  // Part of a tile, which has no place in a message.
+  DEVICE Block(const Unit<kTile>& tile, int first, int elements) : Unit(tile, first, elements) {}
 
   // This block of a column's tensor. If the column has no such tensor, it reads as zeros.
   template <class T>

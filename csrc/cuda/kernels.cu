@@ -19,24 +19,63 @@
 
 namespace compressed_optim {
 
-KERNEL(survey, 5) { survey_tile(job); }
+KERNEL(survey, 5) {
+  survey_tile(job, [](const Block& b) { return b.gradients(0); });
+}
+
+KERNEL(survey_adamw, 2) {
+  survey_tile(job, [](const Block& b) {
+    return derived([b] {
+      const auto grad = b.gradients(1);
+      const Coefficients c = b.coefficients();
+      const Raw raw = grad.load();
+      const auto p = b.elements<Float32>(0).load();
+      const auto m = b.elements<Float32>(2).load(), v = b.elements<Float32>(3).load();
+      Values x = grad.widen(raw);
+      FOR_VALUES(i) x[i] = adamw_direction(p[i], x[i], m[i], v[i], c);
+      return x;
+    });
+  });
+}
+
+KERNEL(survey_update, 3) {
+  survey_tile(job, [](const Block& b) {
+    return derived([b] {
+      const auto grad = b.gradients(0);
+      const Coefficients c = b.coefficients();
+      const Raw raw = grad.load();
+      const auto v = b.elements<Float32>(1).load();
+      const auto shared = b.elements<BFloat16>(2).load();
+      Values x = grad.widen(raw);
+      FOR_VALUES(i) x[i] = normalised_gradient(x[i], v[i], shared[i], c);
+      return x;
+    });
+  });
+}
+
 KERNEL(survey_totals, 6) { add_reports(job); }
 
 BLOCK_KERNEL(adamw, 2) {
   const auto param = b.elements<Float32>(0);
   const auto grad = b.gradients(1);
   const auto momentum = b.elements<Float32>(2), variance = b.elements<Float32>(3);
+  const auto maximum = b.elements<Float32>(4);
   const Coefficients c = b.coefficients();
   const Raw raw = grad.load();
   const auto last_m = momentum.load(), last_v = variance.load(), last_p = param.load();
-  const Values g = grad.widen(raw);
-  Values m, v, p;
+  Values g = grad.widen(raw), m, v, p;
   FOR_VALUES(i) {
+    g[i] += last_p[i] * c.l2;
     m[i] = next_momentum(last_m[i] * c.beta1, g[i], c);
     v[i] = next_variance(last_v[i], g[i], c);
   }
   momentum.store(m);
   variance.store(v);
+  if (maximum.address) {
+    const auto largest = maximum.load();
+    FOR_VALUES(i) v[i] = larger(largest[i], v[i]);
+    maximum.store(v);
+  }
   FOR_VALUES(i) p[i] = next_parameter(last_p[i], m[i] / adam_denominator(v[i], c) * c.lr, c);
   param.store(p);
 }
@@ -79,6 +118,34 @@ BLOCK_KERNEL(pack_update, 3) {
     FOR_VALUES(i) decayed[i] = last[i] * c.beta1;
   }
   FOR_VALUES(i) x[i] = next_momentum(decayed[i], x[i], c) + lost[i];
+  compress(b, x, residual);
+}
+
+BLOCK_KERNEL(local_step, 2) {
+  const auto param = b.elements<Float32>(0);
+  const auto grad = b.gradients(1);
+  const auto variance = b.elements<Float32>(2), update = b.elements<Float32>(4);
+  const Coefficients c = b.coefficients();
+  const Raw raw = grad.load();
+  const auto shared = b.elements<BFloat16>(3).load();
+  const auto last_v = variance.load(), last_u = update.load(), last_p = param.load();
+  Values x = grad.widen(raw), v;
+  FOR_VALUES(i) v[i] = next_variance(last_v[i], x[i], c);
+  variance.store(v);
+  FOR_VALUES(i) x[i] /= guarded_denominator(shared[i], v[i], c);
+  FOR_VALUES(i) x[i] = next_momentum(last_u[i] * c.beta1, x[i], c);
+  update.store(x);
+  FOR_VALUES(i) x[i] = next_parameter(last_p[i], x[i] * c.lr, c);
+  param.store(x);
+}
+
+BLOCK_KERNEL(pack_drift, 3) {
+  const auto residual = b.elements<Half>(3);
+  const Coefficients c = b.coefficients();
+  const auto p = b.elements<Float32>(0).load(), anchor = b.elements<Float32>(1).load();
+  const auto lost = residual.load();
+  Values x = Packed::load<InColumn>(b.packed(2), b.count).decode(c.beta1);
+  FOR_VALUES(i) x[i] = next_momentum(x[i], drift(p[i], anchor[i], c), c) + lost[i];
   compress(b, x, residual);
 }
 

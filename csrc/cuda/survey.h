@@ -26,14 +26,37 @@ struct alignas(16) Staged {
   }
 };
 
-// Writes a report for each tile.
-DEVICE void survey_tile(const Job& job) {
+// Up to a block of the values to survey, which `formula` works out from the tile's columns.
+template <class Formula>
+struct Derived {
+  Formula formula;
+
+  DEVICE Raw load() const {
+    const Values x = formula();
+    Raw raw = {};
+    FOR_VALUES(i) raw.add<Float32>(i, Float32::narrow(x[i]));
+    return raw;
+  }
+  DEVICE Values widen(const Raw& raw) const {
+    Values x;
+    FOR_VALUES(i) x[i] = raw.get<Float32>(i);
+    return x;
+  }
+};
+
+template <class Formula>
+DEVICE Derived<Formula> derived(Formula formula) {
+  return {formula};
+}
+
+// Writes a report for each tile. `values_of` takes a block, and returns what to load of it.
+template <class Source>
+DEVICE void survey_tile(const Job& job, Source values_of) {
   __shared__ Staged staged;
   const Unit<kTile> tile(job, blockIdx.x);
-  const Entry grad = tile.entry(0);
   const auto block_at = [&](int start) {
     const int first = warp() * kPart + start, left = tile.count - first;
-    return Gradients(grad, tile.start + first, left < kBlock ? left : kBlock);
+    return values_of(Block(tile, first, left < kBlock ? left : kBlock));
   };
   // The warps take turns at the sums from tile to tile, which spreads them over the schedulers.
   const int role = (warp() + blockIdx.x) % kWarps;
@@ -42,7 +65,7 @@ DEVICE void survey_tile(const Job& job) {
   float sum = 0.0f;
   // Each round starts to load a block, and sums the one before.
   for (int start = 0; start < end + kBlock; start += kBlock) {
-    const Gradients next = block_at(start);
+    const auto next = block_at(start);
     Raw raw = {};
     if (start < end) raw = next.load();
     if (start && role == 0) {

@@ -125,5 +125,7 @@ def test_places_past_32_bits_are_reached(cuda):
     assert torch.equal(grad[far:].cpu(), -values)
 
     last_tile = Slices(np.array([0, far, count, 0]), sizes, native.REPORTS)
-    squares = cuda._survey(last_tile, column, seed=0)[0, SKETCH].item()
+    squares = cuda._survey(native.Job(native.Operation.SURVEY, last_tile, [column]))[
+        0, SKETCH
+    ].item()
     assert squares == pytest.approx(values.double().square().sum().item(), rel=1e-5)

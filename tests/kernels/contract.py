@@ -37,7 +37,7 @@ class Inputs:
         self.bits = self.halves(Slices.whole(self.sizes, everything))
         self.floats = self.halves(Slices.whole(self.sizes, everything, wire.BFLOAT16))
         self.exact = self.halves(Slices.whole(self.sizes, everything, wire.FLOAT32))
-        typical = Scalars(0.9, 0.1, 0.99, 0.01, 3.1, 1.3, 1e-8, 0.999, 0.01)
+        typical = Scalars(0.9, 0.1, 0.99, 0.01, 3.1, 1.3, 1e-8, 0.999, 0.01, 1e-12, 0.05)
         self.table = Coefficients(
             Scalars(*(value * (1 - self.uniform(len(sizes)).numpy() / 5) for value in typical))
         )
@@ -122,7 +122,27 @@ def survey(k, i, peers):
 
 
 def adamw(k, i, peers):
-    k.adamw(i.bits, i.table, i.column(), i.gradients(), i.column(), i.column(positive=True))
+    variance, maximum = i.column(positive=True), i.column(positive=True, every=2)
+    k.adamw(i.bits, i.table, i.column(), i.gradients(), i.column(), variance, maximum)
+
+
+def derived_surveys(k, i, peers):
+    variance, some = i.column(positive=True), 1 + peers % 2
+    reports = [
+        k.survey_adamw(i.table, i.column(), i.gradients(), i.column(every=some), variance, peers),
+        k.survey_update(
+            i.table, i.gradients(every=some), variance, i.column(BF16, positive=True), 1
+        ),
+    ]
+    i.memory += [report.cpu() for report in reports]
+
+
+def local_steps(k, i, peers):
+    state = i.column(positive=True), i.column(BF16, positive=True), i.column()
+    k.local_step(i.bits, i.table, i.column(), i.gradients(), *state)
+    for received in i.roles(peers):
+        state = i.column(), i.packed_column(), i.column(F16)
+        k.pack_drift(i.bits, i.table, i.column(), *state, i.out(i.bits), received)
 
 
 def pack(k, i, peers):
@@ -170,6 +190,8 @@ def store(k, i, peers):
 OPERATIONS = [
     survey,
     adamw,
+    derived_surveys,
+    local_steps,
     pack,
     pack_update,
     unpack,

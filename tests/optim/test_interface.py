@@ -14,7 +14,8 @@ from tests.helpers import assert_identical, flat, parameters, set_gradients, tak
 
 
 def test_the_public_names():
-    names = ["AdamW", "CompressedAllReduce", "OneBitAdam", "from_config", "schedules"]
+    names = ["AdamW", "CompressedAllReduce", "OneBitAdam", "OneBitLamb", "ZeroOneAdam"]
+    names += ["from_config", "schedules"]
     assert compressed_optim.__all__ == names
 
 
@@ -152,13 +153,13 @@ def test_ranks_that_come_to_differ_all_raise_before_they_drift(difference):
         {"max_grad_norm": -1},
         {"freeze_step": -1},
         {"freeze_step": 1.5},
-        {"freeze_step": None},
+        {"freeze_step": "100"},
         {"refresh_interval": 0},
         {"comm_backend_name": "tcp"},
-        {"rule": "deepspeed"},
+        {"rule": "frozen"},
         {"hierarchical": "yes"},
-        {"bias_correction": False},
-        {"eps_inside_sqrt": True},
+        {"bias_correction": "no"},
+        {"eps_inside_sqrt": 2},
         {"amsgrad": True},
     ],
 )

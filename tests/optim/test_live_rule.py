@@ -156,7 +156,7 @@ def test_the_sweep_covers_everything_once_per_interval_in_equal_shares(sizes, in
     sweep = refresh.Sweep(Slices.whole(sizes, sizes > 0), Solo(), torch.device("cpu"))
     visits, shares = [np.zeros(size, int) for size in sizes], []
     for _ in range(3 * interval):
-        due, cursor = sweep.advance(cursor, interval, sizes < 0)
+        due, cursor = sweep.advance(cursor, 1 / interval, sizes < 0)
         rows = [row for bucket in due.exchange.buckets for row in bucket.everything.rows.tolist()]
         shares.append(sum(wire.blocks(count) for _, _, count, _ in rows))
         for tensor, start, count, _ in rows:
@@ -168,7 +168,8 @@ def test_the_sweep_covers_everything_once_per_interval_in_equal_shares(sizes, in
 
 def test_the_interval_is_an_eighth_of_the_steps_up_to_128():
     steps = [1, 15, 16, 100, 1023, 1024, 10**6]
-    assert [refresh.interval_at(step) for step in steps] == [1, 1, 2, 12, 127, 128, 128]
+    intervals = [refresh.interval_at(step, {"refresh_interval": None}) for step in steps]
+    assert intervals == [1, 1, 2, 12, 127, 128, 128]
 
 
 def test_results_do_not_depend_on_the_bucket_size(monkeypatch):

@@ -5,7 +5,7 @@ import torch
 
 from compressed_optim.comm.threads import simulate
 from compressed_optim.notices import Notice
-from compressed_optim.optim.base import REBUILD_STEPS
+from compressed_optim.optim.run import REBUILD_STEPS
 from tests.helpers import assert_identical, flat, take_steps
 from tests.optim.test_saved_state import (
     assert_close_to_uninterrupted,

@@ -137,7 +137,7 @@ def test_memory_formats_added_groups_and_copies_keep_replicas_identical():
         take_steps(optimizer, params, 6, transport.rank)
         optimizer.add_param_group({"params": params[1:]})
         take_steps(optimizer, params, range(6, 9), transport.rank)
-        shared = {id(t): t for t in (transport, *optimizer._levels)}
+        shared = {id(t): t for t in (transport, *optimizer._run.levels)}
         params, optimizer = copy.deepcopy((params, optimizer), shared)
         return take_steps(optimizer, params, range(9, 12), transport.rank)
 

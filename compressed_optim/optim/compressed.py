@@ -1,0 +1,230 @@
+"""The optimizers that exchange one bit per parameter."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from compressed_optim.notices import notify
+from compressed_optim.optim import options, resolving
+from compressed_optim.optim.base import DataParallelOptimizer
+from compressed_optim.optim.live import LiveRule, LocalStepsRule
+from compressed_optim.optim.resolving import Option, Resolved
+from compressed_optim.optim.rule import Rule
+
+
+class CompressedOptimizer(DataParallelOptimizer):
+    _GROUP_KEYS = frozenset({"bias_correction", "eps_inside_sqrt", "exp_avg_mask", "non_freeze"})
+    _OPTIONS: ClassVar[dict[str, Option]] = resolving.COMMON
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """``arguments`` are a subclass's ``locals()``."""
+        given = {name: v for name, v in arguments.items() if name not in ("self", "__class__")}
+        params, process_group = given.pop("params"), given.pop("process_group")
+        defaults = {name: given.pop(name) for name in ("lr", "betas", "eps", "weight_decay")}
+        settings, _, remarks = self.resolve(**given)
+        settings["max_grad_norm"] = options.number("max_grad_norm", given["max_grad_norm"] or 0)
+        super().__init__(params, defaults, settings, process_group)
+        if remarks:
+            notify(" ".join(remarks))
+
+    @classmethod
+    def resolve(cls, **given: Any) -> Resolved:
+        """What these options come to, without building anything. For config files; not public."""
+        return resolving.resolve(cls._OPTIONS, given)
+
+    def _new_rule(self) -> Rule:
+        options.require_one_of("rule", self._settings["rule"], "live")
+        local = "local_step_clipper" in self._settings
+        return LocalStepsRule(self._run) if local else LiveRule(self._run)
+
+
+class OneBitAdam(CompressedOptimizer):
+    """AdamW that, after an exact warm-up, exchanges one error-compensated bit per parameter.
+
+    With ``g`` this rank's own gradient, ``r`` the measured ratio of its power to the mean
+    gradient's, and ``d`` a shared, periodically refreshed Adam denominator::
+
+        v = β2·v + (1 - β2)·g² / r
+        u = one_bit_mean(β1·u + (1 - β1)·g / max(d, sqrt(v / (1 - β2^k) / ranks)))
+        p = p·(1 - lr·weight_decay) - lr·u
+
+    The step shrinks while ``d`` lags behind a growing variance. The rule descends from Tang et al.,
+    "1-bit Adam" (arXiv 2102.02888), but does not freeze the variance. With one rank, or no process
+    group, it is exact AdamW throughout. Every rank must construct it, and all then hold rank 0's
+    parameters.
+
+    Example::
+
+        optimizer = OneBitAdam(model.parameters(), lr=1e-3, freeze_step=100)
+        optimizer.attach(model)  # only if model is wrapped in DistributedDataParallel
+        loss.backward(); optimizer.step(); optimizer.zero_grad()
+
+    Args:
+        params: Float32 parameters on one device, or groups of them. A group with ``non_freeze``
+            stays exact. Where its ``exp_avg_mask`` is 0, compressed steps only decay a parameter.
+        lr: The learning rate.
+        freeze_step: The number of exact steps before compression starts: 100 by default, and
+            100,000 under DeepSpeed's rule.
+        betas: The decay rates of the momentum and the variance.
+        eps: Added to the denominator. It must be positive.
+        weight_decay: Decoupled, as in AdamW.
+        max_grad_norm: Clips the mean gradient to this global norm; 0 turns clipping off. Gradients
+            stay local, so use this instead of ``clip_grad_norm_``. The norm is exact in warm-up,
+            and estimated afterwards.
+        refresh_interval: The steps between refreshes of ``d``. By default an eighth of the steps
+            so far, up to 128.
+        process_group: The ranks that share these parameters, as a torch.distributed group or an
+            mpi4py communicator; by default all of them.
+        comm_backend_name: ``"auto"``, or ``"gloo"``, ``"nccl"`` or ``"mpi"`` to insist on one.
+        rule: ``"live"``, or ``"deepspeed"`` for the published rule, step for step.
+        hierarchical: Average exactly within each host, and send one bit per parameter per host.
+            Each rank then keeps a slice of the state. ``"auto"`` does so when several hosts hold
+            the same number of ranks, more than one.
+        bias_correction: On by default. DeepSpeed's rule has none.
+        eps_inside_sqrt: Add ``eps`` to the variance instead. DeepSpeed's rule never does.
+        amsgrad: Must be False.
+        cuda_aware: Hand device buffers to MPI, instead of staging them in pinned memory.
+        communication_dtype: The type in which exact steps send gradients; by default float32.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        *,
+        freeze_step: int | None = None,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        max_grad_norm: float | None = 0.0,
+        refresh_interval: int | None = None,
+        process_group: object = None,
+        comm_backend_name: str = "auto",
+        rule: str = "live",
+        hierarchical: bool | str = "auto",
+        bias_correction: bool | None = None,
+        eps_inside_sqrt: bool | None = None,
+        amsgrad: bool = False,
+        cuda_aware: bool = False,
+        communication_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(locals())
+
+
+class ZeroOneAdam(CompressedOptimizer):
+    """:class:`OneBitAdam` with local steps, which send nothing at all.
+
+    Between exchanges each rank follows its own momentum. With ``a`` the last common parameters,
+    ``Π`` the product of the weight decays since then, and ``Σ`` the sum of the rates::
+
+        p = a·Π - Σ·one_bit_mean((a·Π - p) / Σ)
+
+    Replicas differ between exchanges, so call ``synchronize()`` before evaluating or saving. The
+    idea is from Lu et al., "0/1 Adam" (arXiv 2202.06009).
+
+    Example::
+
+        optimizer = ZeroOneAdam(model.parameters(), lr=1e-3, local_step_clipper=4)
+
+    Args:
+        var_freeze_step: Until this step, every step is exchanged. By default 200.
+        local_step_scaler: After that, the steps per exchange double once in so many steps. By
+            default 200.
+        local_step_clipper: The most steps per exchange. By default 4.
+        var_update_scaler: The steps between refreshes of the denominator are the step number over
+            this, up to 128. By default 8.
+
+    Under ``rule="deepspeed"`` these four have DeepSpeed's meanings and defaults, and there is no
+    ``freeze_step``. The other arguments are OneBitAdam's.
+    """
+
+    _OPTIONS = resolving.ZERO_ONE
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        *,
+        freeze_step: int | None = None,
+        var_freeze_step: int | None = None,
+        var_update_scaler: int | None = None,
+        local_step_scaler: int | None = None,
+        local_step_clipper: int | None = None,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        max_grad_norm: float | None = 0.0,
+        refresh_interval: int | None = None,
+        process_group: object = None,
+        comm_backend_name: str = "auto",
+        rule: str = "live",
+        hierarchical: bool | str = "auto",
+        bias_correction: bool | None = None,
+        eps_inside_sqrt: bool | None = None,
+        amsgrad: bool = False,
+        cuda_aware: bool = False,
+        communication_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(locals())
+
+
+class OneBitLamb(CompressedOptimizer):
+    """LAMB that, after an exact warm-up, exchanges one error-compensated bit per parameter.
+
+    It takes :class:`OneBitAdam`'s step, decay included, times each tensor's trust ratio::
+
+        clip(|p| / |u + weight_decay·p|, min_coeff, max_coeff)
+
+    or 1 if either norm is zero. Compressed steps estimate the norm that ``u`` would have without
+    compression. With one rank it is exact LAMB (You et al., arXiv 1904.00962) throughout. The
+    published 1-bit rule is from Li et al., "1-bit LAMB" (arXiv 2104.06069).
+
+    Example::
+
+        optimizer = OneBitLamb(model.parameters(), lr=1e-2, weight_decay=0.01)
+
+    Args:
+        max_coeff, min_coeff: The ratio's bounds, by default 10 and 0.01. A group can set its own.
+        coeff_beta, factor_max, factor_min, factor_threshold: Only for ``rule="deepspeed"``, which
+            freezes the ratio. By default 0.9, 4, 0.5 and 0.1.
+
+    The other arguments are OneBitAdam's.
+    """
+
+    _GROUP_KEYS = CompressedOptimizer._GROUP_KEYS | {"max_coeff", "min_coeff"}
+    _OPTIONS = resolving.LAMB
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        *,
+        freeze_step: int | None = None,
+        max_coeff: float | None = None,
+        min_coeff: float | None = None,
+        coeff_beta: float | None = None,
+        factor_max: float | None = None,
+        factor_min: float | None = None,
+        factor_threshold: float | None = None,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        max_grad_norm: float | None = 0.0,
+        refresh_interval: int | None = None,
+        process_group: object = None,
+        comm_backend_name: str = "auto",
+        rule: str = "live",
+        hierarchical: bool | str = "auto",
+        bias_correction: bool | None = None,
+        eps_inside_sqrt: bool | None = None,
+        amsgrad: bool = False,
+        cuda_aware: bool = False,
+        communication_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(locals())
+
+    def get_lamb_coeffs(self) -> list[float]:
+        """Each parameter's trust ratio in its latest step, in the order of the groups."""
+        return self._current_rule().trust_ratios()

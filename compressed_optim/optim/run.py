@@ -1,0 +1,148 @@
+"""What an optimizer's rule works with: the ranks, the parameters, the options and the progress."""
+
+import zlib
+from collections.abc import MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compressed_optim import kernels
+from compressed_optim.comm.connect import connect
+from compressed_optim.comm.fusing import broadcast
+from compressed_optim.comm.hosts import Levels, two_levels
+from compressed_optim.comm.transport import require_agreement
+from compressed_optim.kernels.tables import Column
+from compressed_optim.notices import notify
+from compressed_optim.optim.host_share import HostShare
+from compressed_optim.optim.parameters import Hyperparameters, Parameters, State, indices
+from compressed_optim.optim.progress import Progress
+from compressed_optim.optim.share import Share
+from compressed_optim.optim.survey import Claims, Extras, Survey
+
+REBUILD_STEPS = 32
+Groups = list[dict[str, Any]]
+
+
+class Run:
+    """``options`` are the constructor's, but for the four that every parameter group holds."""
+
+    state: MutableMapping[Tensor, State]  # the optimizer's, like ``groups``
+
+    def __init__(
+        self, name: str, groups: Groups, options: dict[str, Any], process_group: object
+    ) -> None:
+        tensors = [p for group in groups for p in group["params"]]
+        if not tensors:
+            raise ValueError("optimizer got an empty parameter list")
+        self.name, self.groups, self.options = name, groups, options
+        self.device = device = tensors[0].device
+        self.parameters = Parameters(device)
+        backend, cuda_aware = options["comm_backend_name"], options["cuda_aware"]
+        self.transport = connect(process_group, backend, device, cuda_aware=cuda_aware).inner
+        self.kernels = kernels.select(device)
+        self.progress = Progress()
+        self._noticed: set[str] = set()
+        self.join(dict(enumerate(groups)))
+        self.levels: Levels | None = two_levels(
+            self.transport, options.get("hierarchical", False), device
+        )
+        self.share = self.new_share(sliced=True)
+
+    def new_share(self, *, sliced: bool) -> Share:
+        if sliced and self.levels:
+            return HostShare(self.parameters, self.kernels, self.levels)
+        return Share(self.parameters, self.kernels, self.transport)
+
+    def join(self, groups: dict[int, dict[str, Any]]) -> None:
+        """Take on numbered groups that are in ``self.groups``. Every rank must call it."""
+        self._require_agreement()
+        self.parameters.add(groups, self.transport)
+
+    def hyperparameters(self) -> Hyperparameters:
+        return self.parameters.hyperparameters(self.groups, self.options)
+
+    def survey(
+        self,
+        hyper: Hyperparameters,
+        extras: Extras | None = None,
+        *,
+        alone: bool = False,
+        gradients: bool = True,
+    ) -> tuple[Column, Survey]:
+        """This peer's gradients, and what all ranks know of them. It counts a step to be skipped.
+
+        Args:
+            extras: More numbers for each tensor, whose means over peers the survey is to hold.
+            alone: Ask no other peer.
+            gradients: Without them, the survey only checks the ranks and carries the extras.
+        """
+        progress = self.progress
+        settings = zlib.crc32(np.array(hyper, np.float32).tobytes(), progress.step)
+        own = self.parameters.gradients(self.kernels) if gradients else self.parameters.nothing()
+        claims = Claims(settings, progress.lacks_state)
+        grads, survey = self.share.survey(own, progress.step + 1, claims, extras, alone=alone)
+        if not alone:
+            if not survey.same_settings:  # replicas would drift apart; find out why, and raise
+                self._require_agreement()
+            if survey.lacks_state:
+                self._start_rebuilding()
+        if not survey.finite.all():
+            self.progress.skipped_steps += 1
+            label = self.parameters.labels[indices(~survey.finite)[0]]
+            who = f"Rank {self.transport.rank}" if alone else "All ranks"
+            self.notify_once(
+                "skipped",
+                f"{who} skipped step {progress.step + 1}: {'' if alone else 'on some rank '}the "
+                f"gradient of {label} was not finite. stats() counts this and any further skips.",
+            )
+        elif not alone and survey.peers_look_identical(self.share.peers.world_size):
+            self.notify_once(
+                "identical",
+                "All ranks have the same gradients. If the model is wrapped in "
+                "DistributedDataParallel, call optimizer.attach(model), or DDP will go on sending "
+                "them in full. Otherwise, check that each rank gets its own data.",
+            )
+        return grads, survey
+
+    def eased(self, hyper: Hyperparameters) -> Hyperparameters:
+        """With the lower rates of steps that rebuild missing state.
+
+        Adam's first steps move every coordinate by the whole rate, which would undo training.
+        """
+        if (left := self.progress.rebuilt_at - self.progress.step) <= 0:
+            return hyper
+        return hyper._replace(lr=hyper.lr * (1 - (left - 1) / REBUILD_STEPS))
+
+    def notify_once(self, topic: str, message: str) -> None:
+        if topic not in self._noticed:
+            self._noticed.add(topic)
+            notify(message)
+
+    def _require_agreement(self) -> None:
+        facts: dict[str, object] = {"the optimizer": self.name}
+        local = ("comm_backend_name", "cuda_aware")
+        facts |= {key: str(value) for key, value in self.options.items() if key not in local}
+        facts["the number of steps taken (did every rank load its state?)"] = self.progress.step
+        for number, group in enumerate(self.groups):
+            settings = Hyperparameters.of_group(group, self.options)
+            settings["betas"] = [settings.pop("beta1"), settings.pop("beta2")]
+            if (mask := group.get("exp_avg_mask")) is not None:
+                values = mask.detach().to("cpu", torch.float32).numpy()
+                settings["exp_avg_mask"] = f"checksum {zlib.crc32(values.tobytes())}"
+            facts |= {f"{key} of group {number}": value for key, value in settings.items()}
+        require_agreement(self.transport, facts, self.device)
+
+    def _start_rebuilding(self) -> None:
+        old = self.progress
+        self.state.clear()
+        self.progress = Progress(old.step, old.skipped_steps, bytes_sent=old.bytes_sent)
+        self.progress.rebuilt_at = old.step + REBUILD_STEPS
+        broadcast(self.parameters.tensors, self.transport)  # local steps may have parted them
+        notify(
+            "The optimizer's state was saved in slices, one per rank of a host, and not every rank "
+            f"has loaded the slice that it needs. The next {REBUILD_STEPS} steps are exact, and "
+            "rebuild the state while the learning rate rises to its value. For an exact resume, "
+            "save and load each rank's own state, with the same ranks per host."
+        )
