@@ -1,0 +1,132 @@
+"""DeepSpeed's options and group keys, under the live rule."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+
+from compressed_optim import OneBitAdam, OneBitLamb, ZeroOneAdam
+from compressed_optim.comm.threads import simulate
+from compressed_optim.notices import Notice
+from tests.helpers import assert_identical, flat, gradient, parameters, take_steps
+
+pytestmark = pytest.mark.filterwarnings("ignore:Unlike in DeepSpeed")
+
+LOCAL = partial(ZeroOneAdam, var_freeze_step=0, local_step_scaler=1)
+KINDS = pytest.mark.parametrize("kind", [OneBitAdam, LOCAL, OneBitLamb], ids=["adam", "01", "lamb"])
+HOSTS = pytest.mark.parametrize("hosts", ["aa", "aabb"])
+
+
+@pytest.mark.parametrize("in_group", [False, True])
+@pytest.mark.parametrize("corrected", [False, True])
+@pytest.mark.parametrize("inside", [False, True])
+def test_bias_correction_and_eps_inside_sqrt_follow_their_formulas(in_group, corrected, inside):
+    options = {"bias_correction": corrected, "eps_inside_sqrt": inside}
+
+    def work(transport):
+        (p,) = parameters([(3000,)])
+        groups = [{"params": [p], **(options if in_group else {})}]
+        own = {} if in_group else options
+        optimizer = OneBitAdam(groups, eps=0.1, freeze_step=5, process_group=transport, **own)
+        return take_steps(optimizer, [p], 60, transport.rank)
+
+    history, expected, m, v = simulate(2, work)[0], [flat(parameters([(3000,)]))], 0, 0
+    for t in range(1, 61):
+        g = (gradient(3000, 0, t - 1, 0) + gradient(3000, 0, t - 1, 1)) / 2
+        m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+        first, second = (1 - 0.9**t, 1 - 0.999**t) if corrected else (1, 1)
+        denominator = (v / second + 0.1).sqrt() if inside else (v / second).sqrt() + 0.1
+        expected.append(expected[-1] - 1e-3 * m / first / denominator)
+    torch.testing.assert_close(history[4], expected[5], atol=1e-6, rtol=0)
+    ours, exact = history[-1] - history[4], expected[-1] - expected[5]
+    assert torch.cosine_similarity(ours, exact, dim=0) > 0.98
+    assert ours.norm() / exact.norm() == pytest.approx(1, abs=0.05 if corrected else 0.2)
+
+
+@KINDS
+@HOSTS
+def test_masked_coordinates_only_decay_in_compressed_steps(kind, hosts):
+    mask = (torch.arange(50) < 30).float()[:, None]
+
+    def work(transport):
+        params = parameters([(50, 64), (100,)])
+        params[0].data = params[0].data.T.contiguous().T
+        groups = [{"params": params[:1], "exp_avg_mask": mask}, {"params": params[1:]}]
+        optimizer = kind(groups, 0.01, weight_decay=0.1, freeze_step=2, process_group=transport)
+        history = take_steps(optimizer, params, 13, transport.rank)
+        optimizer.synchronize()
+        return history[1], flat(params)
+
+    results = simulate(len(hosts), work, hosts=hosts)
+    assert_identical([final for _, final in results])
+    shrunk = (results[0][1] / results[0][0])[:3200].view(50, 64)
+    assert shrunk[30:].std() < 1e-6 < 0.1 < shrunk[:30].std()
+    assert shrunk[30:].mean().item() == pytest.approx(
+        0.999**11, abs=0.008 * (kind is OneBitLamb) + 1e-5
+    )
+
+
+@KINDS
+@HOSTS
+def test_a_non_freeze_group_stays_exact_and_resumes(kind, hosts):
+    def work(transport, freeze_step):
+        params = parameters([(3000,), (2500,)])
+        groups = [{"params": params[:1], "non_freeze": True}, {"params": params[1:]}]
+        optimizer = kind(groups, 0.01, freeze_step=freeze_step, process_group=transport)
+        take_steps(optimizer, params, 9, transport.rank)
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        take_steps(optimizer, params, range(9, 14), transport.rank)
+        optimizer.synchronize()
+        return flat(params)
+
+    mixed, exact = (
+        simulate(len(hosts), partial(work, freeze_step=n), hosts=hosts) for n in (2, 99)
+    )
+    assert_identical(mixed)
+    assert torch.equal(mixed[0][:3000], exact[0][:3000])
+    assert not torch.equal(mixed[0][3000:], exact[0][3000:])
+
+
+def test_a_group_cannot_become_non_freeze_once_it_is_compressed():
+    def work(transport):
+        params = parameters([(9,)])
+        optimizer = OneBitAdam(params, freeze_step=0, process_group=transport)
+        take_steps(optimizer, params, 2, transport.rank)
+        optimizer.param_groups[0]["non_freeze"] = True
+        optimizer.step()
+
+    with pytest.raises(ValueError, match="can no longer become non_freeze"):
+        simulate(2, work)
+
+
+@pytest.mark.parametrize(
+    ("mask", "problem"),
+    [([1, 0], "must be a tensor"), (torch.ones(3), r"shape \(3,\)"), (torch.rand(2), "0 and 1")],
+)
+def test_a_mask_that_does_not_fit_is_refused(mask, problem):
+    with pytest.raises((TypeError, ValueError), match=f"exp_avg_mask .*{problem}"):
+        OneBitAdam([{"params": parameters([(2,)]), "exp_avg_mask": mask}])
+
+
+def test_ranks_whose_masks_differ_are_told():
+    def work(transport):
+        group = {"params": parameters([(2,)]), "exp_avg_mask": torch.arange(2) == transport.rank}
+        OneBitAdam([group], process_group=transport)
+
+    with pytest.raises(ValueError, match="ranks differ in exp_avg_mask of group 0"):
+        simulate(2, work)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "named"),
+    [
+        (OneBitLamb, {"coeff_beta": 0.9, "factor_max": 4, "eps_inside_sqrt": True}, 3),
+        (ZeroOneAdam, {"var_freeze_step": 9, "var_update_scaler": 4, "local_step_scaler": 3}, 2),
+    ],
+)
+def test_one_notice_lists_what_is_unused_or_read_differently(kind, options, named):
+    with pytest.warns(Notice) as seen:
+        kind(parameters(), **options)
+    (notice,) = seen
+    assert [name for name in options if name in str(notice.message)] == list(options)[:named]
