@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PEER := .venv-deepspeed
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: help setup train test lint format bench bench-deepspeed bench-convergence clean
+.PHONY: help setup train test gpu-check lint format bench bench-deepspeed bench-convergence bench-hosts clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
@@ -15,14 +15,22 @@ setup: $(VENV)/.installed ## Make the environment and build the kernels
 $(VENV)/.installed: $(SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
 	touch $@
 
 train: setup ## Train a small GPT with OneBitAdam and with AdamW; ARGS adds options
 	$(BIN)/compressed-optim train --compare $(ARGS)
 
 test: setup ## Run the tests; ARGS goes to pytest
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# It installs nothing, so that it works offline. Without .venv it uses PYTHON's own packages.
+gpu-check: RUN = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu-check: ## Run the GPU tests and the GPU benchmark
+	$(RUN) -c 'import torch; assert torch.cuda.is_available(), "this torch sees no CUDA device"'
+	$(RUN) setup.py --quiet build_ext --inplace
+	$(RUN) -m pytest -m gpu tests/gpu tests/train tests/doctor
+	$(RUN) -m benchmarks.gpu
 
 lint: setup ## Check style, types and the direction of imports
 	$(BIN)/ruff check
@@ -49,6 +57,9 @@ bench-deepspeed: setup $(PEER)/.installed ## Time a step beside DeepSpeed's, in 
 
 bench-convergence: setup ## Compare final losses with AdamW's (long); ARGS adds options
 	$(BIN)/python -m benchmarks.convergence $(ARGS)
+
+bench-hosts: setup ## Measure traffic and loss between hosts in network namespaces (needs root)
+	$(BIN)/python -m benchmarks.two_levels
 
 clean: ## Remove environments and build output, but not runs/
 	rm -rf $(VENV) $(PEER) build dist *.egg-info compressed_optim/kernels/*.so

@@ -3,7 +3,9 @@
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Generic, NoReturn, TypeVar
 
@@ -17,7 +19,7 @@ from compressed_optim.comm.transport import require_agreement
 from compressed_optim.launch.meeting import Meeting, over_mpi
 from compressed_optim.launch.placement import Seat, place, threads
 from compressed_optim.launch.task import Task, Wishes, World
-from compressed_optim.notices import notify
+from compressed_optim.notices import Notice, notify
 
 USAGE_ERROR, INTERRUPTED = 2, 130
 BAD_INPUT = (ValueError, OSError, ImportError)
@@ -103,7 +105,7 @@ def _run(prepared: _Attempt[Task], meeting: Meeting, begun: bool) -> int:
         if not os.environ.get("OMP_NUM_THREADS"):
             torch.set_num_threads(threads(seats, launch.rank, torch.get_num_threads()))
         device = placement.devices[launch.rank]
-        together(lambda: _take(device))
+        together(lambda: _take(device, told=begun and device.type == "cpu"))
         world = together(lambda: _connect(meeting, placement.backend, device, wishes.cuda_aware))
         facts = task.facts() | asdict(task.wishes)
         together(lambda: require_agreement(world.transport, facts, device))
@@ -114,10 +116,12 @@ def _run(prepared: _Attempt[Task], meeting: Meeting, begun: bool) -> int:
     return task.run(world)
 
 
-def _take(device: torch.device) -> None:
+def _take(device: torch.device, *, told: bool) -> None:
+    """``told`` says that the process that started this one has given the kernels' notices."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    kernels.select(device)  # for its errors and its notices
+    with warnings.catch_warnings(action="ignore", category=Notice) if told else nullcontext():
+        kernels.select(device)  # for its errors and its notices
 
 
 def _connect(meeting: Meeting, backend: str, device: torch.device, cuda_aware: bool) -> World:
