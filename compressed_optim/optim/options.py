@@ -16,14 +16,16 @@ _FIXED = {
     "differentiable": False,
     "eps_inside_sqrt": False,
     "exp_avg_mask": None,
+    "lazy_mode": False,
     "maximize": False,
     "non_freeze": False,
 }
 _WHOLE_OPTIMIZER = (
     *("freeze_step", "max_grad_norm", "refresh_interval", "var_freeze_step", "var_update_scaler"),
     *("local_step_scaler", "local_step_clipper", "coeff_beta", "factor_max", "factor_min"),
-    "factor_threshold",
+    *("factor_threshold", "communication_dtype"),
 )
+_COMMUNICATION_DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)
 
 
 def number(name: str, value: object, *, below: float = math.inf, zero: bool = True) -> float:
@@ -64,6 +66,8 @@ def require_one_of(name: str, value: object, *supported: object) -> None:
 
 def check_group(group: dict[str, Any], allowed: Container[str], options: dict[str, Any]) -> None:
     """``allowed`` are the further keys that the optimizer, with these options, reads."""
+    dtype = options.get("communication_dtype")  # every optimizer comes through here
+    require_one_of("communication_dtype", dtype, *_COMMUNICATION_DTYPES)
     number("lr", group["lr"])
     number("eps", group["eps"], zero=False)
     number("weight_decay", group["weight_decay"])
@@ -79,6 +83,10 @@ def check_group(group: dict[str, Any], allowed: Container[str], options: dict[st
     for name in _WHOLE_OPTIMIZER:
         if name in group and (name in options or name in _WHOLE_OPTIMIZER[:3]):
             raise ValueError(f"{name} applies to the whole optimizer, not to a parameter group")
+    if "new_param_scale" in allowed:
+        number("new_param_scale", group["new_param_scale"], zero=False)
+    elif "new_param_scale" in group:
+        raise ValueError("new_param_scale is set for a group, but only AdamScale has a use for it")
     if "max_coeff" in allowed:
         bounds = {key: number(key, (options | group)[key]) for key in ("min_coeff", "max_coeff")}
         require_ordered(bounds, *bounds)

@@ -23,6 +23,7 @@ from compressed_optim.optim.share import Share
 FORMAT_VERSION = 2
 KEY = "compressed_optim"
 
+_EXACT_OPTIONS = ("amsgrad", "lazy_mode", "new_param_scale")
 _EXACT = {"step", "exp_avg", "exp_avg_sq"}
 _LIVE = {
     *("step", "exp_avg_sq", "denominator", "update_bits", "residual"),
@@ -85,6 +86,11 @@ def read(saved: dict[str, Any], run: Run) -> tuple[dict[str, Any], Restored]:
     restored = Restored([], {}, orders, progress, run.new_share(sliced=True))
     for group, saved_group in zip(run.groups, saved["param_groups"], strict=True):
         restored.groups.append({key: value for key, value in saved_group.items() if key != KEY})
+        for key in _EXACT_OPTIONS:  # the state may be from an older release, or another optimizer
+            if key in group:
+                restored.groups[-1].setdefault(key, group[key])
+            else:
+                restored.groups[-1].pop(key, None)
         if "exp_avg_mask" in group:  # as in DeepSpeed: a run's next stage may use more rows
             restored.groups[-1]["exp_avg_mask"] = group["exp_avg_mask"]
         for tensor, index in zip(group["params"], saved_group["params"], strict=True):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from compressed_optim import AdamW, OneBitAdam
+from compressed_optim import Adam, AdamW, OneBitAdam
 from compressed_optim.comm import fusing
 from compressed_optim.comm.threads import simulate
 from tests.helpers import assert_identical, flat, gradient, parameters, take_steps
@@ -84,6 +84,8 @@ def test_one_rank_never_compresses():
     assert (optimizer.stats()["phase"], optimizer.stats()["bytes_sent"]) == ("exact", 0)
 
 
-def test_adamw_has_the_defaults_of_torch():
-    ours, theirs = AdamW(parameters()).defaults, torch.optim.AdamW(parameters()).defaults
-    assert ours == {key: theirs[key] for key in ("lr", "betas", "eps", "weight_decay")}
+@pytest.mark.parametrize("kind", [Adam, AdamW])
+def test_the_defaults_are_those_of_torch(kind):
+    theirs = getattr(torch.optim, kind.__name__)(parameters()).defaults | {"lazy_mode": False}
+    keys = "lr", "betas", "eps", "weight_decay", "amsgrad", "lazy_mode"
+    assert kind(parameters()).defaults == {key: theirs[key] for key in keys}

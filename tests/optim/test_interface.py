@@ -14,8 +14,8 @@ from tests.helpers import assert_identical, flat, parameters, set_gradients, tak
 
 
 def test_the_public_names():
-    names = ["AdamW", "CompressedAllReduce", "OneBitAdam", "OneBitLamb", "ZeroOneAdam"]
-    names += ["from_config", "schedules"]
+    names = ["Adam", "AdamScale", "AdamW", "CompressedAllReduce", "OneBitAdam", "OneBitLamb"]
+    names += ["ZeroOneAdam", "from_config", "schedules"]
     assert compressed_optim.__all__ == names
 
 
