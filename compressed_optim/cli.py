@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from compressed_optim.comm.connect import BACKENDS
+from compressed_optim.config.check import check
 from compressed_optim.doctor.command import Examination, workload
 from compressed_optim.launch.rank import BAD_INPUT, INTERRUPTED, USAGE_ERROR, complain
 from compressed_optim.launch.start import DEFAULT_RANKS, refuse, start
@@ -21,6 +22,8 @@ def main(argv: list[str] | None = None) -> int:
             args = _parser().parse_args(argv)
         except _UsageError as error:
             return refuse(error)
+        if args.command == "check":
+            return check(args.file, args.steps, args.world_size)
         return start(lambda size: args.prepare(args, size), args.nproc, args.local_rank)
     except BAD_INPUT as error:
         complain(error)
@@ -78,13 +81,23 @@ def _parser() -> argparse.ArgumentParser:
     add("--steps", type=int, metavar="N", default=job.DEFAULT_STEPS, help="(default: %(default)s)")
     add("--out", type=Path, metavar="FOLDER", help="for the results (default: runs/DATE-TIME)")
     add("--seed", type=int, metavar="N", default=0, help="of the weights and batches (default: 0)")
-    add("--compare", action="store_true", help="also train with exact AdamW, and show both")
+    add(
+        "--compare",
+        action="store_true",
+        help="also train with exact AdamW (or LAMB), and show both",
+    )
 
     add = command("doctor", "Check the set-up and measure the link", _examination).add_argument
     add("--parameters", metavar="COUNT", help="of your model, such as 124M or 1.5e9")
     add("--step-time", metavar="SECONDS", help="of its forward and backward passes, per step")
     add("--backend", choices=BACKENDS, default="auto", help="as a config's comm_backend_name")
     add("--cuda-aware", action="store_true", help="as a config's cuda_aware")
+
+    about = "Print a config with its defaults filled in, and say how many steps will be exact."
+    add = commands.add_parser("check", help=about, description=about).add_argument
+    add("file", type=Path, metavar="FILE", help="a JSON config")
+    add("--steps", type=int, metavar="N", help="of the run (default: the scheduler's total)")
+    add("--world-size", type=int, metavar="N", help="the number of ranks, for the batch sizes")
     return parser
 
 

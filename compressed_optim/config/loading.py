@@ -5,17 +5,20 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+import torch
 from pydantic import ValidationError
 
+from compressed_optim.config.optimizer_params import AdamWParams, SharedParams
 from compressed_optim.config.reading import ConfigError, normalised, read_file
-from compressed_optim.config.schema import PARAMS, AdamWParams, Document, Section
+from compressed_optim.config.schema import Document
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
-S = TypeVar("S", bound=Section)
 
+DATA_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _MAY_BE_AUTO = ("optimizer.params.comm_backend_name", "optimizer.params.hierarchical")
+_TORCH_WEIGHT_DECAY = 0.01
 
 
 class Batches(NamedTuple):
@@ -26,24 +29,30 @@ class Batches(NamedTuple):
 @dataclass(frozen=True)
 class Config:
     name: str  # for messages
-    document: Document
-    optimizer: str
-    params: AdamWParams
+    document: Document  # as written
+    optimizer: str  # the class that it means
+    params: SharedParams  # with what other keys imply
 
-    def batches(self, world_size: int) -> Batches:
-        """Complete DeepSpeed's rule: total = micro-batch * accumulation * ranks."""
+    def batches(self, world_size: int | None) -> Batches:
+        """Complete DeepSpeed's rule: total = micro-batch * accumulation * ranks.
+
+        Without a world size, only check that some number of ranks would fit.
+        """
         total = self.document.train_batch_size
         micro = self.document.train_micro_batch_size_per_gpu
         steps = self.document.gradient_accumulation_steps
         if total is None:
             return Batches(micro, steps or 1)
-        given = (micro or 1) * (steps or 1) * world_size
-        if total % given or (micro and steps and total != given):
+        given = (micro or 1) * (steps or 1) * (world_size or 1)
+        if total % given or (micro and steps and world_size and total != given):
             raise ConfigError(
                 f"{self.name}: train_batch_size is {total}, which cannot be "
                 f"train_micro_batch_size_per_gpu ({micro or 'any'}) times "
-                f"gradient_accumulation_steps ({steps or 'any'}) times {world_size} rank(s)"
+                f"gradient_accumulation_steps ({steps or 'any'}) times "
+                + (f"{world_size} rank(s)" if world_size else "any number of ranks")
             )
+        if world_size is None:
+            return Batches(micro, steps or 1)
         micro = micro or total // given
         return Batches(micro, total // (micro * world_size))
 
@@ -53,11 +62,15 @@ class Config:
     def engine_keys(self) -> list[str]:
         """The keys that only DeepSpeed's engine would read."""
         document = self.document
-        scaling = [
+        keys = [*(document.model_extra or ()), *(document.model_fields_set & {"zero_optimization"})]
+        keys += [
             f"{n}.{key}" for n in self.precisions() for key in getattr(document, n).model_extra
         ]
-        zero = document.model_fields_set & {"zero_optimization"}
-        return [*(document.model_extra or ()), *zero, *scaling]
+        if document.optimizer.legacy_fusion is not None:
+            keys.append("optimizer.legacy_fusion")
+        if isinstance(self.params, AdamWParams):
+            keys += [f"optimizer.params.{key}" for key in self.params.unused()]
+        return keys
 
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -65,35 +78,38 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
     name = "config" if isinstance(source, Mapping) else os.fspath(source)
     try:
         raw = normalised(dict(source) if isinstance(source, Mapping) else read_file(Path(source)))
-        return _check(name, raw, dict(overrides or {}))
+        if not isinstance(raw, dict):
+            raise ConfigError("should be a JSON object with an 'optimizer' section")
+        raw.pop("$schema", None)  # for editors
+        if "bfloat16" in raw and "bf16" not in raw:  # DeepSpeed's older name
+            raw["bf16"] = raw.pop("bfloat16")
+        _override(raw, dict(overrides or {}))
+        _refuse_auto(raw)
+        document = _validate(raw)
+        return Config(name, document, *_optimizer(document))
     except ConfigError as error:
         raise ConfigError(f"{name}: {error}") from None
 
 
-def _check(name: str, raw: Any, overrides: dict[str, Any]) -> Config:
-    if not isinstance(raw, dict):
-        raise ConfigError("should be a JSON object with an 'optimizer' section")
-    replaced = [f"optimizer.params.{key}" for key in overrides]
+def _override(raw: dict[str, Any], overrides: dict[str, Any]) -> None:
     if "max_grad_norm" in overrides:
         raw.pop("gradient_clipping", None)
+    if "communication_dtype" in overrides:
+        dtype = overrides.pop("communication_dtype")
+        names = (name for name, known in DATA_TYPES.items() if known is dtype)
+        raw["communication_data_type"] = next(names, dtype)
+    section = raw.get("optimizer")
+    if isinstance(section, dict) and isinstance(params := section.get("params") or {}, dict):
+        section["params"] = params | overrides
+
+
+def _refuse_auto(raw: dict[str, Any]) -> None:
     used = {key: value for key, value in raw.items() if key in Document.model_fields}
     for key, read in (("fp16", "enabled"), ("bf16", "enabled"), ("zero_optimization", "stage")):
         if isinstance(used.get(key), dict):  # the rest of these sections is for DeepSpeed's engine
             used[key] = {read: used[key].get(read)}
-    if auto := [key for key in _auto_keys(used) if key not in (*replaced, *_MAY_BE_AUTO)]:
+    if auto := [key for key in _auto_keys(used) if key not in _MAY_BE_AUTO]:
         raise ConfigError(f'give values in place of "auto" for {", ".join(auto)}')
-
-    document = _validate(Document, raw, ())
-    kind = document.optimizer.type
-    params = _validate(PARAMS[kind], document.optimizer.params | overrides, ("optimizer", "params"))
-    if (clipping := document.gradient_clipping) is not None:
-        if params.max_grad_norm and clipping and params.max_grad_norm != clipping:
-            raise ConfigError(
-                f"gradient_clipping is {clipping}, but optimizer.params.max_grad_norm is "
-                f"{params.max_grad_norm}; keep one"
-            )
-        params = params.model_copy(update={"max_grad_norm": clipping or params.max_grad_norm})
-    return Config(name, document, kind, params)
 
 
 def _auto_keys(section: dict[str, Any], prefix: str = "") -> Iterator[str]:
@@ -104,20 +120,51 @@ def _auto_keys(section: dict[str, Any], prefix: str = "") -> Iterator[str]:
             yield prefix + key
 
 
-def _validate(model: type[S], raw: Any, prefix: tuple[str, ...]) -> S:
+def _optimizer(document: Document) -> tuple[str, SharedParams]:
+    kind, params = document.optimizer.type, document.optimizer.params
+    weight_decay = 0.0  # in DeepSpeed's configs, for AdamW too
+    if isinstance(params, AdamWParams):
+        kind = "Adam" if kind == "Adam" and params.adam_w_mode is False else "AdamW"
+        if kind == "AdamW" and params.torch_adam:
+            weight_decay = _TORCH_WEIGHT_DECAY
+    implied = {"weight_decay": weight_decay} if params.weight_decay is None else {}
+    if clipping := document.gradient_clipping:
+        if params.max_grad_norm and params.max_grad_norm != clipping:
+            raise ConfigError(
+                f"gradient_clipping is {clipping}, but optimizer.params.max_grad_norm is "
+                f"{params.max_grad_norm}; keep one"
+            )
+        implied["max_grad_norm"] = clipping
+    return kind, params.model_copy(update=implied)
+
+
+def _validate(raw: dict[str, Any]) -> Document:
     try:
-        return model.model_validate(raw)
+        return Document.model_validate(raw)
     except ValidationError as failure:
-        error = failure.errors()[0]
-    path, within = list(prefix), raw
-    for part in error["loc"]:  # which also names the branches of unions
-        if isinstance(within, dict) and (part in within or error["type"] == "missing"):
-            path, within = [*path, str(part)], within.get(part)
+        errors = failure.errors()
+    paths = [_path(raw, error["loc"], error["type"] == "missing") for error in errors]
+    # A value that fits no branch of a union has an error for each. The deepest is the one meant.
+    path, error = max(
+        (pair for pair in zip(paths, errors, strict=True) if pair[0] == paths[0]),
+        key=lambda pair: len(pair[1]["loc"]),
+    )
     problem = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
     if error["type"] == "missing":
-        problem = "is incomplete" if isinstance(within, list) else "is missing"
+        problem = "is incomplete" if isinstance(error["input"], list | tuple) else "is missing"
     elif error["type"] in ("model_type", "dict_type"):
         problem = "should be a section in braces"
+    elif error["type"] in ("tuple_type", "too_long"):
+        problem = f"should be a list of two numbers, not {reprlib.repr(error['input'])}"
     elif error["type"] != "value_error":
         problem += f", not {reprlib.repr(error['input'])}"
-    raise ConfigError(f"{'.'.join(path)}: {problem}" if path else problem)
+    raise ConfigError(f"{path}: {problem}" if path else problem)
+
+
+def _path(raw: Any, location: tuple[int | str, ...], missing: bool) -> str:
+    keys = []
+    for part in location:  # which also names the branches of unions
+        if isinstance(part, str) and (missing or (isinstance(raw, dict) and part in raw)):
+            keys.append(part)
+            raw = raw.get(part) if isinstance(raw, dict) else None
+    return ".".join(keys)

@@ -1,113 +1,76 @@
-"""The keys that a config may hold. A key that is left out takes the constructor's default."""
+"""The top level of a config. A key that is left out takes the constructor's default."""
 
-import difflib
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Self
+import reprlib
+from collections.abc import Collection
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from compressed_optim.comm.connect import BACKENDS, Backend
+from compressed_optim.config.optimizer_params import OPTIMIZERS, SharedParams
+from compressed_optim.config.scheduler_params import SCHEDULERS, SchedulerParams
+from compressed_optim.config.sections import (
+    Count,
+    NonNegative,
+    OpenSection,
+    Positive,
+    Section,
+    any_case,
+    optional,
+    suggestion,
+)
 
-
-def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    close = difflib.get_close_matches(word.lower()[:100], list(known), n=1, cutoff=cutoff)
-    return close[0] if close else None
-
-
-def _not_a_flag(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _any_case(*names: str) -> BeforeValidator:
-    spelling = {name.lower(): name for name in names}
-    return BeforeValidator(
-        lambda v: spelling.get(v.strip().lower(), v) if isinstance(v, str) else v
-    )
+DataType = Annotated[Literal["fp32", "fp16", "bf16"], any_case("fp32", "fp16", "bf16")]
 
 
-_NUMBER = BeforeValidator(_not_a_flag)
-NonNegative = Annotated[float, Field(ge=0), _NUMBER]
-Beta = Annotated[float, Field(ge=0, lt=1), _NUMBER]
-Count = Annotated[int, Field(ge=0), _NUMBER]
-Positive = Annotated[int, Field(ge=1), _NUMBER]
+class Choice(Section):
+    """A section whose ``type`` decides which keys its ``params`` take."""
 
+    KINDS: ClassVar[dict[str, Any]]
+    type: str
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
-
-    @model_validator(mode="before")
+    @field_validator("type", mode="before")
     @classmethod
-    def _name_unknown_keys(cls, given: Any) -> Any:
-        strict = cls.model_config["extra"] == "forbid"
-        for key in given if isinstance(given, dict) else ():
-            if key in cls.model_fields:
-                continue
-            # Where other keys are allowed, only a near miss is taken for a misspelling.
-            if close := suggestion(key, cls.model_fields, cutoff=0.6 if strict else 0.85):
-                raise ValueError(f"unknown key {key!r}; did you mean {close!r}?")
-            if strict:
-                raise ValueError(f"unknown key {key!r}; the keys are {', '.join(cls.model_fields)}")
-        return given
+    def _known(cls, given: object) -> str:
+        word = str(given).strip().lower()
+        if exact := next((name for name in cls.KINDS if name.lower() == word), None):
+            return exact
+        problem = f"should be one of {', '.join(cls.KINDS)}, not {reprlib.repr(given)}"
+        raise ValueError(problem + _hint(word, cls.KINDS))
 
-    def arguments(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True)
-
-
-class OpenSection(Section):
-    """It may also hold keys for DeepSpeed's engine."""
-
-    model_config = ConfigDict(extra="allow")
+    @field_validator("params", mode="plain", check_fields=False)
+    @classmethod
+    def _of_that_type(cls, given: object, info: ValidationInfo) -> object:
+        if "type" not in info.data:  # which has its own error
+            return given
+        return cls.KINDS[info.data["type"]].model_validate({} if given is None else given)
 
 
-class AdamWParams(Section):
-    lr: NonNegative | None = None
-    betas: tuple[Beta, Beta] | None = None
-    eps: Annotated[float, Field(gt=0), _NUMBER] | None = None
-    weight_decay: NonNegative = 0.0  # as in DeepSpeed's configs, for AdamW too
-    max_grad_norm: NonNegative | None = None
-    amsgrad: Literal[False] | None = None
-    comm_backend_name: Annotated[Backend, _any_case(*BACKENDS)] | None = None
-    cuda_aware: bool | None = None
+def _hint(word: str, known: Collection[str]) -> str:
+    if word == "lamb" and "OneBitLamb" in known:
+        return "; exact LAMB is OneBitLamb with a freeze_step beyond the run"
+    close = suggestion(word, known, cutoff=0.75)
+    return f"; did you mean {close!r}?" if close else ""
 
 
-class OneBitAdamParams(AdamWParams):
-    freeze_step: Count | None = None
-    refresh_interval: Positive | None = None
-    rule: Literal["live"] | None = None
-    hierarchical: Literal["auto", True, False] | None = None
-    bias_correction: Literal[True] | None = None
-    eps_inside_sqrt: Literal[False] | None = None
+class OptimizerSection(Choice):
+    KINDS = OPTIMIZERS
+    params: SharedParams = Field(None, validate_default=True)
+    legacy_fusion: bool | None = None  # for DeepSpeed's engine
 
 
-PARAMS: dict[str, type[AdamWParams]] = {"OneBitAdam": OneBitAdamParams, "AdamW": AdamWParams}
-
-
-class OptimizerSection(Section):
-    type: Annotated[Literal["OneBitAdam", "AdamW"], _any_case(*PARAMS)]
-    params: dict[str, Any] = Field(default_factory=dict)  # checked against PARAMS[type]
-
-
-class WarmupLRParams(Section):
-    warmup_min_lr: NonNegative | list[NonNegative] | None = None
-    warmup_max_lr: NonNegative | list[NonNegative] | None = None
-    warmup_num_steps: Positive | None = None
-    warmup_type: Annotated[Literal["log", "linear"], _any_case("log", "linear")] | None = None
-    last_batch_iteration: Annotated[int, Field(ge=-1), _NUMBER] | None = None
-
-
-class SchedulerSection(Section):
-    type: Annotated[Literal["WarmupLR"], _any_case("WarmupLR")]
-    params: WarmupLRParams = WarmupLRParams()
+class SchedulerSection(Choice):
+    KINDS = SCHEDULERS
+    params: SchedulerParams = Field(None, validate_default=True)
 
 
 class Precision(OpenSection):
-    enabled: bool = False
+    enabled: bool = Field(
+        default=False, description="Whether the training loop is to use this precision"
+    )
 
 
 class Zero(OpenSection):
-    stage: Count = 0
+    stage: Count = Field(default=0, description="Must be 0, because ZeRO reduces gradients itself")
 
     @model_validator(mode="after")
     def _refuse_sharding(self) -> Self:
@@ -122,10 +85,27 @@ class Zero(OpenSection):
 class Document(OpenSection):
     optimizer: OptimizerSection
     scheduler: SchedulerSection | None = None
-    gradient_clipping: NonNegative | None = None
-    train_batch_size: Positive | None = None
-    train_micro_batch_size_per_gpu: Positive | None = None
-    gradient_accumulation_steps: Positive | None = None
-    fp16: Precision = Precision()
-    bf16: Precision = Precision()
-    zero_optimization: Zero = Zero()
+    gradient_clipping: NonNegative | None = optional(
+        "Clips the global norm of the mean gradient, as the optimizer's `max_grad_norm`", "none"
+    )
+    communication_data_type: DataType | None = optional(
+        "The type in which exact steps send gradients", "the parameters' type"
+    )
+    train_batch_size: Positive | None = optional(
+        "Samples per step over all ranks: the next two times the number of ranks", "the product"
+    )
+    train_micro_batch_size_per_gpu: Positive | None = optional(
+        "Samples per backward pass on one rank", "from the others"
+    )
+    gradient_accumulation_steps: Positive | None = optional(
+        "Backward passes per step", "from the others, or 1"
+    )
+    fp16: Precision = Field(default_factory=Precision)
+    bf16: Precision = Field(default_factory=Precision)
+    zero_optimization: Zero = Field(default_factory=Zero)
+
+    @model_validator(mode="after")
+    def _one_precision(self) -> Self:
+        if self.fp16.enabled and self.bf16.enabled:
+            raise ValueError("fp16.enabled and bf16.enabled are both true; keep one")
+        return self

@@ -74,7 +74,7 @@ class WarmupDecayLR(WarmupLR):
         min + (max - min)·max(0, (T - i) / (T - n))
 
     As in DeepSpeed, and unlike WarmupLR, the maximum defaults to 0.001, whatever the optimizer's
-    rate. Pass None for each group's own.
+    rate. In Python, None stands for each group's own.
 
     Example::
 

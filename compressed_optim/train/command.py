@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from compressed_optim.comm.hosts import two_levels
+from compressed_optim.config.constructors import options
 from compressed_optim.launch.task import Wishes, World
 from compressed_optim.train import loop
 from compressed_optim.train.job import Job, begin
@@ -17,29 +18,29 @@ class Training:
 
     @property
     def wishes(self) -> Wishes:
-        params = self.job.configs[0].params.arguments()
+        params = self.job.config.params.arguments()
         backend = params.get("comm_backend_name", "auto")
         return Wishes(self.device, backend, params.get("cuda_aware", False))
 
     def facts(self) -> dict[str, object]:
-        config = self.job.configs[0]
+        config = self.job.config
         scheduler = config.document.scheduler
         return {
             "--steps": self.job.steps,
             "--seed": self.job.seed,
-            "--compare": len(self.job.configs) > 1,
+            "--compare": self.job.baseline is not None,
             "--out": str(self.given_out or "the default"),
             "their text (copy it to every host, and name it with --data)": self.job.corpus.digest(),
             "the optimizer": config.optimizer,
             **config.params.arguments(),
-            "the scheduler": scheduler and scheduler.params.arguments(),
+            "the scheduler": scheduler and {"type": scheduler.type, **scheduler.params.arguments()},
+            "communication_data_type": config.document.communication_data_type,
             "the micro-batch size": self.job.micro_batch_size,
             "gradient_accumulation_steps": self.job.accumulation_steps,
         }
 
     def check(self, world: World) -> None:
-        if (config := self.job.configs[0]).optimizer != "AdamW":
-            wanted = config.params.arguments().get("hierarchical", "auto")
+        if wanted := options(self.job.config).values.get("hierarchical"):
             two_levels(world.transport, wanted, world.device)  # for its errors and its notices
 
     def begin(self) -> None:

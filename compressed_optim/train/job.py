@@ -11,10 +11,10 @@ import torch
 
 from compressed_optim import kernels
 from compressed_optim.comm.transport import Solo
-from compressed_optim.config.building import announce, build, remarks
+from compressed_optim.config.baseline import baseline
+from compressed_optim.config.constructors import build
 from compressed_optim.config.loading import Config, load_config
-from compressed_optim.config.reading import ConfigError
-from compressed_optim.config.schema import AdamWParams
+from compressed_optim.config.remarks import announce, remarks
 from compressed_optim.notices import notify
 from compressed_optim.train.data import Corpus, load_corpus
 
@@ -34,7 +34,8 @@ MODEL_FILE = "model.pt"
 
 @dataclass(frozen=True)
 class Job:
-    configs: list[Config]  # the user's, then the baseline's if there is one
+    config: Config
+    baseline: tuple[str, Config] | None  # with the name to show
     corpus: Corpus
     out: Path  # only rank 0's counts
     steps: int
@@ -61,11 +62,11 @@ def prepare(
         raise ValueError(f"--seed must be from 0 to 2**63 - 1, but is {seed}")
     config = load_config(config_file or DEFAULT_CONFIG)
     micro_batch_size, accumulation_steps = config.batches(world_size)
-    if compare and config.optimizer == "AdamW":
-        raise ConfigError(f"{config.name}: the optimizer is AdamW already, so drop --compare")
+    exact = baseline(config, steps) if compare else None
     _try_out(config)
     return Job(
-        configs=[config, _exact(config)] if compare else [config],
+        config=config,
+        baseline=exact,
         corpus=load_corpus(data, CONTEXT),
         out=out or Path("runs", time.strftime("%Y%m%d-%H%M%S")),
         steps=steps,
@@ -79,7 +80,7 @@ def prepare(
 
 def begin(job: Job) -> None:
     """Make the output folder, and say what will not go as the user may expect."""
-    out, config = job.out, job.configs[0]
+    out, config = job.out, job.config
     if (out / MODEL_FILE).exists():
         raise ValueError(f"{out}: holds a trained model already; remove it or pass another --out")
     try:
@@ -91,12 +92,6 @@ def begin(job: Job) -> None:
     announce(config, notes + remarks(config, job.steps))
     if not job.plot:
         notify("There will be no plot: it needs matplotlib (pip install matplotlib).")
-
-
-def _exact(config: Config) -> Config:
-    """The same config with AdamW for its optimizer."""
-    shared = config.params.model_dump(include=set(AdamWParams.model_fields))
-    return replace(config, optimizer="AdamW", params=AdamWParams(**shared))
 
 
 def _try_out(config: Config) -> None:

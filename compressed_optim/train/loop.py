@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from compressed_optim.comm.transport import gather_json
-from compressed_optim.config.building import build
+from compressed_optim.config.constructors import build
 from compressed_optim.config.loading import Config
 from compressed_optim.launch.task import World
 from compressed_optim.notices import Notice
@@ -24,17 +24,20 @@ def run(job: Job, world: World) -> None:
     report = Report(job) if world.transport.rank == 0 else None
     shape = {"vocabulary": len(job.corpus.vocabulary), "context": CONTEXT}
     shape |= {"width": WIDTH, "layers": LAYERS}
-    for number, config in enumerate(job.configs):
+    runs = {MODEL_FILE: (job.config.optimizer, job.config)}
+    if job.baseline:
+        runs[f"model-{job.baseline[0].lower()}.pt"] = job.baseline
+    for file, (name, config) in runs.items():
         model = GPT(**shape, seed=job.seed).to(world.device)
         if report:
-            report.begin(config.optimizer)
+            report.begin(name)
         for record in _train(model, config, job, world):
             if report:
-                report.add(record)
+                report.add({"optimizer": name, **record})
         _require_identical_replicas(model.cpu(), world)  # and the file loads without a GPU
         if report:
             saved = {"model": model.state_dict(), "shape": shape, "tokens": job.corpus.vocabulary}
-            torch.save(saved, job.out / (MODEL_FILE if number == 0 else "model-adamw.pt"))
+            torch.save(saved, job.out / file)
     if report:
         report.finish(sum(p.numel() for p in model.parameters()), world)
 
@@ -59,9 +62,10 @@ def _train(model: GPT, config: Config, job: Job, world: World) -> Iterator[Recor
         optimizer.zero_grad()
         if scheduler:
             scheduler.step()
-        record = {"optimizer": config.optimizer, **optimizer.stats(), "step": step, "lr": lr}
-        record["loss"] = _mean(loss, 1, world)
+        record = {**optimizer.stats(), "step": step, "lr": lr, "loss": _mean(loss, 1, world)}
         if step % VALIDATE_EVERY == 0 or step == job.steps:
+            optimizer.synchronize()  # at the last step, also for comparing and saving the replicas
+            record["bytes_sent"] = optimizer.stats()["bytes_sent"]
             record["validation_loss"] = _mean(model.evaluate(validation), len(validation), world)
         yield record | {"seconds": time.perf_counter() - start}
 

@@ -23,7 +23,7 @@ class Report:
     def begin(self, optimizer: str) -> None:
         self._runs[optimizer] = []
         self._bar = tqdm(
-            desc=f"{optimizer:10}",
+            desc=f"{optimizer:11}",
             total=self._job.steps,
             bar_format="{desc} {bar} {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]",
             mininterval=0.2 if sys.stderr.isatty() else 10,
@@ -46,7 +46,7 @@ class Report:
             self._bar.close()
 
     def finish(self, parameters: int, world: World) -> None:
-        job, finals = self._job, [records[-1] for records in self._runs.values()]
+        job, finals = self._job, [_final(records) for records in self._runs.values()]
         if job.plot:
             from compressed_optim.train.plot import plot  # matplotlib is an extra
 
@@ -59,11 +59,21 @@ class Report:
         print(f"Results are in {job.out}")
 
 
+def _final(records: list[Record]) -> Record:
+    """The last record. Local steps send nothing, so they share the bits of the last exchange."""
+    exchanges = [-1, *(n for n, record in enumerate(records) if record["phase"] != "local")]
+    if len(exchanges) == 1:  # every step was local
+        return records[-1] | {"steps_per_exchange": 1}
+    window = exchanges[-1] - exchanges[-2]
+    bits = records[exchanges[-1]]["bits_per_parameter"] / window
+    return records[-1] | {"bits_per_parameter": bits, "steps_per_exchange": window}
+
+
 def summary(finals: list[Record]) -> str:
     """A table of each run's last record, and how the first compares with the baseline."""
     lines = ["optimizer   validation loss  MB sent per rank  bits/parameter, last step  seconds"]
     lines += [
-        f"{r['optimizer']:10}{r['validation_loss']:17.4f}{r['bytes_sent'] / 1e6:18.1f}"
+        f"{r['optimizer']:11}{r['validation_loss']:16.4f}{r['bytes_sent'] / 1e6:18.1f}"
         f"{r['bits_per_parameter']:27.2f}{r['seconds']:9.1f}"
         for r in finals
     ]
@@ -72,6 +82,8 @@ def summary(finals: list[Record]) -> str:
         for r in finals
         if r["skipped_steps"]
     ]
+    if (window := finals[0]["steps_per_exchange"]) > 1:
+        lines.append(f"The bits of the last exchange are spread over its {window} steps.")
     if two_levels := finals[0]["hierarchical"]:
         lines.append(
             f"{finals[0]['optimizer']} used two levels, so its traffic counts only what a rank "
@@ -83,7 +95,8 @@ def summary(finals: list[Record]) -> str:
             for key in ("validation_loss", "bytes_sent", "bits_per_parameter")
         )
         traffic = f"traffic 1/{1 / total:.1f} over the run, 1/{1 / last:.1f} in the last step"
+        baseline = finals[1]["optimizer"]
         if two_levels:
-            traffic = "AdamW's traffic includes what stays within a host"
-        lines.append(f"Against AdamW: loss {loss - 1:+.2%}; {traffic}.")
+            traffic = f"{baseline}'s traffic includes what stays within a host"
+        lines.append(f"Against {baseline}: loss {loss - 1:+.2%}; {traffic}.")
     return "\n".join(lines)

@@ -5,22 +5,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compressed_optim import AdamW, OneBitAdam, from_config
+from compressed_optim import OneBitAdam, from_config
 from compressed_optim.comm.threads import simulate
 from compressed_optim.config.loading import load_config
 from compressed_optim.config.reading import ConfigError
 from compressed_optim.notices import Notice
 from compressed_optim.schedules import WarmupLR
 from compressed_optim.train.job import DEFAULT_CONFIG
+from tests.config.helpers import config
 from tests.conftest import ROOT
 from tests.helpers import assert_identical, flat, parameters, set_gradients
 
 READY = ROOT / "configs" / "onebit_adam.json"
 TEXT = READY.read_text()
-
-
-def config(params=None, **top):
-    return {"optimizer": {"type": "OneBitAdam", "params": params or {}}, **top}
 
 
 def trained(build, steps):
@@ -64,12 +61,7 @@ def test_sample_configs_that_cannot_work_say_why(shared_configs, name, problem):
         from_config(parameters(), shared_configs / f"{name}.json")
 
 
-def test_the_ready_configs_build():
-    built = {path.stem: from_config(parameters(), path) for path in READY.parent.glob("*.json")}
-    assert {name: tuple(map(type, pair)) for name, pair in built.items()} == {
-        "onebit_adam": (OneBitAdam, WarmupLR),
-        "adamw": (AdamW, WarmupLR),
-    }
+def test_the_trainers_default_is_the_example():
     assert json.loads(TEXT) == DEFAULT_CONFIG
 
 
@@ -126,10 +118,13 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, content, problem):
         (config({"zzz": 1}), "optimizer.params: unknown key 'zzz'; the keys are lr, betas"),
         (config(gradient_cliping=1), "unknown key 'gradient_cliping'; did you mean"),
         (config({"max_grad_norm": 2}, gradient_clipping=1), "gradient_clipping is 1.0, but"),
-        (config(scheduler={"type": "OneCycle"}), "scheduler.type: should be 'WarmupLR'"),
+        (config(scheduler={"type": "StepLR"}), "scheduler.type: should be one of WarmupLR, "),
         (config(scheduler="WarmupLR"), "scheduler: should be a section"),
         (config(train_batch_size=9, gradient_accumulation_steps=2), "train_batch_size is 9"),
-        ({"optimizer": {"type": "SGD"}}, "optimizer.type: should be 'OneBitAdam' or 'AdamW'"),
+        (
+            {"optimizer": {"type": "SGD"}},
+            "optimizer.type: should be one of OneBitAdam, .*, not 'SGD'",
+        ),
         (
             config(scheduler={"type": "WarmupLR", "params": {"warmup_max_lr": [1, 2]}}),
             "scheduler.params: warmup_max_lr has 2 rates",

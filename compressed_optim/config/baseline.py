@@ -1,0 +1,24 @@
+"""The exact optimizer that a compressed one is to be compared with."""
+
+from dataclasses import replace
+
+from compressed_optim.config.constructors import COMPRESSED, options
+from compressed_optim.config.loading import Config
+from compressed_optim.config.optimizer_params import AdamWParams, SharedParams
+from compressed_optim.config.reading import ConfigError
+
+
+def baseline(config: Config, steps: int) -> tuple[str, Config]:
+    """Its name, and the same config with that for its optimizer."""
+    if config.optimizer not in COMPRESSED:
+        raise ConfigError(
+            f"{config.name}: the optimizer is {config.optimizer} already, which is exact, so drop "
+            "--compare"
+        )
+    if config.optimizer == "OneBitLamb":
+        # The published rule compresses the step before freeze_step.
+        changes = {"freeze_step": steps + 2, "hierarchical": False}
+        return "LAMB", replace(config, params=config.params.model_copy(update=changes))
+    values = options(config).values
+    shared = AdamWParams(**{key: values[key] for key in SharedParams.model_fields})
+    return "AdamW", replace(config, optimizer="AdamW", params=shared)

@@ -1,0 +1,108 @@
+"""Calls the constructors that a config names, and asks them what they would make of it."""
+
+import inspect
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from compressed_optim import schedules
+from compressed_optim.config.loading import DATA_TYPES, Config
+from compressed_optim.config.reading import ConfigError
+from compressed_optim.notices import Notice
+from compressed_optim.optim import adam
+from compressed_optim.optim.base import DataParallelOptimizer
+from compressed_optim.optim.compressed import OneBitAdam, OneBitLamb, ZeroOneAdam
+from compressed_optim.schedules.base import Schedule
+
+COMPRESSED: dict[str, Any] = {c.__name__: c for c in (OneBitAdam, ZeroOneAdam, OneBitLamb)}
+CLASSES: dict[str, Any] = COMPRESSED | {
+    name: getattr(adam, name) for name in ("Adam", "AdamW", "AdamScale") if hasattr(adam, name)
+}
+
+
+class Options(NamedTuple):
+    values: dict[str, Any]  # with defaults filled in
+    exact_steps: int | None  # None if all are
+    remarks: Sequence[str]
+
+
+def build(
+    params: ParamsT, config: Config, process_group: object
+) -> tuple[DataParallelOptimizer, Schedule | None]:
+    """The constructors' remarks are left for the caller to give, among its own."""
+    arguments = config.params.arguments()
+    if data_type := config.document.communication_data_type:
+        arguments["communication_dtype"] = DATA_TYPES[data_type]
+    with _withheld(options(config).remarks):
+        optimizer = CLASSES[config.optimizer](params, process_group=process_group, **arguments)
+    return optimizer, _scheduler(config, optimizer)
+
+
+def options(config: Config, **changes: Any) -> Options:
+    try:
+        return resolve(config.optimizer, config.params.arguments() | changes)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{config.name}: optimizer.params: {error}") from None
+
+
+def resolve(kind: str, arguments: dict[str, Any]) -> Options:
+    values = defaults(CLASSES[kind]) | arguments
+    if kind not in COMPRESSED:
+        return Options(values, None, ())
+    resolved = COMPRESSED[kind].resolve(**arguments)
+    return Options(values | dict(resolved.values), resolved.exact_steps, resolved.remarks)
+
+
+def defaults(constructor: type) -> dict[str, Any]:
+    parameters = inspect.signature(constructor).parameters.values()
+    return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
+def trial_scheduler(config: Config) -> Schedule | None:
+    """The scheduler on a stand-in, which has as many groups as the config has rates for."""
+    if (section := config.document.scheduler) is None:
+        return None
+    arguments = section.params.arguments()
+    arguments.pop("boundaries", None)
+    rates = [*arguments.pop("values", ()), *arguments.values()]
+    count = next((len(each) for each in rates if isinstance(each, list) and each), 1)
+    values = options(config).values
+    groups = [{"params": [torch.zeros(1)]} for _ in range(count)]
+    return _scheduler(config, Optimizer(groups, {key: values[key] for key in ("lr", "betas")}))
+
+
+def _scheduler(config: Config, optimizer: Optimizer) -> Schedule | None:
+    if (section := config.document.scheduler) is None:
+        return None
+    try:
+        with _withheld([f"{section.type}: "]):
+            built: Schedule = getattr(schedules, section.type)(
+                optimizer, **section.params.arguments()
+            )
+    except ValueError as error:
+        raise ConfigError(f"{config.name}: scheduler.params: {error}") from None
+    return built
+
+
+@contextmanager
+def _withheld(texts: Sequence[str]) -> Iterator[None]:
+    """Drop the notice that holds all of ``texts``.
+
+    catch_warnings would swap the whole list of filters, which fails when ranks are threads.
+    """
+    if not texts:
+        yield
+        return
+    pattern = re.compile("".join(f"(?=.*{re.escape(text)})" for text in texts))
+    filters: Any = warnings.filters
+    filters.insert(0, entry := ("ignore", pattern, Notice, None, 0))
+    try:
+        yield
+    finally:
+        filters.remove(entry)

@@ -1,0 +1,95 @@
+"""What in a config will not have the effect that its author may expect."""
+
+from typing import Any
+
+from compressed_optim import schedules
+from compressed_optim.config.constructors import defaults, options, trial_scheduler
+from compressed_optim.config.loading import Config
+from compressed_optim.notices import notify
+from compressed_optim.schedules.base import Schedule
+from compressed_optim.schedules.cyclical import CYCLE_BETA2
+
+DEEPSPEED_FREEZE_STEP = 100_000
+
+_PRECISION_DUTIES = {
+    "bf16": "apply bf16 with torch.autocast",
+    "fp16": "apply fp16 with torch.autocast (but no GradScaler, which hangs several ranks)",
+}
+
+
+def announce(config: Config, notes: list[str]) -> None:
+    if notes:
+        notify(f"{config.name}: {' '.join(notes)}")
+
+
+def duties(config: Config, world_size: int | None) -> list[str]:
+    """What DeepSpeed's engine would have done, and is now up to the caller."""
+    micro_batch, accumulation = config.batches(world_size)
+    tasks = [_PRECISION_DUTIES[name] for name in config.precisions()]
+    size = f" of {micro_batch}" if micro_batch else ""
+    total = config.document.train_batch_size
+    undecided = not world_size and not config.document.gradient_accumulation_steps
+    if accumulation > 1:
+        tasks.append(f"average gradients over {accumulation} micro-batches{size} per step")
+    elif undecided and total and micro_batch and total > micro_batch:
+        tasks.append(f"average gradients over {total // micro_batch} / ranks micro-batches{size}")
+    return [f"Your training loop must {' and '.join(tasks)}."] if tasks else []
+
+
+def remarks(config: Config, total_steps: int | None, own_rates: int = 1) -> list[str]:
+    """``own_rates`` is the number of different rates among the parameter groups."""
+    notes = []
+    if unused := config.engine_keys():
+        notes.append(f"These keys are for DeepSpeed's engine, and unused: {', '.join(unused)}.")
+    if config.optimizer == "AdamW" and getattr(config.params, "adam_w_mode", None) is False:
+        notes.append("adam_w_mode is unused with type AdamW; for L2 decay, use type Adam.")
+    notes += options(config).remarks
+    if scheduler := trial_scheduler(config):
+        notes += _on_scheduler(config, scheduler, total_steps, own_rates)
+    return notes + _on_warmup(config, total_steps or (scheduler._length() if scheduler else None))
+
+
+def scheduler_values(config: Config) -> dict[str, Any]:
+    """The scheduler's arguments, with defaults filled in."""
+    assert config.document.scheduler
+    section = config.document.scheduler
+    return defaults(getattr(schedules, section.type)) | section.params.arguments()
+
+
+def _on_scheduler(
+    config: Config, scheduler: Schedule, total_steps: int | None, own_rates: int
+) -> list[str]:
+    assert config.document.scheduler
+    notes, values = scheduler._remarks(), scheduler_values(config)
+    key, given = config.document.scheduler.params.RATE, config.params.arguments()
+    if key and (rate := values[key]) is not None:
+        peak = rate[0] if key == "values" else rate
+        if "lr" in given and peak != given["lr"]:
+            notes.append(f"The scheduler's {key} ({rate}) takes the place of lr ({given['lr']}).")
+        if own_rates > 1 and not isinstance(peak, list):
+            notes.append(f"The scheduler's {key} gives one rate to groups whose own rates differ.")
+    cycled = values.get("cycle_max_mom"), CYCLE_BETA2
+    if values.get("cycle_momentum") and given.get("betas", cycled) != cycled:
+        notes.append(
+            f"OneCycle replaces betas: it cycles the first, and the second is {cycled[1]}."
+        )
+    if total_steps and (length := scheduler._length()) and length < total_steps:
+        notes.append(f"The schedule ends after {length:,} of the {total_steps:,} steps.")
+    return notes
+
+
+def _on_warmup(config: Config, total_steps: int | None) -> list[str]:
+    values, exact, _ = options(config)
+    if exact is None:
+        return []
+    freeze_step = values["freeze_step"] or 0
+    if total_steps is not None and total_steps <= exact:
+        cause = f"freeze_step is {freeze_step}" if freeze_step else f"the first {exact} are exact"
+        return [f"Nothing will be compressed: {cause}, of {total_steps} steps in all."]
+    if total_steps is None and freeze_step >= DEEPSPEED_FREEZE_STEP:
+        return [
+            f"freeze_step is {freeze_step:,}, which is probably a mistake: most runs end sooner, "
+            f"with nothing compressed. DeepSpeed's default is {DEEPSPEED_FREEZE_STEP:,}; "
+            + ("a few hundred will do." if values["rule"] == "live" else "try 15% of the run.")
+        ]
+    return []

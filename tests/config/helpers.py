@@ -1,0 +1,24 @@
+import pytest
+
+from compressed_optim import from_config
+from compressed_optim.notices import Notice
+from tests.conftest import ROOT
+from tests.helpers import parameters
+
+EXAMPLES = sorted((ROOT / "configs").glob("*.json"))
+
+
+def config(params=None, kind="OneBitAdam", **top):
+    return {"optimizer": {"type": kind, "params": params or {}}, **top}
+
+
+def scheduled(name, arguments, kind="OneBitAdam", **params):
+    return config(params, kind, scheduler={"type": name, "params": arguments})
+
+
+def notice(source, **options):
+    """The one notice that building gives."""
+    with pytest.warns(Notice) as seen:
+        from_config(parameters(), source, **options)
+    (only,) = (warning for warning in seen if warning.category is Notice)
+    return str(only.message)
