@@ -76,6 +76,41 @@ class Transport(ABC):
         raise NotImplementedError(f"the {self.name} transport cannot be split")
 
 
+class SumInParts:
+    """An all-reduce of flat ``values`` that travel as ``dtype``, which no transport need know.
+
+    Each rank adds up a part, in the type of ``values`` and in rank order, and sends it to all.
+    That takes two collectives, so all ranks must also call these methods in the same order.
+    """
+
+    def __init__(self, transport: Transport, values: Tensor, dtype: torch.dtype) -> None:
+        self._transport, self._values = transport, values
+        ranks, count = transport.world_size, len(values)
+        self._parts = values.new_empty(ranks, -(-count // ranks), dtype=dtype)
+        flat = self._parts.view(-1)
+        flat[:count], flat[count:] = values, 0
+        self._received = torch.empty_like(self._parts)
+        self._pending = transport.all_to_all(_as_bytes(self._received), _as_bytes(self._parts))
+
+    def add_own_part(self) -> None:
+        """Call it once, before ``wait``."""
+        self._pending.wait()
+        own = self._received[0]
+        total = own.to(self._values.dtype)
+        for row in self._received[1:]:
+            total += row
+        own.copy_(total)
+        self._pending = self._transport.all_gather(_as_bytes(self._parts), _as_bytes(own))
+
+    def wait(self) -> None:
+        self._pending.wait()
+        self._values.copy_(self._parts.view(-1)[: len(self._values)])
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8)
+
+
 class Solo(Transport):
     """A world of one."""
 

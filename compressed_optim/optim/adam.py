@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from compressed_optim.optim import options
 from compressed_optim.optim.base import DataParallelOptimizer
-from compressed_optim.optim.exact import ExactRule
+from compressed_optim.optim.exact_rule import ExactRule
 from compressed_optim.optim.rule import Rule
 
 

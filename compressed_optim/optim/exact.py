@@ -1,36 +1,28 @@
-"""Exact steps on the mean gradient."""
+"""Exact steps on the mean of dense float32 gradients."""
 
 from collections.abc import Iterator
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars, Slices
+from compressed_optim.kernels.tables import Coefficients, Column, Scalars, Slices
 from compressed_optim.optim.gradient_sum import GradientSum
-from compressed_optim.optim.parameters import Floats, Hyperparameters, indices
-from compressed_optim.optim.rule import Rule
+from compressed_optim.optim.parameters import Floats, Hyperparameters, State, indices
 from compressed_optim.optim.run import Run
+from compressed_optim.optim.share import Share
 from compressed_optim.optim.state_columns import StateColumns
 from compressed_optim.optim.survey import Survey, clip_factor
 from compressed_optim.optim.trust import Trust
 
-
-class ExactRule(Rule):
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._update = ExactUpdate(run)
-
-    def step(self) -> Flags:
-        run, hyper = self.run, self.run.hyperparameters()
-        grads, survey = run.survey(hyper)
-        if survey.usable:
-            run.share.bind(run.state, survey.present)
-            self._update.step(grads, survey, run.eased(hyper))
-            run.progress.step += 1
-        return survey.stepping
+MOMENTS = "exp_avg", "exp_avg_sq"
+MAXIMUM = "max_exp_avg_sq"
+# Coefficients hold a clip factor's square and its inverse. A smaller one goes into the gradients.
+SMALLEST_FOLDED_CLIP = 2.0**-30
 
 
 class ExactUpdate:
-    """AdamW, or with ``trust`` LAMB, for the tensors that a survey says are present."""
+    """Adam, or with ``trust`` LAMB, for the tensors that a survey says are present."""
 
     def __init__(self, run: Run, trust: Trust | None = None) -> None:
         self._run, self._share, self._trust = run, run.share, trust
@@ -38,17 +30,30 @@ class ExactUpdate:
         self._sum: GradientSum | None = None
 
     def step(
-        self, grads: Column, survey: Survey, hyper: Hyperparameters, clip: float | None = None
-    ) -> None:
-        """``clip`` scales the gradients, where the caller knows more of them than the survey."""
+        self,
+        grads: Column,
+        survey: Survey,
+        hyper: Hyperparameters,
+        clip: float | None = None,
+        others: Tensor | float = 0.0,
+    ) -> Tensor | float:
+        """Returns what the mean gradient was clipped by.
+
+        Args:
+            clip: Scales the gradients, where the caller knows more of them than the survey.
+            others: The squared norm of the sum of any other gradients that count in the norm.
+        """
         share, present = self._share, survey.present
-        for number in indices(present & ~share.holding("exp_avg")):
-            for key in ("exp_avg", "exp_avg_sq"):
-                share.states[number][key] = share.zeros(number)
+        maximum = self._columns.shaped(MAXIMUM)
+        unready = present & (~share.holding("exp_avg") | (maximum.held != hyper.amsgrad))
+        for number in (numbers := indices(unready)):
+            prepare(share.states[number], share, number, amsgrad=bool(hyper.amsgrad[number]))
+        if numbers:
+            maximum = self._columns.shaped(MAXIMUM)
         moments = self._columns.shaped("exp_avg"), self._columns.shaped("exp_avg_sq")
-        maximum = self._columns.shaped("max_exp_avg_sq")
         steps = share.read("step", np.int64) + 1
-        total, arrivals, scale = self._add_up(grads, survey, clip)
+        total, arrivals, folded = self._add_up(grads, survey, clip, others)
+        scale = folded / share.peers.world_size
         scalars = adam_scalars(hyper, steps, scale)
         with share.writing(survey) as params:
             if self._trust:
@@ -59,24 +64,51 @@ class ExactUpdate:
             for slices in arrivals:
                 share.kernels.adamw(slices, table, params, total, *moments, maximum)
         share.write("step", steps, present)
+        applied = self._sum.clip if self._sum and total is not grads else None
+        return folded if applied is None else applied
 
     def _add_up(
-        self, grads: Column, survey: Survey, clip: float | None
+        self, grads: Column, survey: Survey, clip: float | None, others: Tensor | float
     ) -> tuple[Column, Iterator[Slices], float]:
-        """The sum of the gradients, its slices as they arrive, and what makes it a clipped mean."""
+        """The sum of the gradients, its slices as they arrive, and the clipping that it lacks."""
         share, present = self._share, survey.present
         max_norm = self._run.options["max_grad_norm"] if clip is None else 0.0
+        folded = 1.0 if clip is None else clip
         if share.peers.world_size == 1:
-            scale = clip_factor(survey.sum_of_squares.sum(), max_norm)
-            return grads, iter([Slices.whole(grads.sizes, present)]), scale
+            factor = clip_factor(survey.sum_of_squares.sum() + float(others), max_norm)
+            if factor >= SMALLEST_FOLDED_CLIP:
+                return grads, iter([Slices.whole(grads.sizes, present)]), folded * factor
         if self._sum is None or not np.array_equal(self._sum.present, present):
             self._sum = GradientSum(share, present)
-        scale = (1.0 if clip is None else clip) / share.peers.world_size
-        return self._sum.column, self._sum.all_reduce(grads, max_norm), scale
+        arrivals = self._sum.all_reduce(grads, max_norm, survey.sum_of_squares, others)
+        return self._sum.column, arrivals, folded
+
+
+def prepare(
+    state: State, share: Share, number: int, dtype: torch.dtype = torch.float32, *, amsgrad: bool
+) -> None:
+    """Give a tensor the state that its next step needs, and no more."""
+    if "exp_avg" not in state:
+        state.update({key: share.zeros(number, dtype) for key in MOMENTS})
+    if not amsgrad:
+        state.pop(MAXIMUM, None)
+    elif MAXIMUM not in state:
+        state[MAXIMUM] = share.zeros(number, dtype).copy_(state["exp_avg_sq"])
+
+
+def as_adam(hyper: Hyperparameters, steps: np.ndarray) -> Hyperparameters:
+    """The rate and ``eps`` with which Adam takes AdamScale's step."""
+    if not hyper.new_param_scale.any():
+        return hyper
+    power = hyper.beta2**steps
+    boost = np.minimum(1 / (1 - np.sqrt(power)), hyper.new_param_scale)
+    return hyper._replace(lr=hyper.lr * boost, eps=hyper.eps / np.sqrt(1 - power))
 
 
 def adam_scalars(hyper: Hyperparameters, steps: np.ndarray, scale: float) -> Scalars[Floats]:
     """For each tensor's step number, and gradients that are yet to be multiplied by ``scale``."""
+    hyper = as_adam(hyper, steps)
+    l2 = hyper.weight_decay * hyper.l2_decay
     return Scalars(
         beta1=hyper.beta1,
         momentum_gain=(1 - hyper.beta1) * scale,
@@ -85,6 +117,7 @@ def adam_scalars(hyper: Hyperparameters, steps: np.ndarray, scale: float) -> Sca
         variance_scale=1 / hyper.correction(hyper.beta2, steps),
         eps=hyper.eps * (1 - hyper.eps_inside_sqrt),
         inner_eps=hyper.eps * hyper.eps_inside_sqrt,
-        decay=1 - hyper.lr * hyper.weight_decay,
+        decay=1 - hyper.lr * (hyper.weight_decay - l2),
         lr=hyper.lr / hyper.correction(hyper.beta1, steps),
+        l2=l2 / (scale or 1),
     )

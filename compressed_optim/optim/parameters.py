@@ -36,6 +36,10 @@ class Hyperparameters(NamedTuple):
     non_freeze: Floats
     min_coeff: Floats
     max_coeff: Floats
+    amsgrad: Floats
+    lazy_mode: Floats
+    new_param_scale: Floats  # 0 but for AdamScale
+    l2_decay: Floats  # weight decay joins the gradient
 
     @classmethod
     def of_group(cls, group: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -43,6 +47,7 @@ class Hyperparameters(NamedTuple):
         given = {"bias_correction": True} | options | group | {"beta1": beta1, "beta2": beta2}
         # Only an optimizer that has an option reads it from a group.
         known = {*cls._fields[:5], "bias_correction", "non_freeze", *options}
+        known |= {"amsgrad", "lazy_mode", "new_param_scale"}  # the others refuse these
         return {name: float(given.get(name) or 0) if name in known else 0.0 for name in cls._fields}
 
     def correction(self, beta: Floats, steps: NDArray[Any]) -> Floats:
@@ -63,10 +68,13 @@ class Parameters:
         self.tensors: list[Tensor] = []
         self.orders: list[Order] = []
         self.sizes: Ints = np.zeros(0, np.int64)
+        self.doubles: Flags = np.zeros(0, np.bool_)  # the float64 ones that can be trained
+        self.communication_dtype: torch.dtype | None = None
         self.labels: list[str] = []
         self.numbers: dict[Tensor, int] = {}
         self._groups: list[int] = []
         self._listed: list[list[Tensor]] = []  # by group, as they were added
+        self._withheld: Collection[int] = ()
 
     def __len__(self) -> int:
         return len(self.tensors)
@@ -81,8 +89,10 @@ class Parameters:
         facts: dict[str, object] = {"the number of parameters": len(added)}
         facts |= {label: f"{tuple(p.shape)} {p.dtype}" for p, (_, label) in added.items()}
         require_agreement(transport, facts, self.device)
-        for tensor, (_, label) in added.items():
-            self._check(tensor, label, trained=tensor.requires_grad)
+        # Only the exact optimizers train float64, and only their groups have a lazy_mode.
+        doubles = [p.dtype is torch.float64 and "lazy_mode" in groups[added[p][0]] for p in added]
+        for (tensor, (_, label)), double in zip(added.items(), doubles, strict=True):
+            self._check(tensor, label, trained=tensor.requires_grad and not double)
         _require_distinct_memory([*self.tensors, *added])
 
         orders = gather_json(transport, [_memory_order(p) for p in added], self.device)[0]
@@ -91,6 +101,7 @@ class Parameters:
         self.tensors += added
         self.orders += [order and tuple(order) for order in orders]
         self.sizes = np.append(self.sizes, np.array([p.numel() for p in added], np.int64))
+        self.doubles = np.append(self.doubles, np.array(doubles, np.bool_))
         self._listed += [list(group["params"]) for group in groups.values()]
         self._groups += [number for number, _ in added.values()]
         self.labels += [label for _, label in added.values()]
@@ -108,6 +119,8 @@ class Parameters:
     def hyperparameters(
         self, groups: list[dict[str, Any]], options: dict[str, Any]
     ) -> Hyperparameters:
+        """Every step starts here, so this also notes the type in which gradients are to travel."""
+        self.communication_dtype = options.get("communication_dtype")
         table = np.array([[*Hyperparameters.of_group(g, options).values()] for g in groups])
         return Hyperparameters(*table[self._groups].T)
 
@@ -122,13 +135,33 @@ class Parameters:
         order = self.orders[number] or tuple(range(len(shape)))
         return torch.empty_permuted(shape, order, dtype=dtype, device=self.device).zero_()
 
+    def require_as_added(self, number: int) -> None:
+        tensor, label = self.tensors[number], self.labels[number]
+        self._check(tensor, label, trained=not self.doubles[number])
+        if self.doubles[number] and tensor.dtype is not torch.float64:
+            raise TypeError(
+                f"{label} is {tensor.dtype}, but was float64 when the optimizer took it. Cast the "
+                "model before you build the optimizer."
+            )
+
+    @contextmanager
+    def withholding(self, numbers: Collection[int]) -> Iterator[None]:
+        """Meanwhile, ``gradients`` leaves these out."""
+        self._withheld = numbers
+        try:
+            yield
+        finally:
+            self._withheld = ()
+
     def gradients(self, kernels: Kernels) -> Column:
         grads = [tensor.grad for tensor in self.tensors]
+        for number in self._withheld:
+            grads[number] = None
         for number, (grad, order) in enumerate(zip(grads, self.orders, strict=True)):
             if grad is None:
                 continue
             if grad.dtype not in kernels.grad_dtypes or grad.layout is not torch.strided:
-                self._check(self.tensors[number], self.labels[number], trained=True)
+                self.require_as_added(number)
                 grads[number] = grad = grad.to_dense().float()
             if order or not grad.is_contiguous():
                 grads[number] = self.arranged(number, grad).contiguous()
@@ -180,7 +213,12 @@ class Parameters:
         if trained and tensor.dtype is not torch.float32:
             raise TypeError(
                 f"{label} is {tensor.dtype}, but only float32 parameters can be trained. "
-                "For mixed precision, keep them in float32 and use torch.autocast."
+                + (
+                    "Adam, AdamW and AdamScale also take float64, if the model is cast before they "
+                    "are built."
+                    if tensor.dtype is torch.float64
+                    else "For mixed precision, keep them in float32 and use torch.autocast."
+                )
             )
         if tensor.layout is not torch.strided or hasattr(tensor, "__tensor_flatten__"):
             raise TypeError(f"{label} is sparse, sharded or wrapped; only plain tensors will do")

@@ -23,7 +23,6 @@ from compressed_optim.optim.share import Share
 FORMAT_VERSION = 2
 KEY = "compressed_optim"
 
-_EXACT_OPTIONS = ("amsgrad", "lazy_mode", "new_param_scale")
 _EXACT = {"step", "exp_avg", "exp_avg_sq"}
 _LIVE = {
     *("step", "exp_avg_sq", "denominator", "update_bits", "residual"),
@@ -32,6 +31,7 @@ _LIVE = {
 _SHAPED = {
     "exp_avg": torch.float32,
     "exp_avg_sq": torch.float32,
+    "max_exp_avg_sq": torch.float32,
     "update": torch.float32,
     "anchor": torch.float32,
     "denominator": torch.bfloat16,
@@ -86,11 +86,7 @@ def read(saved: dict[str, Any], run: Run) -> tuple[dict[str, Any], Restored]:
     restored = Restored([], {}, orders, progress, run.new_share(sliced=True))
     for group, saved_group in zip(run.groups, saved["param_groups"], strict=True):
         restored.groups.append({key: value for key, value in saved_group.items() if key != KEY})
-        for key in _EXACT_OPTIONS:  # the state may be from an older release, or another optimizer
-            if key in group:
-                restored.groups[-1].setdefault(key, group[key])
-            else:
-                restored.groups[-1].pop(key, None)
+        _keep_own_options(restored, group)
         if "exp_avg_mask" in group:  # as in DeepSpeed: a run's next stage may use more rows
             restored.groups[-1]["exp_avg_mask"] = group["exp_avg_mask"]
         for tensor, index in zip(group["params"], saved_group["params"], strict=True):
@@ -116,6 +112,8 @@ def restore(saved: dict[str, Any], run: Run, *, can_compress: bool) -> Restored:
                 number = target.numbers[tensor]
                 needed = _LIVE if progress.compressing and index not in exact else _EXACT
                 size = None if sizes is None else int(sizes[number])
+                if not group.get("amsgrad"):
+                    entry = {key: value for key, value in entry.items() if key != "max_exp_avg_sq"}
                 restored.states[tensor] = _copy_state(entry, target, number, needed, size)
 
     flat = progress.compressing and sizes is None and header["world_size"] == transport.world_size
@@ -148,6 +146,23 @@ def restore(saved: dict[str, Any], run: Run, *, can_compress: bool) -> Restored:
                 "identical. For an exact resume, save and load each rank's own state."
             )
     return restored
+
+
+def _keep_own_options(restored: Restored, own: dict[str, Any]) -> None:
+    """Mend the last group, which may be from an older release or from another optimizer."""
+    number, saved = len(restored.groups) - 1, restored.groups[-1]
+    for key in ("amsgrad", "lazy_mode"):
+        if (before := bool(saved.pop(key, False))) != bool(own.get(key)):
+            restored.notices.append(
+                f"Group {number} was saved with {key}={before}, and goes on with this "
+                f"optimizer's {key}={not before}."
+            )
+        if key in own:
+            saved[key] = own[key]
+    if "new_param_scale" in own:
+        saved.setdefault("new_param_scale", own["new_param_scale"])
+    else:
+        saved.pop("new_param_scale", None)
 
 
 def _leave_local_steps(restored: Restored) -> None:
@@ -235,7 +250,8 @@ def _copy_state(
         if key not in _SHAPED:
             state[key] = torch.empty(ONE_BIT.size(size), dtype=torch.uint8, device=device)
         elif slice_size is None:
-            state[key] = parameters.zeros(number, _SHAPED[key])
+            dtype = torch.float64 if parameters.doubles[number] else _SHAPED[key]
+            state[key] = parameters.zeros(number, dtype)
         else:
             state[key] = torch.empty(size, dtype=_SHAPED[key], device=device)
         if entry[key].shape != state[key].shape:
