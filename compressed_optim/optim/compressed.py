@@ -10,6 +10,9 @@ from compressed_optim.notices import notify
 from compressed_optim.optim import options, resolving
 from compressed_optim.optim.base import DataParallelOptimizer
 from compressed_optim.optim.live import LiveRule, LocalStepsRule
+from compressed_optim.optim.published.adam import PublishedAdam
+from compressed_optim.optim.published.lamb import PublishedLamb
+from compressed_optim.optim.published.zero_one import PublishedZeroOne
 from compressed_optim.optim.resolving import Option, Resolved
 from compressed_optim.optim.rule import Rule
 
@@ -17,6 +20,7 @@ from compressed_optim.optim.rule import Rule
 class CompressedOptimizer(DataParallelOptimizer):
     _GROUP_KEYS = frozenset({"bias_correction", "eps_inside_sqrt", "exp_avg_mask", "non_freeze"})
     _OPTIONS: ClassVar[dict[str, Option]] = resolving.COMMON
+    _RULES: ClassVar[dict[str, type[Rule]]] = {"live": LiveRule, "deepspeed": PublishedAdam}
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         """``arguments`` are a subclass's ``locals()``."""
@@ -26,8 +30,15 @@ class CompressedOptimizer(DataParallelOptimizer):
         settings, _, remarks = self.resolve(**given)
         settings["max_grad_norm"] = options.number("max_grad_norm", given["max_grad_norm"] or 0)
         super().__init__(params, defaults, settings, process_group)
-        if remarks:
+        if remarks := remarks + resolving.group_remarks(self.param_groups, settings["rule"]):
             notify(" ".join(remarks))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, with rank 0's values. Every rank must call it."""
+        super().add_param_group(param_group)
+        if hasattr(self, "_run"):  # the constructor gives one notice for everything
+            for remark in resolving.group_remarks([param_group], self._settings["rule"]):
+                notify(remark)
 
     @classmethod
     def resolve(cls, **given: Any) -> Resolved:
@@ -35,9 +46,7 @@ class CompressedOptimizer(DataParallelOptimizer):
         return resolving.resolve(cls._OPTIONS, given)
 
     def _new_rule(self) -> Rule:
-        options.require_one_of("rule", self._settings["rule"], "live")
-        local = "local_step_clipper" in self._settings
-        return LocalStepsRule(self._run) if local else LiveRule(self._run)
+        return self._RULES[self._settings["rule"]](self._run)
 
 
 class OneBitAdam(CompressedOptimizer):
@@ -65,8 +74,8 @@ class OneBitAdam(CompressedOptimizer):
         params: Float32 parameters on one device, or groups of them. A group with ``non_freeze``
             stays exact. Where its ``exp_avg_mask`` is 0, compressed steps only decay a parameter.
         lr: The learning rate.
-        freeze_step: The number of exact steps before compression starts: 100 by default, and
-            100,000 under DeepSpeed's rule.
+        freeze_step: The number of exact steps before compression starts: 100 by default.
+            DeepSpeed's rule takes one fewer, but at least one, and its default is 100,000.
         betas: The decay rates of the momentum and the variance.
         eps: Added to the denominator. It must be positive.
         weight_decay: Decoupled, as in AdamW.
@@ -141,6 +150,7 @@ class ZeroOneAdam(CompressedOptimizer):
     """
 
     _OPTIONS = resolving.ZERO_ONE
+    _RULES: ClassVar = {"live": LocalStepsRule, "deepspeed": PublishedZeroOne}
 
     def __init__(
         self,
@@ -195,6 +205,7 @@ class OneBitLamb(CompressedOptimizer):
 
     _GROUP_KEYS = CompressedOptimizer._GROUP_KEYS | {"max_coeff", "min_coeff"}
     _OPTIONS = resolving.LAMB
+    _RULES: ClassVar = {"live": LiveRule, "deepspeed": PublishedLamb}
 
     def __init__(
         self,

@@ -98,11 +98,26 @@ def _hierarchical(wanted: object, rule: str) -> bool | str:
     return False
 
 
+def published_warmup(values: dict[str, Any]) -> int:
+    """The steps that DeepSpeed's rules take before the variance freezes.
+
+    DeepSpeed spends its first count on setting up, and first looks at its threshold after a step.
+    """
+    zero_one = "var_freeze_step" in values
+    return max(int(values["var_freeze_step"] if zero_one else values["freeze_step"] - 1), 1)
+
+
+def group_remarks(groups: list[dict[str, Any]], rule: str) -> list[str]:
+    """On keys of parameter groups that the rule does not read."""
+    keys = ("bias_correction", "eps_inside_sqrt") if rule == "deepspeed" else ()
+    unused = ", ".join(key for key in keys if any(group.get(key) for group in groups))
+    return [f"The {rule} rule leaves these group keys unused: {unused}."] if unused else []
+
+
 def _exact_steps(values: dict[str, Any]) -> int:
-    """DeepSpeed spends its first count on setting up, so it is one step ahead."""
     if values["rule"] == "live":
         return int(values["freeze_step"])
     if "var_freeze_step" in values:  # until the interval between exact steps first doubles
         scaler: int = values["var_update_scaler"]
-        return min(scaler + (scaler % 2 == 0), int(values["var_freeze_step"]))
-    return max(int(values["freeze_step"]) - 1, 0)
+        return min(scaler + (scaler % 2 == 0), published_warmup(values))
+    return published_warmup(values)
