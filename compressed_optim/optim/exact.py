@@ -44,13 +44,12 @@ class ExactUpdate:
             others: The squared norm of the sum of any other gradients that count in the norm.
         """
         share, present = self._share, survey.present
-        maximum = self._columns.shaped(MAXIMUM)
-        unready = present & (~share.holding("exp_avg") | (maximum.held != hyper.amsgrad))
-        for number in (numbers := indices(unready)):
-            prepare(share.states[number], share, number, amsgrad=bool(hyper.amsgrad[number]))
-        if numbers:
-            maximum = self._columns.shaped(MAXIMUM)
-        moments = self._columns.shaped("exp_avg"), self._columns.shaped("exp_avg_sq")
+        momentum, maximum = self._columns.shaped("exp_avg"), self._columns.shaped(MAXIMUM)
+        if unready := indices(present & (~momentum.held | (maximum.held != hyper.amsgrad))):
+            for number in unready:
+                prepare(share.states[number], share, number, amsgrad=bool(hyper.amsgrad[number]))
+            momentum, maximum = self._columns.shaped("exp_avg"), self._columns.shaped(MAXIMUM)
+        moments = momentum, self._columns.shaped("exp_avg_sq")
         steps = share.read("step", np.int64) + 1
         total, arrivals, folded = self._add_up(grads, survey, clip, others)
         scale = folded / share.peers.world_size
