@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from compressed_optim.optim import options
 from compressed_optim.optim.base import DataParallelOptimizer
 from compressed_optim.optim.exact_rule import ExactRule
 from compressed_optim.optim.rule import Rule
@@ -21,7 +20,7 @@ class ExactOptimizer(DataParallelOptimizer):
         by_group = {"lr", "betas", "eps", "weight_decay", *self._GROUP_KEYS}
         defaults = {name: value for name, value in arguments.items() if name in by_group}
         settings = {
-            "max_grad_norm": options.number("max_grad_norm", arguments["max_grad_norm"] or 0),
+            "max_grad_norm": arguments["max_grad_norm"],
             "comm_backend_name": arguments["comm_backend_name"],
             "cuda_aware": arguments["cuda_aware"],
             "communication_dtype": arguments["communication_dtype"],

@@ -31,8 +31,8 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         settings: dict[str, Any],
         process_group: object,
     ) -> None:
-        """``defaults`` go into each group. ``settings`` are the other options, checked."""
-        self._settings = settings
+        """``defaults`` go into each group. ``settings`` are the other options."""
+        self._settings = settings = options.common(settings)
         super().__init__(params, defaults)
         self._run = Run(type(self).__name__, self.param_groups, settings, process_group)
         self._rule: Rule | None = None

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from compressed_optim.notices import notify
-from compressed_optim.optim import options, resolving
+from compressed_optim.optim import resolving
 from compressed_optim.optim.base import DataParallelOptimizer
 from compressed_optim.optim.live import LiveRule, LocalStepsRule
 from compressed_optim.optim.published.adam import PublishedAdam
@@ -28,7 +28,6 @@ class CompressedOptimizer(DataParallelOptimizer):
         params, process_group = given.pop("params"), given.pop("process_group")
         defaults = {name: given.pop(name) for name in ("lr", "betas", "eps", "weight_decay")}
         settings, _, remarks = self.resolve(**given)
-        settings["max_grad_norm"] = options.number("max_grad_norm", given["max_grad_norm"] or 0)
         super().__init__(params, defaults, settings, process_group)
         if remarks := remarks + resolving.group_remarks(self.param_groups, settings["rule"]):
             notify(" ".join(remarks))

@@ -40,7 +40,9 @@ class ExactRule(Rule):
         grads, survey, found = self._survey(own, hyper)
         apart = found.dense | found.sparse
         stepping = survey.stepping | apart
-        if not (survey.finite.all() and self._finite(found) and stepping.any()):
+        if survey.finite.all() and not found.finite.all():
+            run.count_skip(found.finite)
+        if not (survey.finite.all() and found.finite.all() and stepping.any()):
             return stepping
 
         hyper = run.eased(hyper)
@@ -82,20 +84,6 @@ class ExactRule(Rule):
                 grads, survey = run.survey(hyper)
             found = found._replace(sparse=found.sparse & ~disputed)
         return grads, survey, found
-
-    def _finite(self, found: Findings) -> bool:
-        """It counts a step to be skipped."""
-        if found.finite.all():
-            return True
-        run = self.run
-        run.progress.skipped_steps += 1
-        run.notify_once(
-            "skipped",
-            f"All ranks skipped step {run.progress.step + 1}: on some rank the gradient of "
-            f"{run.parameters.labels[indices(~found.finite)[0]]} was not finite. stats() counts "
-            "this and any further skips.",
-        )
-        return False
 
     def _add_up(self, own: Gradients, found: Findings) -> Gradients:
         """A tensor whose gradient is dense on any rank is summed whole."""

@@ -64,7 +64,8 @@ class GradientSum:
             others: The squared norm of the sum of any other gradients that count in the norm.
         """
         share = self._share
-        dtype = share.parameters.communication_dtype if share.peers.world_size > 1 else None
+        wanted = share.parameters.options["communication_dtype"]
+        dtype = wanted if share.peers.world_size > 1 else None
         gains = self._float16_gains(grads, sum_of_squares) if dtype is torch.float16 else None
         sent: list[Pending] = []
         for bucket in self._buckets:

@@ -64,10 +64,14 @@ def require_one_of(name: str, value: object, *supported: object) -> None:
         )
 
 
+def common(given: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer's options, with those that all of them have checked."""
+    require_one_of("communication_dtype", given["communication_dtype"], *_COMMUNICATION_DTYPES)
+    return given | {"max_grad_norm": number("max_grad_norm", given["max_grad_norm"] or 0)}
+
+
 def check_group(group: dict[str, Any], allowed: Container[str], options: dict[str, Any]) -> None:
     """``allowed`` are the further keys that the optimizer, with these options, reads."""
-    dtype = options.get("communication_dtype")  # every optimizer comes through here
-    require_one_of("communication_dtype", dtype, *_COMMUNICATION_DTYPES)
     number("lr", group["lr"])
     number("eps", group["eps"], zero=False)
     number("weight_decay", group["weight_decay"])

@@ -63,13 +63,13 @@ class Parameters:
     A tensor that lies that way is used in place, and any other is copied for the step.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, options: dict[str, Any]) -> None:
+        """``options`` are the optimizer's."""
+        self.device, self.options = device, options
         self.tensors: list[Tensor] = []
         self.orders: list[Order] = []
         self.sizes: Ints = np.zeros(0, np.int64)
         self.doubles: Flags = np.zeros(0, np.bool_)  # the float64 ones that can be trained
-        self.communication_dtype: torch.dtype | None = None
         self.labels: list[str] = []
         self.numbers: dict[Tensor, int] = {}
         self._groups: list[int] = []
@@ -89,8 +89,8 @@ class Parameters:
         facts: dict[str, object] = {"the number of parameters": len(added)}
         facts |= {label: f"{tuple(p.shape)} {p.dtype}" for p, (_, label) in added.items()}
         require_agreement(transport, facts, self.device)
-        # Only the exact optimizers train float64, and only their groups have a lazy_mode.
-        doubles = [p.dtype is torch.float64 and "lazy_mode" in groups[added[p][0]] for p in added]
+        exact = "rule" not in self.options  # only the exact optimizers train float64
+        doubles = [exact and p.dtype is torch.float64 for p in added]
         for (tensor, (_, label)), double in zip(added.items(), doubles, strict=True):
             self._check(tensor, label, trained=tensor.requires_grad and not double)
         _require_distinct_memory([*self.tensors, *added])
@@ -116,12 +116,8 @@ class Parameters:
                 "add_param_group() to add some, and requires_grad_(False) to stop training some."
             )
 
-    def hyperparameters(
-        self, groups: list[dict[str, Any]], options: dict[str, Any]
-    ) -> Hyperparameters:
-        """Every step starts here, so this also notes the type in which gradients are to travel."""
-        self.communication_dtype = options.get("communication_dtype")
-        table = np.array([[*Hyperparameters.of_group(g, options).values()] for g in groups])
+    def hyperparameters(self, groups: list[dict[str, Any]]) -> Hyperparameters:
+        table = np.array([[*Hyperparameters.of_group(g, self.options).values()] for g in groups])
         return Hyperparameters(*table[self._groups].T)
 
     def arranged(self, number: int, tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from compressed_optim.comm.connect import connect
 from compressed_optim.comm.fusing import broadcast
 from compressed_optim.comm.hosts import Levels, two_levels
 from compressed_optim.comm.transport import require_agreement
-from compressed_optim.kernels.tables import Column
+from compressed_optim.kernels.tables import Column, Flags
 from compressed_optim.notices import notify
 from compressed_optim.optim.host_share import HostShare
 from compressed_optim.optim.parameters import Hyperparameters, Parameters, State, indices
@@ -38,7 +38,7 @@ class Run:
             raise ValueError("optimizer got an empty parameter list")
         self.name, self.groups, self.options = name, groups, options
         self.device = device = tensors[0].device
-        self.parameters = Parameters(device)
+        self.parameters = Parameters(device, options)
         backend, cuda_aware = options["comm_backend_name"], options["cuda_aware"]
         self.transport = connect(process_group, backend, device, cuda_aware=cuda_aware).inner
         self.kernels = kernels.select(device)
@@ -61,7 +61,7 @@ class Run:
         self.parameters.add(groups, self.transport)
 
     def hyperparameters(self) -> Hyperparameters:
-        return self.parameters.hyperparameters(self.groups, self.options)
+        return self.parameters.hyperparameters(self.groups)
 
     def survey(
         self,
@@ -89,14 +89,7 @@ class Run:
             if survey.lacks_state:
                 self._start_rebuilding()
         if not survey.finite.all():
-            self.progress.skipped_steps += 1
-            label = self.parameters.labels[indices(~survey.finite)[0]]
-            who = f"Rank {self.transport.rank}" if alone else "All ranks"
-            self.notify_once(
-                "skipped",
-                f"{who} skipped step {progress.step + 1}: {'' if alone else 'on some rank '}the "
-                f"gradient of {label} was not finite. stats() counts this and any further skips.",
-            )
+            self.count_skip(survey.finite, alone=alone)
         elif not alone and survey.peers_look_identical(self.share.peers.world_size):
             self.notify_once(
                 "identical",
@@ -105,6 +98,16 @@ class Run:
                 "them in full. Otherwise, check that each rank gets its own data.",
             )
         return grads, survey
+
+    def count_skip(self, finite: Flags, *, alone: bool = False) -> None:
+        self.progress.skipped_steps += 1
+        label = self.parameters.labels[indices(~finite)[0]]
+        who = f"Rank {self.transport.rank}" if alone else "All ranks"
+        self.notify_once(
+            "skipped",
+            f"{who} skipped step {self.progress.step + 1}: {'' if alone else 'on some rank '}the "
+            f"gradient of {label} was not finite. stats() counts this and any further skips.",
+        )
 
     def eased(self, hyper: Hyperparameters) -> Hyperparameters:
         """With the lower rates of steps that rebuild missing state.

@@ -181,7 +181,7 @@ def _leave_compression(restored: Restored, parameters: Parameters, run: Run) -> 
             "the state was saved during compressed steps, when each rank keeps its own variance, "
             "so exact steps on several ranks cannot go on from it. Load it into OneBitAdam."
         )
-    hyper = parameters.hyperparameters(restored.groups, run.options)
+    hyper = parameters.hyperparameters(restored.groups)
     for tensor, state in restored.states.items():
         if "denominator" in state:
             number = parameters.numbers[tensor]
