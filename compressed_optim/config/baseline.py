@@ -16,8 +16,8 @@ def baseline(config: Config, steps: int) -> tuple[str, Config]:
             "--compare"
         )
     if config.optimizer == "OneBitLamb":
-        # The published rule compresses the step before freeze_step.
-        changes = {"freeze_step": steps + 2, "hierarchical": False}
+        # The published rule takes one exact step fewer than freeze_step.
+        changes = {"freeze_step": steps + 1, "hierarchical": False}
         return "LAMB", replace(config, params=config.params.model_copy(update=changes))
     values = options(config).values
     shared = AdamWParams(**{key: values[key] for key in SharedParams.model_fields})

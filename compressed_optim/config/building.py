@@ -5,12 +5,12 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import ParamsT
 
-from compressed_optim.config.constructors import build
+from compressed_optim.config.constructors import build, options
 from compressed_optim.config.loading import Source, load_config
 from compressed_optim.config.remarks import announce, duties, remarks
 from compressed_optim.optim.base import DataParallelOptimizer
 from compressed_optim.optim.options import count
-from compressed_optim.schedules.base import groups
+from compressed_optim.optim.resolving import group_remarks
 
 
 def from_config(
@@ -48,7 +48,9 @@ def from_config(
     if total_steps is not None:
         total_steps = count("total_steps", total_steps, zero=False)
     optimizer, scheduler = build(params, checked, process_group)
-    own_rates = len({group.own for group in groups(optimizer)})
     notes = duties(checked, optimizer._run.transport.world_size)
-    announce(checked, notes + remarks(checked, total_steps, own_rates))
+    notes += remarks(checked, total_steps, scheduler)
+    if rule := options(checked).values.get("rule"):
+        notes += group_remarks(optimizer.param_groups, rule)
+    announce(checked, notes)
     return optimizer, scheduler

@@ -15,15 +15,13 @@ from compressed_optim import schedules
 from compressed_optim.config.loading import DATA_TYPES, Config
 from compressed_optim.config.reading import ConfigError
 from compressed_optim.notices import Notice
-from compressed_optim.optim import adam
+from compressed_optim.optim.adam import Adam, AdamScale, AdamW
 from compressed_optim.optim.base import DataParallelOptimizer
 from compressed_optim.optim.compressed import OneBitAdam, OneBitLamb, ZeroOneAdam
 from compressed_optim.schedules.base import Schedule
 
 COMPRESSED: dict[str, Any] = {c.__name__: c for c in (OneBitAdam, ZeroOneAdam, OneBitLamb)}
-CLASSES: dict[str, Any] = COMPRESSED | {
-    name: getattr(adam, name) for name in ("Adam", "AdamW", "AdamScale") if hasattr(adam, name)
-}
+CLASSES: dict[str, Any] = COMPRESSED | {c.__name__: c for c in (Adam, AdamW, AdamScale)}
 
 
 class Options(NamedTuple):
@@ -39,7 +37,9 @@ def build(
     arguments = config.params.arguments()
     if data_type := config.document.communication_data_type:
         arguments["communication_dtype"] = DATA_TYPES[data_type]
-    with _withheld(options(config).remarks):
+    values, _, remarks = options(config)
+    on_groups = [f"The {values['rule']} rule leaves these group keys"] if "rule" in values else []
+    with _withheld([*remarks, *on_groups]):
         optimizer = CLASSES[config.optimizer](params, process_group=process_group, **arguments)
     return optimizer, _scheduler(config, optimizer)
 
@@ -73,8 +73,10 @@ def trial_scheduler(config: Config) -> Schedule | None:
     rates = [*arguments.pop("values", ()), *arguments.values()]
     count = next((len(each) for each in rates if isinstance(each, list) and each), 1)
     values = options(config).values
-    groups = [{"params": [torch.zeros(1)]} for _ in range(count)]
-    return _scheduler(config, Optimizer(groups, {key: values[key] for key in ("lr", "betas")}))
+    stand_in = Optimizer([torch.zeros(1)], {key: values[key] for key in ("lr", "betas")})
+    # Not add_param_group, whose time grows with the square of the count.
+    stand_in.param_groups = [dict(stand_in.param_groups[0]) for _ in range(count)]
+    return _scheduler(config, stand_in)
 
 
 def _scheduler(config: Config, optimizer: Optimizer) -> Schedule | None:
@@ -92,14 +94,14 @@ def _scheduler(config: Config, optimizer: Optimizer) -> Schedule | None:
 
 @contextmanager
 def _withheld(texts: Sequence[str]) -> Iterator[None]:
-    """Drop the notice that holds all of ``texts``.
+    """Drop the notices that start with one of ``texts``.
 
     catch_warnings would swap the whole list of filters, which fails when ranks are threads.
     """
     if not texts:
         yield
         return
-    pattern = re.compile("".join(f"(?=.*{re.escape(text)})" for text in texts))
+    pattern = re.compile("|".join(map(re.escape, texts)))
     filters: Any = warnings.filters
     filters.insert(0, entry := ("ignore", pattern, Notice, None, 0))
     try:

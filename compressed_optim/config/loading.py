@@ -70,7 +70,7 @@ class Config:
             keys.append("optimizer.legacy_fusion")
         if isinstance(self.params, AdamWParams):
             keys += [f"optimizer.params.{key}" for key in self.params.unused()]
-        return keys
+        return [key if key.isprintable() else repr(key) for key in keys]
 
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:

@@ -104,7 +104,7 @@ class OneBitAdamParams(SharedParams):
         "hosts hold the same number of ranks, more than one."
     )
     bias_correction: bool | None = optional("Correct the moments for starting at zero")
-    eps_inside_sqrt: bool | None = optional("Add `eps` under the root of the variance")
+    eps_inside_sqrt: bool | None = optional("Add `eps` to the variance, under the root")
 
 
 class ZeroOneAdamParams(OneBitAdamParams):

@@ -20,7 +20,10 @@ def read_file(path: Path) -> Any:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise ConfigError(f"is larger than the limit of {MAX_BYTES:,} bytes")
-        return hjson.loads(content.decode("utf-8-sig"), object_pairs_hook=_unique)
+        text = content.decode("utf-8-sig")
+        if text.lstrip().startswith("```"):
+            raise ConfigError("starts with a Markdown code fence; remove the lines of ```")
+        return hjson.loads(text, object_pairs_hook=_unique)
     except OSError as error:
         raise ConfigError(error.strerror) from None
     except UnicodeDecodeError:
@@ -31,7 +34,9 @@ def read_file(path: Path) -> Any:
         raise ConfigError(f"is nested deeper than {MAX_DEPTH} levels") from None
     except IndexError:  # from hjson, inside a comment or string that never ends
         raise ConfigError("ends unexpectedly") from None
-    except OverflowError:
+    except ConfigError:
+        raise
+    except (OverflowError, ValueError):  # from float() and int()
         raise ConfigError("holds a number that is too large") from None
 
 

@@ -6,7 +6,7 @@ from compressed_optim import schedules
 from compressed_optim.config.constructors import defaults, options, trial_scheduler
 from compressed_optim.config.loading import Config
 from compressed_optim.notices import notify
-from compressed_optim.schedules.base import Schedule
+from compressed_optim.schedules.base import Schedule, groups
 from compressed_optim.schedules.cyclical import CYCLE_BETA2
 
 DEEPSPEED_FREEZE_STEP = 100_000
@@ -36,16 +36,16 @@ def duties(config: Config, world_size: int | None) -> list[str]:
     return [f"Your training loop must {' and '.join(tasks)}."] if tasks else []
 
 
-def remarks(config: Config, total_steps: int | None, own_rates: int = 1) -> list[str]:
-    """``own_rates`` is the number of different rates among the parameter groups."""
+def remarks(config: Config, total_steps: int | None, built: Schedule | None = None) -> list[str]:
+    """``built`` is the config's scheduler, if the caller has it."""
     notes = []
     if unused := config.engine_keys():
         notes.append(f"These keys are for DeepSpeed's engine, and unused: {', '.join(unused)}.")
     if config.optimizer == "AdamW" and getattr(config.params, "adam_w_mode", None) is False:
         notes.append("adam_w_mode is unused with type AdamW; for L2 decay, use type Adam.")
     notes += options(config).remarks
-    if scheduler := trial_scheduler(config):
-        notes += _on_scheduler(config, scheduler, total_steps, own_rates)
+    if scheduler := built or trial_scheduler(config):
+        notes += _on_scheduler(config, scheduler, total_steps)
     return notes + _on_warmup(config, total_steps or (scheduler._length() if scheduler else None))
 
 
@@ -56,9 +56,7 @@ def scheduler_values(config: Config) -> dict[str, Any]:
     return defaults(getattr(schedules, section.type)) | section.params.arguments()
 
 
-def _on_scheduler(
-    config: Config, scheduler: Schedule, total_steps: int | None, own_rates: int
-) -> list[str]:
+def _on_scheduler(config: Config, scheduler: Schedule, total_steps: int | None) -> list[str]:
     assert config.document.scheduler
     notes, values = scheduler._remarks(), scheduler_values(config)
     key, given = config.document.scheduler.params.RATE, config.params.arguments()
@@ -66,7 +64,8 @@ def _on_scheduler(
         peak = rate[0] if key == "values" else rate
         if "lr" in given and peak != given["lr"]:
             notes.append(f"The scheduler's {key} ({rate}) takes the place of lr ({given['lr']}).")
-        if own_rates > 1 and not isinstance(peak, list):
+        own_rates = {group.own for group in groups(scheduler.optimizer)}
+        if len(own_rates) > 1 and not isinstance(peak, list):
             notes.append(f"The scheduler's {key} gives one rate to groups whose own rates differ.")
     cycled = values.get("cycle_max_mom"), CYCLE_BETA2
     if values.get("cycle_momentum") and given.get("betas", cycled) != cycled:

@@ -89,7 +89,7 @@ class Document(OpenSection):
         "Clips the global norm of the mean gradient, as the optimizer's `max_grad_norm`", "none"
     )
     communication_data_type: DataType | None = optional(
-        "The type in which exact steps send gradients", "the parameters' type"
+        "The type in which exact steps send float32 gradients", "float32"
     )
     train_batch_size: Positive | None = optional(
         "Samples per step over all ranks: the next two times the number of ranks", "the product"

@@ -1,10 +1,10 @@
 """What the sections of a config are made of."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
 
 
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -13,10 +13,12 @@ def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | No
     return spelling[close[0]] if close else None
 
 
-def _not_a_flag(value: object) -> object:
+def _number(value: object, parse: Callable[[object], float]) -> float:
     if isinstance(value, bool):
         raise ValueError("should be a number")
-    return value
+    if (parsed := parse(value)) >= 2**63 and isinstance(parsed, int):
+        raise ValueError("is too large")
+    return parsed
 
 
 def any_case(*names: str) -> BeforeValidator:
@@ -36,7 +38,7 @@ def required(meaning: str) -> Any:
     return Field(description=meaning)
 
 
-NUMBER = BeforeValidator(_not_a_flag)
+NUMBER = WrapValidator(_number)
 NonNegative = Annotated[float, Field(ge=0), NUMBER]
 AboveZero = Annotated[float, Field(gt=0), NUMBER]
 Share = Annotated[float, Field(ge=0, le=1), NUMBER]

@@ -16,9 +16,9 @@ def scheduled(name, arguments, kind="OneBitAdam", **params):
     return config(params, kind, scheduler={"type": name, "params": arguments})
 
 
-def notice(source, **options):
+def notice(source, params=None, **options):
     """The one notice that building gives."""
     with pytest.warns(Notice) as seen:
-        from_config(parameters(), source, **options)
+        from_config(params or parameters(), source, **options)
     (only,) = (warning for warning in seen if warning.category is Notice)
     return str(only.message)
