@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PEER := .venv-deepspeed
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: help setup train test gpu-check lint format bench bench-deepspeed bench-convergence bench-hosts clean
+.PHONY: help setup train test gpu-check lint format reference bench bench-deepspeed bench-convergence bench-family bench-hosts clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
@@ -42,6 +42,9 @@ format: setup ## Format the Python code
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
+reference: setup ## Regenerate docs/reference from the config's schema
+	$(BIN)/python -m compressed_optim.config.reference docs/reference
+
 bench: setup ## Measure step time, kernel bandwidth, traffic and state
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.traffic
@@ -57,6 +60,9 @@ bench-deepspeed: setup $(PEER)/.installed ## Time a step beside DeepSpeed's, in 
 
 bench-convergence: setup ## Compare final losses with AdamW's (long); ARGS adds options
 	$(BIN)/python -m benchmarks.convergence $(ARGS)
+
+bench-family: setup ## The same for ZeroOneAdam, OneBitLamb and a short warm-up (long)
+	$(BIN)/python -m benchmarks.family $(ARGS)
 
 bench-hosts: setup ## Measure traffic and loss between hosts in network namespaces (needs root)
 	$(BIN)/python -m benchmarks.two_levels

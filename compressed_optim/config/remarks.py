@@ -41,6 +41,8 @@ def remarks(config: Config, total_steps: int | None, built: Schedule | None = No
     notes = []
     if unused := config.engine_keys():
         notes.append(f"These keys are for DeepSpeed's engine, and unused: {', '.join(unused)}.")
+    if len(config.precisions()) > 1:
+        notes.append("fp16 and bf16 are both enabled, which DeepSpeed refuses; keep one.")
     if config.optimizer == "AdamW" and getattr(config.params, "adam_w_mode", None) is False:
         notes.append("adam_w_mode is unused with type AdamW; for L2 decay, use type Adam.")
     notes += options(config).remarks

@@ -103,9 +103,3 @@ class Document(OpenSection):
     fp16: Precision = Field(default_factory=Precision)
     bf16: Precision = Field(default_factory=Precision)
     zero_optimization: Zero = Field(default_factory=Zero)
-
-    @model_validator(mode="after")
-    def _one_precision(self) -> Self:
-        if self.fp16.enabled and self.bf16.enabled:
-            raise ValueError("fp16.enabled and bf16.enabled are both true; keep one")
-        return self

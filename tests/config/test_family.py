@@ -187,7 +187,6 @@ def test_one_rate_for_groups_that_differ_is_remarked():
         (config({"betas": 0.9}), "optimizer.params.betas: should be a list of two numbers"),
         (config({"min_coeff": 2, "max_coeff": 1}, "OneBitLamb"), "optimizer.params: .*min_coeff"),
         (config(communication_data_type="fp8"), "communication_data_type: should be 'fp32', "),
-        (config(fp16={"enabled": True}, bf16={"enabled": True}), "both true; keep one"),
         ({"optimizer": {"params": {}}}, "optimizer.type: is missing"),
         (config(scheduler={"type": "NoamDecay"}), "scheduler.params.d_model: is missing"),
         (scheduled("WarmupLR", {"total_num_steps": 9}), "scheduler.params: unknown key 'total_"),
@@ -217,3 +216,8 @@ def test_the_baseline_is_exact_and_shares_the_settings(kind, rule):
 def test_an_exact_optimizer_has_no_baseline(kind):
     with pytest.raises(ValueError, match="which is exact, so drop --compare"):
         baseline(load_config(config(kind=kind)), steps=5)
+
+
+def test_two_precisions_at_once_load_with_a_notice():
+    with pytest.warns(Notice, match="both enabled"):
+        from_config(parameters(), config(fp16={"enabled": True}, bf16={"enabled": True}))
