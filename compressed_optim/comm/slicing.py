@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from compressed_optim.comm.fusing import fuse
-from compressed_optim.comm.layout import Bucket
+from compressed_optim.comm import fusing
+from compressed_optim.comm.layout import Bucket, Line
 from compressed_optim.comm.transport import Pending, Transport
 from compressed_optim.kernels.interface import Kernels
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Slices, upload
@@ -17,6 +17,7 @@ from compressed_optim.kernels.wire import BLOCK, FLOAT32, ONE_BIT, Format, Ints,
 
 IN_FLIGHT = 2  # buckets of floats: one travels while the next is filled
 ALIGNMENT = 256  # of each rank's chunk, in bytes
+_BLOCK_BYTES = FLOAT32.size(BLOCK)
 
 
 def bounds(sizes: Ints, ranks: int) -> tuple[Ints, Ints]:
@@ -40,6 +41,40 @@ def plan(sizes: Ints, chosen: Flags, wire: Format, rank: int, ranks: int) -> Buc
     rows = np.stack(
         [tensor, *(table[owner, tensor] for table in (starts, counts, offsets))], axis=1
     )
+    return _bucket(rows, owner, chunk_bytes, sizes, wire, rank)
+
+
+def _float_buckets(sizes: Ints, chosen: Flags, rank: int, ranks: int) -> list[Bucket]:
+    """Each rank's slices stand in a line of whole blocks, and each bucket takes the next stretch.
+
+    So a large tensor spans buckets, and is still in one piece when they are laid end to end.
+    """
+    whole = plan(sizes, chosen, FLOAT32, rank, ranks)
+    owners = whole.everything.rows[:, 3] // max(whole.chunk_bytes, 1)
+    lines = [Line(Slices(whole.everything.rows[owners == r], sizes, FLOAT32)) for r in range(ranks)]
+    longest = max(line.blocks for line in lines)
+    stretch = max(fusing.FUSED_BYTES // (ranks * _BLOCK_BYTES), 1)
+    edges = np.append(np.arange(0, longest, stretch), longest)
+    parts = []
+    for number, line in enumerate(lines):
+        if line.blocks:
+            rows, piece = line.cut(edges.clip(max=line.blocks))
+            before = blocks(rows[:, 2]).cumsum() - blocks(rows[:, 2])
+            rows[:, 3] = (before - edges[piece]) * _BLOCK_BYTES
+            parts.append(np.column_stack([rows, piece, np.full(len(rows), number)]))
+    table = np.concatenate([np.zeros((0, 6), np.int64), *parts])
+    buckets = []
+    for number, length in enumerate(np.diff(edges).tolist()):
+        rows = table[table[:, 4] == number]
+        buckets.append(
+            _bucket(rows[:, :4], rows[:, 5], length * _BLOCK_BYTES, sizes, FLOAT32, rank)
+        )
+    return buckets
+
+
+def _bucket(
+    rows: Ints, owner: Ints, chunk_bytes: int, sizes: Ints, wire: Format, rank: int
+) -> Bucket:
     placed = rows.copy()
     placed[:, 3] += owner * chunk_bytes
     parts = placed, placed[owner != rank], rows[owner == rank]
@@ -53,23 +88,18 @@ class FloatSlices:
         self, sizes: Ints, members: Flags, host: Transport, kernels: Kernels, device: torch.device
     ) -> None:
         self.members, self._host, self._kernels = members, host, kernels
-        self._buckets = [
-            plan(
-                sizes, np.isin(np.arange(len(sizes)), numbers), FLOAT32, host.rank, host.world_size
-            )
-            for numbers in fuse({n: 4 * int(sizes[n]) for n in np.flatnonzero(members).tolist()})
-        ]
+        self._buckets = _float_buckets(sizes, members, host.rank, host.world_size)
         lengths = [bucket.chunk_bytes // 4 for bucket in self._buckets]
         self._memory = torch.zeros(sum(lengths), dtype=torch.float32, device=device)
         self._chunks = self._memory.split_with_sizes(lengths)
-        largest = sorted(lengths, reverse=True)[:IN_FLIGHT]
         # Each has a row for every rank, and one to send from.
-        self._spare = [self._memory.new_zeros((host.world_size + 1) * largest[0]) for _ in largest]
-        means: list[Tensor | None] = [None] * len(sizes)
-        for bucket, chunk in zip(self._buckets, self._chunks, strict=True):
-            for number, _, count, offset in bucket.owned.rows.tolist():
-                means[number] = chunk.narrow(0, offset // 4, count)
+        self._spare = [
+            self._memory.new_zeros((host.world_size + 1) * n) for n in lengths[:IN_FLIGHT]
+        ]
         counts = bounds(sizes, host.world_size)[1][host.rank]
+        taken = blocks(counts * members) * BLOCK
+        places = zip((taken.cumsum() - taken).tolist(), (counts * members).tolist(), strict=True)
+        means = [self._memory.narrow(0, start, n) if n else None for start, n in places]
         self._means = Column(means, counts, torch.float32, device)
 
     def average(self, values: Column) -> Column:

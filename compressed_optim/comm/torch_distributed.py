@@ -77,5 +77,11 @@ class TorchTransport(_Collectives):
                 options._timeout = timeout
                 backend = dist.ProcessGroupNCCL(*place, options)
             known[key] = subgroup = _Collectives(backend, self.name)
-            weakref.finalize(subgroup, backend.shutdown)
+            weakref.finalize(subgroup, _shut_down, backend)
         return known[key]
+
+
+def _shut_down(backend: Any) -> None:
+    """Only after ``destroy_process_group``. NCCL's waits for all ranks, so a crash would hang."""
+    if not dist.is_initialized():
+        backend.shutdown()

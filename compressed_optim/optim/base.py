@@ -113,6 +113,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             saved_state.annotate(saved, self._run)
 
         self._run.parameters.require_unchanged(self.param_groups)
+        self._run.has_saved = True
         with self.register_state_dict_post_hook(annotate, prepend=True):
             return super().state_dict()
 

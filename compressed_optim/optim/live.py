@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from compressed_optim.kernels.tables import Column, Flags
+from compressed_optim.kernels.tables import Column, Flags, upload
 from compressed_optim.optim import local, saved_state
 from compressed_optim.optim.exact import ExactUpdate
 from compressed_optim.optim.noise import noise_ratio, overall_noise_ratio, update_noise_ratio
@@ -28,6 +28,7 @@ class LiveRule(Rule):
         self.trust = Trust(run.share) if "max_coeff" in run.options else None
         self._exact, self._one_bit = ExactUpdate(run, self.trust), OneBitUpdate(run)
         self._can_compress = run.transport.world_size > 1
+        self._kept_exact: Flags = np.zeros(0, np.bool_)
 
     def step(self) -> Flags:
         run, hyper = self.run, self.run.hyperparameters()
@@ -78,14 +79,22 @@ class LiveRule(Rule):
     ) -> Survey:
         """Returns the survey of the other tensors."""
         if not (exact := hyper.non_freeze > 0).any():
+            self._kept_exact = exact
             return survey
-        if late := indices(exact & self.run.share.holding("denominator")):
+        if not np.array_equal(exact, self._kept_exact):
+            self._require_never_compressed(exact)
+            self._kept_exact = exact
+        self._exact.step(grads, survey.only(exact), hyper, clip)
+        return survey.only(~exact)
+
+    def _require_never_compressed(self, exact: Flags) -> None:
+        share = self.run.share
+        own = upload(share.holding("denominator").astype(np.uint8), share.device)
+        if late := indices(exact & share.of_every_share(own).cpu().numpy().any(axis=0)):
             raise ValueError(
                 f"{self.run.parameters.labels[late[0]]} has taken compressed steps, so its group "
                 "can no longer become non_freeze"
             )
-        self._exact.step(grads, survey.only(exact), hyper, clip)
-        return survey.only(~exact)
 
     def _trust_extras(self, grads: Column) -> Tensor:
         run, share = self.run, self.run.share
@@ -103,11 +112,10 @@ class LocalStepsRule(LiveRule):
         super().__init__(run)
         self._local = local.LocalUpdate(run, self._one_bit)
         self._heard_from_all = False
+        self._versions: int | None = None  # of the parameters, after a step within a window
 
     def step(self) -> Flags:
-        run, hyper = self.run, self.run.hyperparameters()
-        if not self._heard_from_all:  # after a load, ranks may not even agree on what comes next
-            self._check_in(hyper)
+        run, hyper = self.run, self._begin()
         window = local.steps_per_exchange(run.progress.step + 1, run.options)
         in_window = run.progress.local_steps > 0 or (run.progress.compressing and window > 1)
         if not in_window:
@@ -127,13 +135,12 @@ class LocalStepsRule(LiveRule):
             self._local.step_and_exchange(grads, own, hyper, clip)
         else:
             self._local.step(grads, own.only(survey.finite.all()), hyper, clip)
+            self._versions = self._sum_of_versions()
         run.progress.step += 1
         return survey.stepping
 
     def synchronize(self) -> None:
-        run, hyper = self.run, self.run.hyperparameters()
-        if not self._heard_from_all:
-            self._check_in(hyper)
+        run, hyper = self.run, self._begin()
         if run.progress.local_steps:
             _, survey = run.survey(hyper, self._local.extras, gradients=False)
             self._local.exchange(survey, hyper)
@@ -141,6 +148,20 @@ class LocalStepsRule(LiveRule):
     def phase(self) -> str:
         return "local" if self.run.progress.local_steps else super().phase()
 
-    def _check_in(self, hyper: Hyperparameters) -> None:
-        self.run.survey(hyper, gradients=False)
-        self._heard_from_all = True
+    def _begin(self) -> Hyperparameters:
+        run, hyper = self.run, self.run.hyperparameters()
+        if not self._heard_from_all:  # after a load, ranks may not even agree on what comes next
+            run.survey(hyper, gradients=False)
+            self._heard_from_all = True
+        if self._versions is not None and self._versions != self._sum_of_versions():
+            run.notify_once(
+                "edited",
+                "Parameters were changed between two of ZeroOneAdam's exchanges. The next one "
+                "compresses that change as if it were training, which garbles a large one. Call "
+                "synchronize() before you load or replace weights.",
+            )
+        self._versions = None
+        return hyper
+
+    def _sum_of_versions(self) -> int:
+        return sum(p._version for p in self.run.parameters.tensors if p.requires_grad)

@@ -9,8 +9,24 @@ from compressed_optim.optim.share import Share
 RESIDUAL = torch.float16  # bfloat16 would round small steady gradients away
 
 
-def enter(share: Share, number: int, hyper: Hyperparameters) -> None:
-    """Turn Adam's state, or none, into the live rule's."""
+def enter(share: Share, numbers: list[int], hyper: Hyperparameters) -> None:
+    """Turn Adam's state, or none, into the live rule's. Where it is Adam's, all peers must call."""
+    warm = [number for number in numbers if "exp_avg" in share.states[number]]
+    for number in numbers:
+        _convert(share, number, hyper)
+    if not warm:
+        return
+    sums = torch.stack([share.states[n]["exp_avg_sq"].sum(dtype=torch.float64) for n in warm])
+    share.peers.broadcast(sums).wait()  # they choose collectives, and processors round differently
+    corrections = hyper.correction(hyper.beta2, share.read("step")).tolist()
+    for number, total in zip(warm, sums.cpu().tolist(), strict=True):
+        share.states[number] |= {
+            "variance_sum": total,
+            "refreshed_sum": total / corrections[number],
+        }
+
+
+def _convert(share: Share, number: int, hyper: Hyperparameters) -> None:
     state, length = share.states[number], wire.ONE_BIT.size(int(share.sizes[number]))
     eps, inside = float(hyper.eps[number]), bool(hyper.eps_inside_sqrt[number])
     state["update_bits"] = torch.zeros(length, dtype=torch.uint8, device=share.device)
@@ -29,10 +45,6 @@ def enter(share: Share, number: int, hyper: Hyperparameters) -> None:
     state["denominator"].copy_(denominator)
     # Adam's last direction takes over the momentum's memory, until the first bits replace it.
     state["update"] = state.pop("exp_avg").div_(denominator).div_(first)
-    # NumPy's sum does not depend on the thread count, and all ranks must get the same.
-    variance = state["exp_avg_sq"].cpu().numpy().ravel(order="K")
-    state["variance_sum"] = float(variance.sum(dtype="float64"))
-    state["refreshed_sum"] = state["variance_sum"] / correction
 
 
 def leave(parameters: Parameters, number: int, state: State, beta1: float) -> State:

@@ -108,7 +108,7 @@ class LocalUpdate:
             share=np.where(alone, c.variance_scale, c.share),
             lr=c.lr * np.where(alone, 1, shrink) / _stretch(ratio),
         )
-        with self._shared.masks.holding(params, c.decay):
+        with self._shared.masks.holding(self._run.groups, params, c.decay):
             share.kernels.local_step(
                 Slices.whole(share.sizes, present),
                 Coefficients(c),
@@ -155,7 +155,7 @@ class LocalUpdate:
 
         chosen = moved.present & (rate > 0)  # at a rate of zero nothing has moved
         if chosen.any():
-            with shared.masks.holding(anchor, np.where(chosen, decay, 1)):
+            with shared.masks.holding(self._run.groups, anchor, np.where(chosen, decay, 1)):
                 updating = shared.exchange.start(
                     lambda b, out: pack(b.others, out),
                     lambda b, out, received: pack(b.owned, out, received),

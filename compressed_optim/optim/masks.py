@@ -1,31 +1,49 @@
 """The group key ``exp_avg_mask``, which keeps compression's noise off chosen coordinates."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from compressed_optim.kernels.tables import Column
 from compressed_optim.optim.parameters import Floats
-from compressed_optim.optim.run import Run
+from compressed_optim.optim.share import Share
+
+_checksums = WeakTensorKeyDictionary()
+
+
+def checksum(mask: Tensor) -> int:
+    """It reads a mask again only if that has been changed."""
+    version = 0 if mask.is_inference() else mask._version
+    if _checksums.get(mask, (None,))[0] != version:
+        values = mask.detach().to("cpu", torch.float32).numpy()
+        _checksums[mask] = version, zlib.crc32(values.tobytes() + repr(values.shape).encode())
+    return int(_checksums[mask][1])
+
+
+def any_in(groups: list[dict[str, Any]]) -> bool:
+    return any(group.get("exp_avg_mask") is not None for group in groups)
 
 
 class Masks:
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._places: dict[int, tuple[Tensor, Tensor]] = {}  # by tensor: a mask, and its zeros
-
-    def __bool__(self) -> bool:
-        return any(group.get("exp_avg_mask") is not None for group in self._run.groups)
+    def __init__(self, share: Share) -> None:
+        self._share = share
+        self._places: dict[int, tuple[int, Tensor]] = {}  # by tensor: a mask's checksum and zeros
 
     @contextmanager
-    def holding(self, values: Column, decay: Floats) -> Iterator[None]:
+    def holding(
+        self, groups: list[dict[str, Any]], values: Column, decay: Floats
+    ) -> Iterator[None]:
         """Whatever the block does to ``values``, masked coordinates end up only decayed."""
         held = []
-        for group in self._run.groups:
+        for group in groups:
             if (mask := group.get("exp_avg_mask")) is None:
                 continue
-            for number in map(self._run.parameters.numbers.__getitem__, group["params"]):
+            for number in map(self._share.parameters.numbers.__getitem__, group["params"]):
                 if (tensor := values.tensors[number]) is not None:
                     flat, places = tensor.view(-1), self._zeros_of(number, mask)
                     held.append((flat, places, flat[places] * decay[number]))
@@ -34,8 +52,8 @@ class Masks:
             flat.index_copy_(0, places, decayed)
 
     def _zeros_of(self, number: int, mask: Tensor) -> Tensor:
-        if number not in self._places or self._places[number][0] is not mask:
-            run = self._run
-            whole = (mask == 0).to(run.device).expand(run.parameters.tensors[number].shape)
-            self._places[number] = mask, run.share.own_part(number, whole).nonzero().view(-1)
+        share, key = self._share, checksum(mask)
+        if number not in self._places or self._places[number][0] != key:
+            whole = (mask == 0).to(share.device).expand(share.parameters.tensors[number].shape)
+            self._places[number] = key, share.own_part(number, whole).nonzero().view(-1)
         return self._places[number][1]

@@ -8,9 +8,8 @@ from compressed_optim.comm.exchange import Exchange, Pipeline
 from compressed_optim.comm.layout import plan
 from compressed_optim.kernels.interface import Received
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars, Slices
-from compressed_optim.optim import live_state, refresh
+from compressed_optim.optim import live_state, masks, refresh
 from compressed_optim.optim.live_state import RESIDUAL
-from compressed_optim.optim.masks import Masks
 from compressed_optim.optim.noise import noise_ratio
 from compressed_optim.optim.parameters import Floats, Hyperparameters, indices
 from compressed_optim.optim.run import Run
@@ -24,7 +23,7 @@ class OneBitUpdate:
 
     def __init__(self, run: Run) -> None:
         self._run, self._share = run, run.share
-        self.columns, self.masks = StateColumns(run.share), Masks(run)
+        self.columns, self.masks = StateColumns(run.share), masks.Masks(run.share)
         self.members: Flags = np.zeros(0, np.bool_)
 
     def step(self, grads: Column, survey: Survey, hyper: Hyperparameters, clip: float) -> None:
@@ -55,8 +54,9 @@ class OneBitUpdate:
                 part, table, grads, variance, denominator, bits, floats, residual, out, received
             )
 
-        writing = share.writing(survey) if self.masks else share.applying(survey, bits, c)
-        with writing as params, self.masks.holding(params, c.decay):
+        groups = self._run.groups
+        writing = share.writing(survey) if masks.any_in(groups) else share.applying(survey, bits, c)
+        with writing as params, self.masks.holding(groups, params, c.decay):
             updating = self.exchange.start(
                 lambda b, out: pack(b.others, out),
                 lambda b, out, received: pack(b.owned, out, received),
@@ -104,8 +104,8 @@ class OneBitUpdate:
 def enter(share: Share, present: Flags, hyper: Hyperparameters) -> Flags:
     """Give the live rule's state to the tensors that need it, and return all that have it."""
     members: Flags = (present | share.holding("exp_avg_sq")) & (hyper.non_freeze == 0)
-    for number in indices(members & ~share.holding("denominator")):
-        live_state.enter(share, number, hyper)
+    if new := indices(members & ~share.holding("denominator")):
+        live_state.enter(share, new, hyper)
     return members
 
 

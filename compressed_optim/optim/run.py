@@ -5,7 +5,6 @@ from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from compressed_optim import kernels
@@ -15,6 +14,7 @@ from compressed_optim.comm.hosts import Levels, two_levels
 from compressed_optim.comm.transport import require_agreement
 from compressed_optim.kernels.tables import Column, Flags
 from compressed_optim.notices import notify
+from compressed_optim.optim import masks
 from compressed_optim.optim.host_share import HostShare
 from compressed_optim.optim.parameters import Hyperparameters, Parameters, State, indices
 from compressed_optim.optim.progress import Progress
@@ -43,6 +43,7 @@ class Run:
         self.transport = connect(process_group, backend, device, cuda_aware=cuda_aware).inner
         self.kernels = kernels.select(device)
         self.progress = Progress()
+        self.has_saved = False
         self._noticed: set[str] = set()
         self.join(dict(enumerate(groups)))
         self.levels: Levels | None = two_levels(
@@ -80,14 +81,12 @@ class Run:
         """
         progress = self.progress
         settings = zlib.crc32(np.array(hyper, np.float32).tobytes(), progress.step)
+        settings = zlib.crc32(repr(self._checksums()).encode(), settings)
         own = self.parameters.gradients(self.kernels) if gradients else self.parameters.nothing()
-        claims = Claims(settings, progress.lacks_state)
+        claims = Claims(settings, progress.lacks_state, self.has_saved)
         grads, survey = self.share.survey(own, progress.step + 1, claims, extras, alone=alone)
         if not alone:
-            if not survey.same_settings:  # replicas would drift apart; find out why, and raise
-                self._require_agreement()
-            if survey.lacks_state:
-                self._start_rebuilding()
+            self._heed_claims(survey)
         if not survey.finite.all():
             self.count_skip(survey.finite, alone=alone)
         elif not alone and survey.peers_look_identical(self.share.peers.world_size):
@@ -123,6 +122,32 @@ class Run:
             self._noticed.add(topic)
             notify(message)
 
+    def _heed_claims(self, survey: Survey) -> None:
+        self.has_saved = False
+        if survey.lacks_state:
+            self._start_rebuilding()
+        if not survey.same_settings:  # replicas would drift apart; find out why, and raise
+            self._require_agreement()
+        if survey.only_some_saved and self.share.ranks_per_host > 1:
+            self.notify_once(
+                "slices",
+                "Only some ranks called state_dict(), but with two levels each holds just a slice "
+                "of the optimizer's state, so a resumed run would have to rebuild it. Save on "
+                "every rank, or pass hierarchical=False.",
+            )
+
+    def _checksums(self) -> dict[str, int]:
+        """Of what must agree, besides options and this step's hyperparameters."""
+        sums = {
+            f"exp_avg_mask of group {number} (by its checksum)": masks.checksum(mask)
+            for number, group in enumerate(self.groups)
+            if (mask := group.get("exp_avg_mask")) is not None
+        }
+        if window := self.progress.window_lr + self.progress.window_decay:
+            name = "lr or weight_decay during the last local steps (by their checksum)"
+            sums[name] = zlib.crc32(np.array(window, np.float32).tobytes())
+        return sums
+
     def _require_agreement(self) -> None:
         facts: dict[str, object] = {"the optimizer": self.name}
         local = ("comm_backend_name", "cuda_aware")
@@ -131,11 +156,8 @@ class Run:
         for number, group in enumerate(self.groups):
             settings = Hyperparameters.of_group(group, self.options)
             settings["betas"] = [settings.pop("beta1"), settings.pop("beta2")]
-            if (mask := group.get("exp_avg_mask")) is not None:
-                values = mask.detach().to("cpu", torch.float32).numpy()
-                settings["exp_avg_mask"] = f"checksum {zlib.crc32(values.tobytes())}"
             facts |= {f"{key} of group {number}": value for key, value in settings.items()}
-        require_agreement(self.transport, facts, self.device)
+        require_agreement(self.transport, facts | self._checksums(), self.device)
 
     def _start_rebuilding(self) -> None:
         old = self.progress

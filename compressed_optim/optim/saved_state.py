@@ -87,6 +87,9 @@ def read(saved: dict[str, Any], run: Run) -> tuple[dict[str, Any], Restored]:
     for group, saved_group in zip(run.groups, saved["param_groups"], strict=True):
         restored.groups.append({key: value for key, value in saved_group.items() if key != KEY})
         _keep_own_options(restored, group)
+        if "rule" not in run.options:  # exact steps have no use for these
+            for key in ("exp_avg_mask", "non_freeze"):
+                restored.groups[-1].pop(key, None)
         if "exp_avg_mask" in group:  # as in DeepSpeed: a run's next stage may use more rows
             restored.groups[-1]["exp_avg_mask"] = group["exp_avg_mask"]
         for tensor, index in zip(group["params"], saved_group["params"], strict=True):
@@ -124,12 +127,17 @@ def restore(saved: dict[str, Any], run: Run, *, can_compress: bool) -> Restored:
             "hosts: to change over, load it with hierarchical=True."
         )
     resliced = place != (restored.share.local_rank, restored.share.ranks_per_host)
+    if progress.compressing and not can_compress and transport.world_size > 1:
+        raise ValueError(
+            "the state was saved during compressed steps, when each rank keeps its own variance, "
+            "so exact steps on several ranks cannot go on from it. Load it into OneBitAdam."
+        )
     if resliced and sizes is not None:
         # All ranks hear of it in the next survey, and start to rebuild together.
         progress.lacks_state, restored.states = bool(progress.step), {}
         progress.compressing, progress.local_steps = False, 0
     elif progress.compressing and not can_compress:
-        _leave_compression(restored, target, run)
+        _leave_compression(restored, target)
     else:
         if "local_step_clipper" not in run.options:
             _leave_local_steps(restored)
@@ -175,12 +183,7 @@ def _leave_local_steps(restored: Restored) -> None:
         state.pop("anchor", None)
 
 
-def _leave_compression(restored: Restored, parameters: Parameters, run: Run) -> None:
-    if run.transport.world_size > 1:
-        raise ValueError(
-            "the state was saved during compressed steps, when each rank keeps its own variance, "
-            "so exact steps on several ranks cannot go on from it. Load it into OneBitAdam."
-        )
+def _leave_compression(restored: Restored, parameters: Parameters) -> None:
     hyper = parameters.hyperparameters(restored.groups)
     for tensor, state in restored.states.items():
         if "denominator" in state:

@@ -28,9 +28,11 @@ class Claims(NamedTuple):
 
     settings: int  # a hash of what must be the same on all ranks
     lacks_state: bool
+    has_saved: bool  # since the last survey
 
     def row(self) -> list[int]:
-        return [self.lacks_state, *(self.settings >> bit & 1 for bit in range(_WIDTH - 1))]
+        bits = (self.settings >> bit & 1 for bit in range(_WIDTH - 2))
+        return [self.lacks_state, self.has_saved, *bits]
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Survey:
     # Of whole tensors, and the same on all ranks:
     same_settings: bool
     lacks_state: bool  # on any rank
+    only_some_saved: bool
     stepping: Flags  # has a gradient on any rank
     finite: Flags
     squared_norm: float  # of the mean gradient, estimated
@@ -61,8 +64,9 @@ class Survey:
             stepping = np.asarray(rows[:, :, _HELD].any(axis=0))
             return cls(
                 # A bit that differs on any rank has a mean that no rank holds.
-                same_settings=bool((claimed[:, 1:] == claims.row()[1:]).all()),
+                same_settings=bool((claimed[:, 2:] == claims.row()[2:]).all()),
                 lacks_state=bool(claimed[:, 0].any()),
+                only_some_saved=bool(0 < claimed[:, 1].mean() < 1),
                 stepping=stepping,
                 finite=np.asarray(np.isfinite(rows).all(axis=(0, 2))),
                 squared_norm=float(power.sum()),

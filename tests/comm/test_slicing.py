@@ -51,3 +51,14 @@ def test_means_reach_their_owners_and_come_back(monkeypatch, sizes, ranks):
     expected = torch.cat([torch.arange(float(size)) + ranks * (ranks - 1) / 2 for size in sizes])
     for result in simulate(ranks, work):
         torch.testing.assert_close(result, expected)
+
+
+def test_one_large_tensor_needs_no_buffer_of_its_size(monkeypatch):
+    monkeypatch.setattr(fusing, "FUSED_BYTES", 2**16)
+    sizes = np.array([2**20, 5])
+
+    def work(host):
+        slices = FloatSlices(sizes, sizes > 0, host, kernels.select(CPU), CPU)
+        return sum(buffer.nbytes for buffer in (slices._memory, *slices._spare))
+
+    assert max(simulate(4, work)) < 4 * 2**20 / 4 + 3 * 2**16

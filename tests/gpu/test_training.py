@@ -12,7 +12,7 @@ from benchmarks import gpu as benchmark
 from compressed_optim import AdamW, CompressedAllReduce, kernels
 from compressed_optim.comm.threads import simulate
 from compressed_optim.comm.transport import Solo, Transport
-from tests.gpu.training import assert_follows, train
+from tests.gpu.training import KINDS, assert_follows, train
 from tests.helpers import assert_identical, gradient
 from tests.kernels.contract import BF16, CPU
 
@@ -58,12 +58,14 @@ class ViaHost(Transport):
 
 
 @pytest.mark.parametrize("hosts", [[0, 0, 0], [0, 0, 1, 1]], ids=["one level", "two levels"])
-def test_ranks_as_threads_follow_the_run_on_the_cpu(cuda, on_cuda, hosts):
-    expected, _ = simulate(len(hosts), lambda t: train(t, t.rank, CPU), hosts=hosts)[0]
-    results = simulate(len(hosts), lambda t: train(t, t.rank, on_cuda()), hosts=hosts)
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+@pytest.mark.filterwarnings("ignore:Unlike in DeepSpeed")
+def test_ranks_as_threads_follow_the_run_on_the_cpu(cuda, on_cuda, hosts, kind):
+    expected, _ = simulate(len(hosts), lambda t: train(t, t.rank, CPU, kind=kind), hosts=hosts)[0]
+    results = simulate(len(hosts), lambda t: train(t, t.rank, on_cuda(), kind=kind), hosts=hosts)
     histories, names = zip(*results, strict=True)
     assert set(names) == {"cuda"}
-    assert_identical(histories)
+    assert_identical([h[-1] if kind is KINDS["local steps"] else h for h in histories])
     assert_follows(histories[0], expected, cuda.device)
 
 

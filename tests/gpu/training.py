@@ -1,21 +1,27 @@
 """One small run, on any device."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import nn
 
-from compressed_optim import OneBitAdam
+from compressed_optim import OneBitAdam, OneBitLamb, ZeroOneAdam
 from tests.helpers import SHAPES, flat, gradient, parameters
 
 WARMUP, STEPS = 3, 12
+KINDS = {
+    "adam": OneBitAdam,
+    "lamb": partial(OneBitLamb, lr=0.01),
+    "local steps": partial(ZeroOneAdam, var_freeze_step=4, local_step_scaler=2),
+}
 
 
-def train(transport, rank, device, *, around_step=nullcontext, **options):
+def train(transport, rank, device, *, kind=OneBitAdam, around_step=nullcontext, **options):
     """The parameters before the run and after each step, on the CPU; and the kernels' name."""
     shapes = [*SHAPES, (40, 1024)]
     params = [nn.Parameter(p.detach().to(device)) for p in parameters(shapes)]
-    optimizer = OneBitAdam(
+    optimizer = kind(
         params, freeze_step=WARMUP, weight_decay=0.1, process_group=transport, **options
     )
     grads = [
@@ -31,6 +37,8 @@ def train(transport, rank, device, *, around_step=nullcontext, **options):
                 params[-2].grad = None
             optimizer.step()
             history.append(flat(params))
+    optimizer.synchronize()
+    history.append(flat(params))
     return torch.stack(history).cpu(), optimizer.stats()["kernel"]
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from compressed_optim import OneBitAdam, OneBitLamb, ZeroOneAdam
+from compressed_optim import AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam
 from compressed_optim.comm.threads import simulate
 from compressed_optim.notices import Notice
 from tests.helpers import assert_identical, flat, gradient, parameters, take_steps
@@ -88,16 +88,39 @@ def test_a_non_freeze_group_stays_exact_and_resumes(kind, hosts):
     assert not torch.equal(mixed[0][3000:], exact[0][3000:])
 
 
-def test_a_group_cannot_become_non_freeze_once_it_is_compressed():
+@HOSTS
+def test_a_group_cannot_become_non_freeze_once_it_is_compressed(hosts):
     def work(transport):
         params = parameters([(9,)])
         optimizer = OneBitAdam(params, freeze_step=0, process_group=transport)
         take_steps(optimizer, params, 2, transport.rank)
         optimizer.param_groups[0]["non_freeze"] = True
-        optimizer.step()
+        with pytest.raises(ValueError, match="can no longer become non_freeze"):
+            optimizer.step()
 
-    with pytest.raises(ValueError, match="can no longer become non_freeze"):
-        simulate(2, work)
+    simulate(len(hosts), work, timeout=5, hosts=hosts)
+
+
+def test_a_mask_can_be_edited_in_place_but_only_by_all_ranks():
+    def work(transport, editing):
+        params, mask = parameters([(9,)]), torch.zeros(9)
+        group = {"params": params, "exp_avg_mask": mask}
+        optimizer = OneBitAdam([group], freeze_step=1, process_group=transport)
+        before = take_steps(optimizer, params, 3, transport.rank)[-1]
+        mask.fill_(transport.rank in editing)
+        return take_steps(optimizer, params, [3], transport.rank)[-1] != before
+
+    assert simulate(2, partial(work, editing=[0, 1]))[0].all()
+    with pytest.raises(ValueError, match="ranks differ in exp_avg_mask"):
+        simulate(2, partial(work, editing=[1]))
+
+
+def test_adamw_can_go_on_from_a_warm_up_with_keys_that_concern_only_compression():
+    params = parameters([(9,)])
+    ours = OneBitAdam([{"params": params, "non_freeze": True, "exp_avg_mask": torch.ones(9)}])
+    take_steps(ours, params, 2, 0)
+    (adamw := AdamW(params)).load_state_dict(ours.state_dict())
+    assert torch.equal(adamw.state[params[0]]["exp_avg"], ours.state[params[0]]["exp_avg"])
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from compressed_optim import AdamW
 from compressed_optim.comm.threads import simulate
 from compressed_optim.notices import Notice
 from compressed_optim.optim.run import REBUILD_STEPS
@@ -97,3 +98,22 @@ def test_a_slice_of_another_model_is_refused_even_where_it_would_not_be_used():
     saved["state"][2]["exp_avg_sq"] = torch.zeros(5)
     with pytest.raises(ValueError, match=r"shape \(5,\)"):
         start()[1].load_state_dict(saved)
+
+
+def test_a_script_that_saves_on_one_rank_only_is_told_in_its_next_step():
+    def work(transport, saving):
+        params, optimizer = start(transport)
+        for step in range(3):
+            take_steps(optimizer, params, [step], transport.rank)
+            if transport.rank in saving:
+                optimizer.state_dict()
+
+    simulate(4, lambda transport: work(transport, range(4)), hosts="aabb")
+    simulate(4, lambda transport: work(transport, [0]), hosts="aaaa")
+    with pytest.warns(Notice, match="Only some ranks called state_dict"):
+        simulate(4, lambda transport: work(transport, [0]), hosts="aabb")
+
+
+def test_adamw_on_several_ranks_refuses_compressed_slices():
+    with pytest.raises(ValueError, match="its own variance"):
+        go_on(saved_on("aabb", 27), "aabb", [27], kind=AdamW)
