@@ -1,19 +1,25 @@
 """1-bit optimizers for data-parallel PyTorch training on slow networks."""
 
 from compressed_optim import schedules
+from compressed_optim.checkpoints.loading import load_checkpoint
+from compressed_optim.checkpoints.saving import save_checkpoint
 from compressed_optim.comm.all_reduce import CompressedAllReduce
 from compressed_optim.config.building import from_config
 from compressed_optim.optim.adam import Adam, AdamScale, AdamW
 from compressed_optim.optim.compressed import OneBitAdam, OneBitLamb, ZeroOneAdam
+from compressed_optim.optim.scaler import GradScaler
 
 __all__ = [
     "Adam",
     "AdamScale",
     "AdamW",
     "CompressedAllReduce",
+    "GradScaler",
     "OneBitAdam",
     "OneBitLamb",
     "ZeroOneAdam",
     "from_config",
+    "load_checkpoint",
+    "save_checkpoint",
     "schedules",
 ]

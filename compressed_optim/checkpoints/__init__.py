@@ -1,0 +1,1 @@
+"""Atomic checkpoints of every rank's state."""

@@ -1,0 +1,87 @@
+"""``save_checkpoint``."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from compressed_optim.checkpoints import contents, folder, models
+from compressed_optim.checkpoints.contents import Contents, Stateful
+from compressed_optim.checkpoints.team import Team
+from compressed_optim.notices import notify
+from compressed_optim.optim.base import DataParallelOptimizer
+
+
+def save_checkpoint(
+    path: str | os.PathLike[str],
+    *,
+    model: nn.Module,
+    optimizer: DataParallelOptimizer,
+    scheduler: Stateful | None = None,
+    scaler: Stateful | None = None,
+    extra: Any = None,
+) -> None:
+    """Save every rank's state, atomically. Every rank of the optimizer must call it.
+
+    The checkpoint that was at ``path`` stays whole until the new one is. If any rank fails, all
+    raise. Saving does not change the run, so it needs no ``synchronize()`` first.
+
+    Args:
+        path: A folder, on a file system that all ranks share. It is made if need be.
+        model: It must hold all the optimizer's parameters, and may be compiled or wrapped in DDP.
+        extra: This rank's own, such as its place in the data or its random state. It must load
+            with ``weights_only=True``.
+    """
+    team = Team(optimizer, f"cannot save a checkpoint at {path}")
+    run = optimizer._run
+    with team.together():
+        root = Path(path).expanduser().absolute()
+        own: Contents = {"optimizer": optimizer.state_dict(), "extra": extra}
+        own |= {"names": models.names_of(run.parameters, model), "model": models.state_of(model)}
+        for name, part in contents.companions(scheduler, scaler).items():
+            own[name] = None if part is None else (type(part).__name__, part.state_dict())
+        contents.require_loadable(own)
+        prints = contents.fingerprints(own)
+    first = team.gather(prints if team.rank == 0 else None)[0]
+    shared = contents.take_out(
+        own, {place for place in prints if prints[place] == first.get(place)}
+    )
+    places = team.gather([run.progress.step, run.share.local_rank, run.share.ranks_per_host])
+    with team.together():
+        if run.progress.step != places[0][0]:
+            raise ValueError(f"this rank is at step {run.progress.step}, rank 0 at {places[0][0]}")
+    with team.together():
+        new = folder.new_generation(root) if team.rank == 0 else None
+    generation = root / team.gather(new)[0]
+
+    files = {folder.SHARED: shared} if team.rank == 0 else {}
+    entries = _write(team, generation, files | {folder.rank_file(team.rank): own})
+    facts = {"step": run.progress.step, "places": [place[1:] for place in places], "files": entries}
+    with team.together():
+        if team.rank == 0:
+            folder.commit(generation, facts)
+            _remove_all_but(generation)
+
+
+def _write(team: Team, generation: Path, files: dict[str, Any]) -> dict[str, Any]:
+    """Returns the entries of all ranks' files."""
+    try:
+        with team.together():
+            own = {name: folder.write(generation / name, part) for name, part in files.items()}
+    except OSError:  # a full disk needs the room back
+        with team.together(), suppress(OSError):
+            if team.rank == 0:
+                folder.remove(generation)
+        raise
+    return {name: entry for entries in team.gather(own) for name, entry in entries.items()}
+
+
+def _remove_all_but(generation: Path) -> None:
+    for old in folder.generations(generation.parent):
+        try:
+            if old != generation:
+                folder.remove(old)
+        except OSError as error:
+            notify(f"The checkpoint is saved, but an old one's files are still there: {error}")
