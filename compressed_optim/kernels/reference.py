@@ -204,6 +204,12 @@ class ReferenceKernels(Kernels):
             run.of(values).copy_(run.within(message).view(values.dtype))
 
 
+def rounded(master: Tensor, dtype: torch.dtype) -> Tensor:
+    """To the nearest 16-bit value, ties to even. A finite value stays finite."""
+    limit = torch.finfo(dtype).max
+    return master.clamp(-limit, limit).where(master.isfinite(), master).to(dtype)
+
+
 class _Run:
     """One slice, and views of it."""
 

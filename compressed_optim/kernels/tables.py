@@ -22,6 +22,7 @@ Value = TypeVar("Value")
 
 # The types that a gradient can have. In the order of Type in csrc/cuda/access.h.
 GRAD_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+NARROW_DTYPES = GRAD_DTYPES[1:]
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -16,6 +16,7 @@ from compressed_optim.comm.transport import Transport, gather_json, require_agre
 from compressed_optim.kernels.interface import Kernels
 from compressed_optim.kernels.tables import Column, Flags
 from compressed_optim.kernels.wire import Ints
+from compressed_optim.optim import masters
 
 State = dict[str, Any]
 Floats = NDArray[np.float64]
@@ -72,6 +73,8 @@ class Parameters:
         self.doubles: Flags = np.zeros(0, np.bool_)  # the float64 ones that can be trained
         self.labels: list[str] = []
         self.numbers: dict[Tensor, int] = {}
+        self.masters: dict[int, Tensor] = {}  # of 16-bit tensors, laid out as by ``zeros``
+        self.grad_scale: float = 1.0  # what each ``.grad`` is yet to be divided by
         self._groups: list[int] = []
         self._listed: list[list[Tensor]] = []  # by group, as they were added
         self._withheld: Collection[int] = ()
@@ -130,6 +133,21 @@ class Parameters:
         shape = self.tensors[number].shape
         order = self.orders[number] or tuple(range(len(shape)))
         return torch.empty_permuted(shape, order, dtype=dtype, device=self.device).zero_()
+
+    def saved_masters(self) -> dict[int, Tensor]:
+        """The masters, with any changes to their parameters. It changes and sends nothing."""
+        return {n: masters.current(self.masters[n], self.tensors[n]) for n in sorted(self.masters)}
+
+    def load_masters(self, saved: dict[int, Tensor]) -> None:
+        """Replace all masters with copies of these. Set ``orders`` first.
+
+        They meet the weights only in the next step, so those may be loaded before or after.
+        """
+        for number, master in saved.items():
+            if not 0 <= number < len(self) or master.shape != self.tensors[number].shape:
+                raise ValueError(f"the saved master of tensor {number} fits no parameter")
+        with torch.inference_mode(False):
+            self.masters = {n: self.zeros(n).copy_(master.detach()) for n, master in saved.items()}
 
     def require_as_added(self, number: int) -> None:
         tensor, label = self.tensors[number], self.labels[number]
