@@ -1,6 +1,8 @@
 """The transport over MPI, through mpi4py. It needs no torch.distributed."""
 
+import copy
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +14,7 @@ from compressed_optim.comm.transport import Pending, Transport
 
 try:
     from mpi4py import MPI
+    from mpi4py.run import set_abort_status
 except ImportError as error:
     raise ImportError(
         f'MPI needs mpi4py ({error}). Install it with: pip install ".[mpi]" in a clone of '
@@ -26,6 +29,7 @@ class MpiTransport(Transport):
     """With ``cuda_aware``, MPI gets device buffers. Otherwise they go through pinned memory."""
 
     name = "mpi"
+    timeout = 1800.0  # seconds, as for Gloo. MPI itself would wait for ever.
 
     def __init__(self, communicator: MPI.Intracomm, cuda_aware: bool = False) -> None:
         self.communicator, self.cuda_aware = communicator, cuda_aware
@@ -55,6 +59,11 @@ class MpiTransport(Transport):
         part = self.communicator.Split(color=ranks[0], key=self.rank)
         return MpiTransport(MPI.Intracomm(part), self.cuda_aware)
 
+    def limited(self, seconds: float) -> Transport:
+        limited = copy.copy(self)
+        limited.timeout = seconds
+        return limited
+
     def _start(
         self,
         collective: Callable[[MPI.buffer, MPI.buffer], list[MPI.Request]],
@@ -71,7 +80,11 @@ class MpiTransport(Transport):
         if _on_device(sent):  # MPI knows nothing of streams
             _finish_stream(sent.device)
         return _InFlight(
-            collective(_bytes(arrival), _bytes(departure)), received, arrival, departure
+            collective(_bytes(arrival), _bytes(departure)),
+            received,
+            arrival,
+            departure,
+            self.timeout,
         )
 
 
@@ -81,10 +94,15 @@ class _InFlight:
     received: Tensor
     arrival: Tensor
     departure: Tensor  # held while MPI reads it
+    timeout: float
 
     def wait(self) -> None:
         # MPI's own wait spins, which starves ranks that share a core, and is deaf to Ctrl-C.
+        deadline = time.monotonic() + self.timeout
         while not MPI.Request.Testall(self.requests):
+            if time.monotonic() > deadline:
+                set_abort_status(1)  # an orderly exit would wait for the missing rank too
+                raise RuntimeError(f"an MPI collective timed out after {self.timeout:g} s")
             os.sched_yield()
         if self.arrival is not self.received:
             self.received.copy_(self.arrival, non_blocking=True)

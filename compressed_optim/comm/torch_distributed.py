@@ -5,12 +5,20 @@ on the current stream, and ``wait`` makes that stream wait for it.
 """
 
 import weakref
+from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import (
+    AllgatherOptions,
+    AllreduceOptions,
+    AllToAllOptions,
+    BroadcastOptions,
+    PrefixStore,
+)
 
 from compressed_optim.comm.transport import Pending, Transport
 
@@ -22,20 +30,29 @@ _subgroups = weakref.WeakKeyDictionary()
 class _Collectives(Transport):
     """Over a process group, or over a bare back end, which has the same methods."""
 
-    def __init__(self, group: Any, name: str) -> None:
-        self.group, self.name = group, name
+    def __init__(self, group: Any, name: str, timeout: timedelta | None = None) -> None:
+        self.group, self.name, self._timeout = group, name, timeout
         self.rank, self.world_size = group.rank(), group.size()
 
     def all_reduce(self, values: Tensor) -> Pending:
-        return cast(Pending, self.group.allreduce([values]))
+        work = self.group.allreduce([values], self._options(AllreduceOptions))
+        # NCCL takes no limit for one collective, but can wait for one on the host. Every step
+        # does that for its survey anyway, which is queued behind all earlier collectives.
+        blocking = self._timeout and self.name == "nccl"
+        return _OnHost(work, self._timeout) if blocking else cast(Pending, work)
 
     def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
-        return cast(Pending, self.group.alltoall_base(received, sent, [], []))
+        return cast(
+            Pending,
+            self.group.alltoall_base(received, sent, [], [], self._options(AllToAllOptions)),
+        )
 
     def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
         if self.name == "nccl":  # given a list, it would gather elsewhere and copy each row
             return cast(Pending, self.group._allgather_base(received, sent))
-        return cast(Pending, self.group.allgather([list(received)], [sent]))
+        return cast(
+            Pending, self.group.allgather([list(received)], [sent], self._options(AllgatherOptions))
+        )
 
     def reduce_scatter(self, received: Tensor, sent: Tensor) -> Pending:
         if self.name == "nccl":
@@ -43,7 +60,25 @@ class _Collectives(Transport):
         return super().reduce_scatter(received, sent)
 
     def broadcast(self, values: Tensor) -> Pending:
-        return cast(Pending, self.group.broadcast([values]))
+        return cast(Pending, self.group.broadcast([values], self._options(BroadcastOptions)))
+
+    def limited(self, seconds: float) -> Transport:
+        return _Collectives(self.group, self.name, timedelta(seconds=seconds))
+
+    def _options(self, kind: Any) -> Any:
+        options = kind()
+        if self._timeout:
+            options.timeout = self._timeout
+        return options
+
+
+@dataclass
+class _OnHost:
+    work: Any
+    timeout: timedelta | None
+
+    def wait(self) -> None:
+        self.work.wait(self.timeout)
 
 
 class TorchTransport(_Collectives):

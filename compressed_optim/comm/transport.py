@@ -75,6 +75,10 @@ class Transport(ABC):
         """
         raise NotImplementedError(f"the {self.name} transport cannot be split")
 
+    def limited(self, seconds: float) -> "Transport":
+        """The same ranks, with collectives that raise RuntimeError once they have taken so long."""
+        return self
+
 
 class SumInParts:
     """An all-reduce of flat ``values`` that travel as ``dtype``, which no transport need know.

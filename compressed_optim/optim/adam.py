@@ -19,13 +19,9 @@ class ExactOptimizer(DataParallelOptimizer):
         """``arguments`` are a subclass's ``locals()``."""
         by_group = {"lr", "betas", "eps", "weight_decay", *self._GROUP_KEYS}
         defaults = {name: value for name, value in arguments.items() if name in by_group}
-        settings = {
-            "max_grad_norm": arguments["max_grad_norm"],
-            "comm_backend_name": arguments["comm_backend_name"],
-            "cuda_aware": arguments["cuda_aware"],
-            "communication_dtype": arguments["communication_dtype"],
-            "l2_decay": self._L2_DECAY,
-        }
+        others = {"self", "__class__", "params", "process_group", *by_group}
+        settings = {name: value for name, value in arguments.items() if name not in others}
+        settings["l2_decay"] = self._L2_DECAY
         super().__init__(arguments["params"], defaults, settings, arguments["process_group"])
 
     def _new_rule(self) -> Rule:
@@ -73,6 +69,10 @@ class Adam(ExactOptimizer):
         comm_backend_name: str = "auto",
         cuda_aware: bool = False,
         communication_dtype: torch.dtype | None = None,
+        max_skipped_steps: int | None = 100,
+        drift_check_interval: int = 128,
+        on_drift: str = "repair",
+        timeout: float | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -111,6 +111,10 @@ class AdamW(ExactOptimizer):
         comm_backend_name: str = "auto",
         cuda_aware: bool = False,
         communication_dtype: torch.dtype | None = None,
+        max_skipped_steps: int | None = 100,
+        drift_check_interval: int = 128,
+        on_drift: str = "repair",
+        timeout: float | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -153,5 +157,9 @@ class AdamScale(ExactOptimizer):
         comm_backend_name: str = "auto",
         cuda_aware: bool = False,
         communication_dtype: torch.dtype | None = None,
+        max_skipped_steps: int | None = 100,
+        drift_check_interval: int = 128,
+        on_drift: str = "repair",
+        timeout: float | None = None,
     ) -> None:
         super().__init__(locals())

@@ -22,6 +22,8 @@ class DataParallelOptimizer(torch.optim.Optimizer):
 
     # What a parameter group may set, besides lr, betas, eps and weight_decay.
     _GROUP_KEYS: ClassVar[frozenset[str]] = frozenset()
+    # So torch's GradScaler calls step() even after an overflow, which the other ranks wait for.
+    _step_supports_amp_scaling = True
     _run: Run
 
     def __init__(
@@ -54,8 +56,13 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         run = self._run
         require_still_alone(run.transport)
         sent_before = run.progress.bytes_sent
-        with self._working() as rule:
+        with self._working() as rule, self._unscaling():
+            step, in_window = run.progress.step, run.progress.local_steps > 0
             stepped = rule.step()
+            if run.progress.step > step:
+                run.progress.skip_streak = 0
+            if in_window and run.drift_check_due():  # the next survey would find replicas apart
+                run.survey(run.hyperparameters(), gradients=False)
         self._last_step = run.progress.bytes_sent - sent_before, run.parameters.sizes[stepped]
         return loss
 
@@ -80,8 +87,10 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         Returns:
             ``step`` (steps taken), ``phase`` (of the last step: ``"warmup"``, ``"compressed"``,
             ``"local"``, or ``"exact"`` if it will never compress), ``bytes_sent`` (payload, over
-            all steps), ``bits_per_parameter`` (in the last step), ``skipped_steps``, ``kernel``
-            and ``hierarchical``. With two levels, only what goes to other hosts counts as sent.
+            all steps), ``bits_per_parameter`` (in the last step), ``skipped_steps``, ``kernel``,
+            ``hierarchical``, ``grad_norm`` (of the last mean gradient, before clipping) and
+            ``repairs`` (of replicas that differed). With two levels, only what goes to other hosts
+            counts as sent.
         """
         run, (sent, sizes) = self._run, self._last_step
         return {
@@ -92,6 +101,8 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             "skipped_steps": run.progress.skipped_steps,
             "kernel": run.kernels.name,
             "hierarchical": run.share.ranks_per_host > 1,
+            "grad_norm": None if run.grad_norm is None else float(run.grad_norm),
+            "repairs": run.progress.repairs,
         }
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -136,6 +147,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             run.parameters.orders, run.progress = restored.orders, restored.progress
             run.groups, run.state = self.param_groups, self.state
             run.share, self._rule = restored.share, None
+            run.drift.check_soon()
             if restored.notices:
                 notify(" ".join(restored.notices))
 
@@ -160,6 +172,19 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         return self._rule
 
     @contextmanager
+    def _unscaling(self) -> Iterator[None]:
+        """A loss scaler sets these two attributes for the length of a step."""
+        run = self._run
+        if (found := getattr(self, "found_inf", None)) is not None:
+            scale = getattr(self, "grad_scale", None)
+            run.parameters.grad_scale = 1.0 if scale is None else float(scale)
+            run.scaler_overflowed = bool(found)
+        try:
+            yield
+        finally:
+            run.parameters.grad_scale, run.scaler_overflowed = 1.0, None
+
+    @contextmanager
     def _working(self) -> Iterator[Rule]:
         """The rule, ready to change parameters. What it sends is counted."""
         run, peers = self._run, self._run.share.peers
@@ -168,6 +193,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         sent_before = peers.bytes_sent
         # State that was made in inference mode could not be changed outside it.
         inferring = torch.is_inference_mode_enabled()
-        with torch.inference_mode(False) if inferring else nullcontext(), torch.no_grad():
+        outside = torch.inference_mode(False) if inferring else nullcontext()
+        with outside, torch.no_grad(), run.naming_the_step():
             yield self._current_rule()
         run.progress.bytes_sent += peers.bytes_sent - sent_before

@@ -95,6 +95,12 @@ class OneBitAdam(CompressedOptimizer):
         amsgrad: Must be False.
         cuda_aware: Hand device buffers to MPI, instead of staging them in pinned memory.
         communication_dtype: The type in which exact steps send gradients; by default float32.
+        max_skipped_steps: More steps than this in a row whose gradients are not finite raise an
+            error. None is no limit.
+        drift_check_interval: The steps between checks that replicas are identical; 0 is never.
+        on_drift: ``"repair"`` gives all ranks rank 0's values, with a warning; or ``"raise"``.
+        timeout: The seconds that a step waits for other ranks. By default the process group's
+            own limit, or 30 minutes under MPI.
     """
 
     def __init__(
@@ -117,6 +123,10 @@ class OneBitAdam(CompressedOptimizer):
         amsgrad: bool = False,
         cuda_aware: bool = False,
         communication_dtype: torch.dtype | None = None,
+        max_skipped_steps: int | None = 100,
+        drift_check_interval: int = 128,
+        on_drift: str = "repair",
+        timeout: float | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -175,6 +185,10 @@ class ZeroOneAdam(CompressedOptimizer):
         amsgrad: bool = False,
         cuda_aware: bool = False,
         communication_dtype: torch.dtype | None = None,
+        max_skipped_steps: int | None = 100,
+        drift_check_interval: int = 128,
+        on_drift: str = "repair",
+        timeout: float | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -232,6 +246,10 @@ class OneBitLamb(CompressedOptimizer):
         amsgrad: bool = False,
         cuda_aware: bool = False,
         communication_dtype: torch.dtype | None = None,
+        max_skipped_steps: int | None = 100,
+        drift_check_interval: int = 128,
+        on_drift: str = "repair",
+        timeout: float | None = None,
     ) -> None:
         super().__init__(locals())
 

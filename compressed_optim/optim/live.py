@@ -112,7 +112,7 @@ class LocalStepsRule(LiveRule):
         super().__init__(run)
         self._local = local.LocalUpdate(run, self._one_bit)
         self._heard_from_all = False
-        self._versions: int | None = None  # of the parameters, after a step within a window
+        self._versions: dict[Tensor, int] = {}  # after a step within a window
 
     def step(self) -> Flags:
         run, hyper = self.run, self._begin()
@@ -129,13 +129,15 @@ class LocalStepsRule(LiveRule):
         squared_norm = survey.squared_norm
         if alone:  # a peer's own gradient is longer than the mean, by the noise ratio
             squared_norm = survey.mean_squared_norm / overall_noise_ratio(run.share)
+            run.grad_norm = squared_norm**0.5
         clip = clip_factor(squared_norm, run.options["max_grad_norm"]) if survey.usable else 0.0
         own = self._step_exact_groups(grads, survey, hyper, clip)
         if last:
             self._local.step_and_exchange(grads, own, hyper, clip)
         else:
             self._local.step(grads, own.only(survey.finite.all()), hyper, clip)
-            self._versions = self._sum_of_versions()
+            tensors = run.parameters.tensors
+            self._versions = {tensors[n]: tensors[n]._version for n in indices(own.stepping)}
         run.progress.step += 1
         return survey.stepping
 
@@ -153,15 +155,12 @@ class LocalStepsRule(LiveRule):
         if not self._heard_from_all:  # after a load, ranks may not even agree on what comes next
             run.survey(hyper, gradients=False)
             self._heard_from_all = True
-        if self._versions is not None and self._versions != self._sum_of_versions():
+        if any(p._version != version for p, version in self._versions.items()):
             run.notify_once(
                 "edited",
                 "Parameters were changed between two of ZeroOneAdam's exchanges. The next one "
                 "compresses that change as if it were training, which garbles a large one. Call "
                 "synchronize() before you load or replace weights.",
             )
-        self._versions = None
+        self._versions = {}
         return hyper
-
-    def _sum_of_versions(self) -> int:
-        return sum(p._version for p in self.run.parameters.tensors if p.requires_grad)

@@ -23,7 +23,7 @@ _FIXED = {
 _WHOLE_OPTIMIZER = (
     *("freeze_step", "max_grad_norm", "refresh_interval", "var_freeze_step", "var_update_scaler"),
     *("local_step_scaler", "local_step_clipper", "coeff_beta", "factor_max", "factor_min"),
-    *("factor_threshold", "communication_dtype"),
+    *("factor_threshold", "communication_dtype", "max_skipped_steps", "drift_check_interval"),
 )
 _COMMUNICATION_DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)
 
@@ -67,7 +67,16 @@ def require_one_of(name: str, value: object, *supported: object) -> None:
 def common(given: dict[str, Any]) -> dict[str, Any]:
     """An optimizer's options, with those that all of them have checked."""
     require_one_of("communication_dtype", given["communication_dtype"], *_COMMUNICATION_DTYPES)
-    return given | {"max_grad_norm": number("max_grad_norm", given["max_grad_norm"] or 0)}
+    require_one_of("on_drift", given["on_drift"], "repair", "raise")
+    checked: dict[str, Any] = {
+        "max_grad_norm": number("max_grad_norm", given["max_grad_norm"] or 0),
+        "drift_check_interval": count("drift_check_interval", given["drift_check_interval"]),
+    }
+    if given["max_skipped_steps"] is not None:
+        checked["max_skipped_steps"] = count("max_skipped_steps", given["max_skipped_steps"])
+    if given["timeout"] is not None:
+        checked["timeout"] = number("timeout", given["timeout"], below=10**9, zero=False)
+    return given | checked
 
 
 def check_group(group: dict[str, Any], allowed: Container[str], options: dict[str, Any]) -> None:

@@ -12,6 +12,8 @@ class Progress:
     compressing: bool = False
     refresh_cursor: float = 0.0
     bytes_sent: int = 0
+    skip_streak: int = 0  # steps in a row that all ranks skipped
+    repairs: int = 0  # of replicas that had come to differ
     lacks_state: bool = False  # this rank loaded a slice of the state that is not its own
     rebuilt_at: int = 0  # until this step, exact ones rebuild state that was missing
     local_steps: int = 0  # since the last exchange

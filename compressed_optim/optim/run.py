@@ -1,20 +1,23 @@
 """What an optimizer's rule works with: the ranks, the parameters, the options and the progress."""
 
 import zlib
-from collections.abc import MutableMapping
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from compressed_optim import kernels
 from compressed_optim.comm.connect import connect
 from compressed_optim.comm.fusing import broadcast
 from compressed_optim.comm.hosts import Levels, two_levels
-from compressed_optim.comm.transport import require_agreement
+from compressed_optim.comm.transport import gather_json, require_agreement
+from compressed_optim.comm.watched import LostRankError, Watched
 from compressed_optim.kernels.tables import Column, Flags
 from compressed_optim.notices import notify
-from compressed_optim.optim import masks
+from compressed_optim.optim import drift, masks
 from compressed_optim.optim.host_share import HostShare
 from compressed_optim.optim.parameters import Hyperparameters, Parameters, State, indices
 from compressed_optim.optim.progress import Progress
@@ -41,9 +44,15 @@ class Run:
         self.parameters = Parameters(device, options)
         backend, cuda_aware = options["comm_backend_name"], options["cuda_aware"]
         self.transport = connect(process_group, backend, device, cuda_aware=cuda_aware).inner
+        self.watched = Watched(self.transport, options["timeout"])  # for steps
         self.kernels = kernels.select(device)
         self.progress = Progress()
+        self.drift = drift.Drift(self.parameters, self.watched, options)
         self.has_saved = False
+        # Of the last step:
+        self.stepped_alone = False
+        self.grad_norm: float | Tensor | None = None  # a tensor is read only if asked for
+        self.scaler_overflowed: bool | None = None  # None without a loss scaler
         self._noticed: set[str] = set()
         self.join(dict(enumerate(groups)))
         self.levels: Levels | None = two_levels(
@@ -53,8 +62,9 @@ class Run:
 
     def new_share(self, *, sliced: bool) -> Share:
         if sliced and self.levels:
-            return HostShare(self.parameters, self.kernels, self.levels)
-        return Share(self.parameters, self.kernels, self.transport)
+            levels = Levels(*(Watched(level, self.options["timeout"]) for level in self.levels))
+            return HostShare(self.parameters, self.kernels, levels)
+        return Share(self.parameters, self.kernels, self.watched)
 
     def join(self, groups: dict[int, dict[str, Any]]) -> None:
         """Take on numbered groups that are in ``self.groups``. Every rank must call it."""
@@ -82,11 +92,19 @@ class Run:
         progress = self.progress
         settings = zlib.crc32(np.array(hyper, np.float32).tobytes(), progress.step)
         settings = zlib.crc32(repr(self._checksums()).encode(), settings)
+        if not alone and self.drift_check_due():
+            settings ^= self.drift.checksum(progress.step)
         own = self.parameters.gradients(self.kernels) if gradients else self.parameters.nothing()
-        claims = Claims(settings, progress.lacks_state, self.has_saved)
+        overflowed = gradients and bool(self.scaler_overflowed)
+        claims = Claims(settings, progress.lacks_state, self.has_saved, overflowed)
         grads, survey = self.share.survey(own, progress.step + 1, claims, extras, alone=alone)
         if not alone:
             self._heed_claims(survey)
+            self.drift.watch(survey.stepping)
+        if gradients:
+            whole = alone or self.transport.world_size == 1
+            self.grad_norm = (survey.mean_squared_norm if whole else survey.squared_norm) ** 0.5
+            self.stepped_alone = alone
         if not survey.finite.all():
             self.count_skip(survey.finite, alone=alone)
         elif not alone and survey.peers_look_identical(self.share.peers.world_size):
@@ -98,15 +116,38 @@ class Run:
             )
         return grads, survey
 
+    def drift_check_due(self) -> bool:
+        return not self.progress.local_steps and self.drift.due(self.progress.step)
+
     def count_skip(self, finite: Flags, *, alone: bool = False) -> None:
-        self.progress.skipped_steps += 1
-        label = self.parameters.labels[indices(~finite)[0]]
-        who = f"Rank {self.transport.rank}" if alone else "All ranks"
-        self.notify_once(
-            "skipped",
-            f"{who} skipped step {self.progress.step + 1}: {'' if alone else 'on some rank '}the "
-            f"gradient of {label} was not finite. stats() counts this and any further skips.",
-        )
+        progress, number = self.progress, indices(~finite)[0]
+        progress.skipped_steps += 1
+        # A rank that keeps skipping alone will hold up the next exchange too.
+        progress.skip_streak += not alone
+        if (
+            limit := self.options["max_skipped_steps"]
+        ) is not None and progress.skip_streak > limit:
+            self._give_up(number)
+        if self.scaler_overflowed is None:  # a scaler finds its scale by overflowing
+            who = f"Rank {self.transport.rank}" if alone else "All ranks"
+            self.notify_once(
+                "skipped",
+                f"{who} skipped step {progress.step + 1}: {'' if alone else 'on some rank '}the "
+                f"gradient of {self.parameters.labels[number]} was not finite. stats() counts "
+                "this and any further skips.",
+            )
+
+    @contextmanager
+    def naming_the_step(self) -> Iterator[None]:
+        step = self.progress.step + 1
+        try:
+            yield
+        except LostRankError as error:
+            raise RuntimeError(
+                f"rank {self.transport.rank} lost touch with the others in step {step}: one of "
+                "them has died or stalled. The step may be half done, so resume from a "
+                f"checkpoint. The transport said: {error}"
+            ) from error.__cause__
 
     def eased(self, hyper: Hyperparameters) -> Hyperparameters:
         """With the lower rates of steps that rebuild missing state.
@@ -122,12 +163,31 @@ class Run:
             self._noticed.add(topic)
             notify(message)
 
+    def _give_up(self, number: int) -> None:
+        broken = False
+        if (grad := self.parameters.tensors[number].grad) is not None:
+            values = grad.to_dense().to(torch.promote_types(grad.dtype, torch.float32))
+            broken = not (values / self.parameters.grad_scale).square().sum().isfinite()
+        flags = gather_json(self.watched, broken, self.device)
+        ranks = [rank for rank, flag in enumerate(flags) if flag]
+        streak, self.progress.skip_streak = self.progress.skip_streak, 0
+        raise RuntimeError(
+            f"step {self.progress.step + 1} has been skipped {streak} times in a row. The last "
+            f"time, the gradient of {self.parameters.labels[number]} or its square was not finite "
+            f"{f'on ranks {ranks}' if ranks else 'once all ranks were added up'}. Look at the "
+            "data there, lower the learning rate, or raise max_skipped_steps."
+        )
+
     def _heed_claims(self, survey: Survey) -> None:
         self.has_saved = False
         if survey.lacks_state:
             self._start_rebuilding()
         if not survey.same_settings:  # replicas would drift apart; find out why, and raise
             self._require_agreement()
+            if not (survey.lacks_state or self.progress.local_steps):
+                self.progress.repairs += self.drift.settle(
+                    self.progress.step, self.share, self.state
+                )
         if survey.only_some_saved and self.share.ranks_per_host > 1:
             self.notify_once(
                 "slices",
@@ -150,7 +210,7 @@ class Run:
 
     def _require_agreement(self) -> None:
         facts: dict[str, object] = {"the optimizer": self.name}
-        local = ("comm_backend_name", "cuda_aware")
+        local = ("comm_backend_name", "cuda_aware", "timeout")
         facts |= {key: str(value) for key, value in self.options.items() if key not in local}
         facts["the number of steps taken (did every rank load its state?)"] = self.progress.step
         for number, group in enumerate(self.groups):
@@ -162,7 +222,9 @@ class Run:
     def _start_rebuilding(self) -> None:
         old = self.progress
         self.state.clear()
-        self.progress = Progress(old.step, old.skipped_steps, bytes_sent=old.bytes_sent)
+        self.progress = Progress(
+            old.step, old.skipped_steps, bytes_sent=old.bytes_sent, repairs=old.repairs
+        )
         self.progress.rebuilt_at = old.step + REBUILD_STEPS
         broadcast(self.parameters.tensors, self.transport)  # local steps may have parted them
         notify(

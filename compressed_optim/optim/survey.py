@@ -29,6 +29,7 @@ class Claims(NamedTuple):
     settings: int  # a hash of what must be the same on all ranks
     lacks_state: bool
     has_saved: bool  # since the last survey
+    overflowed: bool = False  # says a loss scaler, though the gradients may have been changed since
 
     def row(self) -> list[int]:
         bits = (self.settings >> bit & 1 for bit in range(_WIDTH - 2))
@@ -103,6 +104,8 @@ def report_on(
     report = upload(known, own.device)
     report[:-1, :_POWER] = own
     report[:-1, _POWER] = own[:, :SKETCH].double().square_().sum(dim=1)
+    if claims.overflowed:
+        report[int(held.argmax()), _SQUARES] = np.inf
     if extras is None:
         return report
     return torch.cat([report, torch.nn.functional.pad(extras(grads), (0, 0, 0, 1))], dim=1)
