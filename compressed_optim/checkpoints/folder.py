@@ -1,4 +1,4 @@
-"""A checkpoint's files. Each save fills a new *generation*, and a rename of the manifest commits it.
+"""A checkpoint's files. A save fills a new *generation*, and renaming the manifest commits it.
 
 checkpoint.json
 generation-0123456789abcdef/shared.pt, rank-0.pt, rank-1.pt, ...

@@ -2,7 +2,6 @@
 
 import copy
 import os
-from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compressed_optim.checkpoints import contents, folder, models
+from compressed_optim.checkpoints import contents, folder, models, resizing
 from compressed_optim.checkpoints.contents import Contents, Stateful
 from compressed_optim.checkpoints.folder import Manifest
 from compressed_optim.checkpoints.team import Team
@@ -48,10 +47,17 @@ def load_checkpoint(
         if manifest is None or manifest["generation"] != found[0] is not None:
             raise OSError(f"the ranks do not all find the same one there. {folder.NOT_SHARED}")
 
-    parts = contents.companions(scheduler, scaler)
+    run = optimizer._run
+    share = run.new_share(sliced=True)
+    places = team.gather([share.local_rank, share.ranks_per_host])
     with team.together():
-        saved = next(_read(root, manifest, [team.rank * (len(manifest["places"]) == team.size)]))
+        parts = contents.companions(scheduler, scaler)
+        read = partial(_read, root, manifest, folder.read(root, manifest, folder.SHARED))
+        saved = read(team.rank if len(manifest["places"]) == team.size else 0)
         _require_fit(saved, model, optimizer, parts)
+        if not resizing.same_ranks(manifest["places"], places, run):
+            everyone = map(read, range(len(manifest["places"])))
+            saved |= resizing.pool(everyone, saved, model, run)
         _rehearse(optimizer, saved["optimizer"])
     with ExitStack() as undo:
         with team.together():
@@ -63,10 +69,8 @@ def load_checkpoint(
     return saved["extra"]
 
 
-def _read(root: Path, manifest: Manifest, ranks: list[int]) -> Iterator[Contents]:
-    shared = folder.read(root, manifest, folder.SHARED)
-    for rank in ranks:
-        yield contents.put_back(folder.read(root, manifest, folder.rank_file(rank)), shared)
+def _read(root: Path, manifest: Manifest, shared: dict[str, Any], rank: int) -> Contents:
+    return contents.put_back(folder.read(root, manifest, folder.rank_file(rank)), shared)
 
 
 def _require_fit(

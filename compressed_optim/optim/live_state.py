@@ -1,12 +1,16 @@
 """A tensor's state under the live rule, and conversions to and from it."""
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 
 from compressed_optim.kernels import wire
 from compressed_optim.optim.parameters import Hyperparameters, Parameters, State
 from compressed_optim.optim.share import Share
 
 RESIDUAL = torch.float16  # bfloat16 would round small steady gradients away
+_LARGEST_DIRECTION = 8.0  # with the usual betas, Adam's own never exceeds 7.3
 
 
 def enter(share: Share, numbers: list[int], hyper: Hyperparameters) -> None:
@@ -49,11 +53,23 @@ def _convert(share: Share, number: int, hyper: Hyperparameters) -> None:
 
 def leave(parameters: Parameters, number: int, state: State, beta1: float) -> State:
     """Adam's state, rebuilt from the live rule's. Without bias correction, ``beta1`` is 0."""
-    momentum = parameters.zeros(number)
+    exp_avg = parameters.zeros(number)
+    values = momentum(state, lambda key: parameters.arranged(number, state[key]).view(-1), beta1)
+    parameters.arranged(number, exp_avg).view(-1).copy_(values)
+    return {"step": state["step"], "exp_avg": exp_avg, "exp_avg_sq": state["exp_avg_sq"]}
+
+
+def momentum(state: State, flat: Callable[[str], Tensor], beta1: float) -> Tensor:
+    """The one with which Adam would have made the last update. ``flat`` looks up state, flat."""
+    denominator = flat("denominator")
     if "update" in state:
-        momentum.copy_(state["update"])
+        update = flat("update")
     else:
-        flat = parameters.arranged(number, momentum).view(-1)
-        flat.copy_(wire.decode(state["update_bits"], len(flat)))
-    momentum.mul_(state["denominator"]).mul_(1 - beta1 ** state["step"])
-    return {"step": state["step"], "exp_avg": momentum, "exp_avg_sq": state["exp_avg_sq"]}
+        update = wire.decode(state["update_bits"], len(denominator))
+    return (update * denominator).mul_(1 - beta1 ** state["step"])
+
+
+def bounded(momentum: Tensor, variance: Tensor) -> Tensor:
+    """A compressed momentum, less the noise that a tiny frozen variance would blow up."""
+    limit = variance.sqrt().mul_(_LARGEST_DIRECTION)
+    return momentum.float().clamp(-limit, limit)

@@ -14,8 +14,9 @@ from tests.helpers import assert_identical, flat, parameters, set_gradients, tak
 
 
 def test_the_public_names():
-    names = ["Adam", "AdamScale", "AdamW", "CompressedAllReduce", "OneBitAdam", "OneBitLamb"]
-    names += ["ZeroOneAdam", "from_config", "schedules"]
+    names = ["Adam", "AdamScale", "AdamW", "CompressedAllReduce", "GradScaler"]
+    names += ["OneBitAdam", "OneBitLamb"]
+    names += ["ZeroOneAdam", "from_config", "load_checkpoint", "save_checkpoint", "schedules"]
     assert compressed_optim.__all__ == names
 
 

@@ -8,7 +8,7 @@ import torch
 from compressed_optim import AdamW, OneBitAdam
 from compressed_optim.comm.threads import simulate
 from compressed_optim.notices import Notice
-from compressed_optim.optim.saved_state import FORMAT_VERSION, KEY
+from compressed_optim.optim.saved_format import FORMAT_VERSION, KEY
 from tests.helpers import assert_identical, flat, parameters, take_steps
 
 SHAPES = [(0,), (), (1100,), (2, 3, 2, 2)]
@@ -154,7 +154,8 @@ def test_a_file_of_each_format_version_opens_whole(version, hosts, stop):
         saved = by_rank[transport.rank]
         params, optimizer = resume(saved, transport)
         again, before = optimizer.state_dict(), copy.deepcopy(saved["optimizer"])
-        torch.testing.assert_close(again["state"], before["state"], rtol=0, atol=0)
+        states = ({n: state for n, state in s["state"].items() if state} for s in (again, before))
+        torch.testing.assert_close(*states, rtol=0, atol=0)
         header, old_header = (s["param_groups"][0].pop(KEY) for s in (again, before))
         assert header | old_header == header | {"format_version": version}
         assert again["param_groups"] == before["param_groups"]

@@ -49,8 +49,7 @@ def restore(saved: dict[str, Any], run: Run, layout: Layout) -> saved_state.Rest
             for key, value in state.items()
         }
 
-    moved = (header["rank"], header["world_size"]) != (transport.rank, transport.world_size)
-    if moved and progress.compressing:
+    if saved_state.moved(header, run) and progress.compressing:
         for state in restored.states.values():
             drop_residuals(state)
         outlook = "agree from the next exchange" if progress.local_steps else "stay identical"

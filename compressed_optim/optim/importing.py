@@ -1,0 +1,118 @@
+"""Turns the state dict of torch's Adam or AdamW, or of DeepSpeed's 1-bit optimizers, into ours."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compressed_optim.optim import live_state, saved_format
+from compressed_optim.optim.parameters import State
+from compressed_optim.optim.progress import Progress
+from compressed_optim.optim.published import importing as published
+from compressed_optim.optim.run import Run
+from compressed_optim.optim.saved_format import Saved
+
+_MOMENTS = "exp_avg", "exp_avg_sq"
+_TORCH_STATE = {"step", *_MOMENTS, "max_exp_avg_sq"}
+# Keys of groups that choose among torch's implementations, or that DeepSpeed never reads.
+_UNUSED = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
+_UNUSED |= {"bias_correction", "max_grad_norm", "exp_avg_mask"}
+
+
+def as_ours(saved: Saved, run: Run) -> Saved:
+    """``saved`` itself, if it is ours. Nothing is changed."""
+    first = (saved.get("param_groups") or [{}])[0] if "state" in saved else {}
+    if saved_format.KEY in first:
+        return saved
+    source = _source(first, list(saved.get("state", {}).values()))
+    groups = [
+        _group(theirs, own, run)
+        for theirs, own in zip(saved["param_groups"], run.groups, strict=False)
+    ]
+    indices = dict(saved_format.indexed(saved, run))
+    states: dict[Tensor, State] = {}
+    for tensor, index in indices.items():
+        if (entry := saved["state"].get(index)) and tensor.numel():
+            _check(entry, tensor, run.parameters.labels[run.parameters.numbers[tensor]])
+            # DeepSpeed spends its first count on setting up.
+            if (step := int(entry["step"]) - (source != "torch")) > 0:
+                states[tensor] = entry | {"step": step}
+    progress = Progress(step=max((state["step"] for state in states.values()), default=0))
+
+    notices = _on_decay(saved, run)
+    if any(state.get("lrs") for state in states.values()):
+        notices.append(
+            "DeepSpeed saved this state between two exchanges, when each rank has its own weights "
+            "and momentum. Every rank must load the same weights. The momentum restarts from zero."
+        )
+        states = {p: s | {"exp_avg": torch.zeros_like(s["exp_avg"])} for p, s in states.items()}
+    if run.options.get("rule") == "deepspeed":
+        states = published.convert(source, states, progress, run)
+    elif source != "torch":
+        states = _with_bias_correction(states, groups, run)
+    header = saved_format.new_header(run, progress) | {saved_format.NOTICES: notices}
+    return saved_format.assemble({indices[p]: s for p, s in states.items()}, groups, header)
+
+
+def _source(group: dict[str, Any], states: list[State]) -> str:
+    """Either torch, or the name of DeepSpeed's optimizer."""
+    keys = {key for state in states for key in state}
+    if {"betas", "eps", "amsgrad"} <= group.keys() and keys <= _TORCH_STATE:
+        return "torch"
+    if {"betas", "eps", "bias_correction", "max_grad_norm"} <= group.keys():
+        if "max_coeff" not in group:
+            return "ZeroOneAdam" if "var_interval" in keys else "OneBitAdam"
+        if "lamb_coeff_freeze" in keys or not keys:
+            return "OneBitLamb"
+    raise ValueError(
+        "this is not the state_dict() of a compressed-optim optimizer, of torch's Adam or AdamW, "
+        "or of one of DeepSpeed's 1-bit optimizers. If it is a whole checkpoint, pass the part "
+        "that has the keys 'state' and 'param_groups'."
+    )
+
+
+def _group(theirs: dict[str, Any], own: dict[str, Any], run: Run) -> dict[str, Any]:
+    unused = _UNUSED | ({"min_coeff", "max_coeff"} - run.options.keys())
+    if not theirs.get("maximize"):  # otherwise the group's check refuses it
+        unused.add("maximize")
+    return own | {key: value for key, value in theirs.items() if key not in unused}
+
+
+def _check(entry: State, tensor: Tensor, label: str) -> None:
+    if missing := {"step", *_MOMENTS} - entry.keys():
+        raise ValueError(f"the saved state of {label} lacks {', '.join(sorted(missing))}")
+    for key in _MOMENTS:
+        saved_format.require_shape(entry[key], tensor, f"{key} of {label}")
+        if not entry[key].isfinite().all():
+            raise ValueError(f"the saved {key} of {label} is not finite")
+
+
+def _on_decay(saved: Saved, run: Run) -> list[str]:
+    kinds, coupled = ("decoupled", "added to the gradient"), bool(run.options.get("l2_decay"))
+    for group in saved["param_groups"]:
+        # Only torch's groups have amsgrad, and before 2.6 they do not say how they decay.
+        decoupled = group.get("decoupled_weight_decay", None if "amsgrad" in group else True)
+        if group["weight_decay"] and decoupled is coupled:
+            return [f"The weight decay was {kinds[not coupled]}, and is now {kinds[coupled]}."]
+    return []
+
+
+def _with_bias_correction(
+    states: dict[Tensor, State], groups: list[dict[str, Any]], run: Run
+) -> dict[Tensor, State]:
+    """Moments that, once corrected, give the steps that DeepSpeed was taking.
+
+    The true correction of a frozen variance depends on when it froze, which is not saved.
+    """
+    hyper, converted = run.parameters.hyperparameters(groups), {}
+    steps = np.array([states.get(p, {}).get("step", 0) for p in run.parameters.tensors])
+    first, second = hyper.correction(hyper.beta1, steps), hyper.correction(hyper.beta2, steps)
+    for tensor, state in states.items():
+        number, variance = run.parameters.numbers[tensor], state["exp_avg_sq"].float()
+        converted[tensor] = {
+            "step": state["step"],
+            "exp_avg": live_state.bounded(state["exp_avg"], variance) * first[number],
+            "exp_avg_sq": variance * second[number],
+        }
+    return converted

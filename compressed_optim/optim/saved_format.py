@@ -1,0 +1,110 @@
+"""The format of ``state_dict()``. docs/checkpoints.md describes it.
+
+It is torch's, with a *header* in the first parameter group: tools that shard or convert
+optimizer state drop unknown top-level keys, but keep groups whole.
+"""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import asdict, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compressed_optim.optim.live_state import RESIDUAL
+from compressed_optim.optim.parameters import State
+from compressed_optim.optim.progress import Progress
+from compressed_optim.optim.run import Run
+
+FORMAT_VERSION = 2
+KEY = "compressed_optim"
+MASTER = "master"
+# A header that is made while loading has this too: what the user is to be told.
+NOTICES = "notices"
+
+# The exact and live rules' state that has a value per element.
+SHAPED = {
+    "exp_avg": torch.float32,
+    "exp_avg_sq": torch.float32,
+    "max_exp_avg_sq": torch.float32,
+    "update": torch.float32,
+    "anchor": torch.float32,
+    "denominator": torch.bfloat16,
+    "residual": RESIDUAL,
+}
+_PROGRESS_IN_VERSION_1 = {"step", "skipped_steps", "compressing", "refresh_cursor", "bytes_sent"}
+_NEW_IN_VERSION_2 = {"rule": "live", "local_rank": 0, "ranks_per_host": 1}
+
+Saved = dict[str, Any]
+Header = dict[str, Any]
+
+
+def write(saved: Saved, run: Run) -> None:
+    """Add to torch's state dict what a run needs in order to go on."""
+    masters, states = run.parameters.saved_masters(), {}
+    for tensor, index in indexed(saved, run):
+        state = dict(saved["state"].get(index, {}))
+        if (master := masters.get(run.parameters.numbers[tensor])) is not None:
+            state[MASTER] = master
+        # A rank may have no slice of a trained tensor, but torch's set_state_dict needs an entry.
+        if state or (tensor.requires_grad and run.share.ranks_per_host > 1):
+            states[index] = state
+    saved["state"] = states
+    place = {"local_rank": run.share.local_rank, "ranks_per_host": run.share.ranks_per_host}
+    saved["param_groups"][0][KEY] = new_header(run, run.progress) | place
+
+
+def new_header(run: Run, progress: Progress) -> Header:
+    """For this rank's state of whole tensors."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "rule": run.options.get("rule", "live"),
+        "rank": run.transport.rank,
+        "world_size": run.transport.world_size,
+        "local_rank": 0,
+        "ranks_per_host": 1,
+        "dim_orders": list(run.parameters.orders),
+        **asdict(progress),
+    }
+
+
+def read_header(saved: Saved) -> Header:
+    """As the current version has it."""
+    header: Header = saved["param_groups"][0][KEY]
+    if (version := header.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(
+            f"the state has format version {version}, but this release reads versions up to "
+            f"{FORMAT_VERSION}. Upgrade compressed-optim."
+        )
+    if version == 1:
+        header = _NEW_IN_VERSION_2 | header
+    needed = {"rank", "world_size", "dim_orders", *_NEW_IN_VERSION_2, *_PROGRESS_IN_VERSION_1}
+    if missing := needed - header.keys():
+        raise ValueError(f"the saved state is incomplete: it lacks {', '.join(sorted(missing))}")
+    return asdict(Progress()) | header
+
+
+def progress_of(header: Header) -> Progress:
+    return Progress(**{f.name: copy.copy(header[f.name]) for f in fields(Progress)})
+
+
+def indexed(saved: Saved, run: Run) -> Iterator[tuple[Tensor, int | str]]:
+    """Each parameter, and the key of its state."""
+    ours, theirs = ([len(g["params"]) for g in gs] for gs in (run.groups, saved["param_groups"]))
+    if ours != theirs:
+        raise ValueError(f"the saved groups have {theirs} parameters, but these have {ours}")
+    for group, saved_group in zip(run.groups, saved["param_groups"], strict=True):
+        yield from zip(group["params"], saved_group["params"], strict=True)
+
+
+def assemble(states: dict[Any, State], groups: list[dict[str, Any]], header: Header) -> Saved:
+    return {"state": states, "param_groups": [groups[0] | {KEY: header}, *groups[1:]]}
+
+
+def require_shape(saved: Tensor, like: Tensor, name: str) -> None:
+    if saved.shape != like.shape:
+        raise ValueError(
+            f"the saved {name} has shape {tuple(saved.shape)}, but this model needs "
+            f"{tuple(like.shape)}"
+        )

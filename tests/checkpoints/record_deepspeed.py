@@ -1,0 +1,50 @@
+"""Records saved/deepspeed-0.19.6.pt from the real optimizers, on two Gloo ranks.
+
+Run it as a module, with deepspeed 0.19.6 and ../shared/peers on PYTHONPATH.
+"""
+
+import copy
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.helpers import flat, on_gloo, parameters, take_steps
+
+FILE = Path(__file__).parent / "saved" / "deepspeed-0.19.6.pt"
+SHAPES = [(6, 8), (16,)]
+LOCAL = {"var_update_scaler": 4, "local_step_scaler": 3, "local_step_clipper": 4}
+OPTIONS = {
+    "OneBitAdam": {"freeze_step": 20},
+    "OneBitLamb": {"freeze_step": 20},
+    "ZeroOneAdam": {"var_freeze_step": 20, **LOCAL},
+}
+CASES = [(name, stop) for name in OPTIONS for stop in (12, 27)] + [("ZeroOneAdam", 29)]
+FURTHER = 12
+
+
+def record():
+    import deepspeed_cpu
+
+    records = {}
+    for name, stop in CASES:
+        params = parameters(SHAPES)
+        peer = deepspeed_cpu.make(name, params, lr=0.01, weight_decay=0.1, **OPTIONS[name])
+        take_steps(peer, params, stop, dist.get_rank())
+        saved = copy.deepcopy(
+            {"params": [p.detach() for p in params], "optimizer": peer.optimizer.state_dict()}
+        )
+        # As DeepSpeed's own load_state_dict does, which also forgets ZeroOneAdam's intervals.
+        residuals = [v for s in peer.optimizer.state.values() for k, v in s.items() if "error" in k]
+        for key in ("worker_errors", "server_errors"):
+            residuals += getattr(peer.optimizer, key, [])
+        for residual in residuals:
+            residual.zero_()
+        start = flat(params)
+        later = take_steps(peer, params, range(stop, stop + FURTHER), dist.get_rank())
+        records[name, stop] = saved | {"moves": later - start}
+    return records
+
+
+if __name__ == "__main__":
+    torch.save(on_gloo(2, record), FILE)
