@@ -41,7 +41,7 @@ def plan(sizes: Ints, chosen: Flags, wire: Format, rank: int, ranks: int) -> Buc
     rows = np.stack(
         [tensor, *(table[owner, tensor] for table in (starts, counts, offsets))], axis=1
     )
-    return _bucket(rows, owner, chunk_bytes, sizes, wire, rank)
+    return _bucket(rows, owner, chunk_bytes, sizes, wire, rank, ranks)
 
 
 def _float_buckets(sizes: Ints, chosen: Flags, rank: int, ranks: int) -> list[Bucket]:
@@ -67,18 +67,22 @@ def _float_buckets(sizes: Ints, chosen: Flags, rank: int, ranks: int) -> list[Bu
     for number, length in enumerate(np.diff(edges).tolist()):
         rows = table[table[:, 4] == number]
         buckets.append(
-            _bucket(rows[:, :4], rows[:, 5], length * _BLOCK_BYTES, sizes, FLOAT32, rank)
+            _bucket(rows[:, :4], rows[:, 5], length * _BLOCK_BYTES, sizes, FLOAT32, rank, ranks)
         )
     return buckets
 
 
 def _bucket(
-    rows: Ints, owner: Ints, chunk_bytes: int, sizes: Ints, wire: Format, rank: int
+    rows: Ints, owner: Ints, chunk_bytes: int, sizes: Ints, wire: Format, rank: int, ranks: int
 ) -> Bucket:
     placed = rows.copy()
     placed[:, 3] += owner * chunk_bytes
-    parts = placed, placed[owner != rank], rows[owner == rank]
-    return Bucket(chunk_bytes, *(Slices(part, sizes, wire) for part in parts))
+    return Bucket(
+        chunk_bytes,
+        everything=Slices(placed, sizes, wire, ranks * chunk_bytes),
+        others=Slices(placed[owner != rank], sizes, wire, ranks * chunk_bytes),
+        owned=Slices(rows[owner == rank], sizes, wire, chunk_bytes),
+    )
 
 
 class FloatSlices:

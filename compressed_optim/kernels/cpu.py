@@ -9,8 +9,9 @@ from torch import Tensor
 
 from compressed_optim.kernels.interface import SKETCH
 from compressed_optim.kernels.native import MAX_COLUMNS, REPORTS, Job, NativeKernels
+from compressed_optim.kernels.tables import Column
 
-_JOB = struct.Struct(f"={11 + MAX_COLUMNS}Q")
+_JOB = struct.Struct(f"={13 + MAX_COLUMNS}Q")
 
 
 def counts(job: Job) -> tuple[int, ...]:
@@ -18,9 +19,16 @@ def counts(job: Job) -> tuple[int, ...]:
     return job.operation, torch.get_num_threads(), len(job.slices.rows), *job.exchange()
 
 
+def narrow(job: Job) -> tuple[Column | None, Column | None]:
+    """The columns of that Job's ``gradients`` and ``mirror``."""
+    for column in job.columns:
+        if column.mixed:
+            return column, job.mirror
+    return None, job.mirror
+
+
 class CpuKernels(NativeKernels):
     device = torch.device("cpu")
-    grad_dtypes = (torch.float32,)
 
     def __init__(self, instruction_set: str, run: Callable[[str, bytes], None]) -> None:
         self.name = instruction_set
@@ -31,6 +39,7 @@ class CpuKernels(NativeKernels):
             job.slices.address,
             0 if job.table is None else job.table.address,
             *job.messages(),
+            *(0 if column is None else column.entries.ctypes.data for column in narrow(job)),
             *(column.address for column in job.columns),
             *[0] * (MAX_COLUMNS - len(job.columns)),
         ]

@@ -12,15 +12,14 @@ from torch import Tensor
 from compressed_optim.kernels import driver
 from compressed_optim.kernels.interface import SKETCH
 from compressed_optim.kernels.native import MAX_COLUMNS, REPORTS, Job, NativeKernels, Operation
-from compressed_optim.kernels.tables import GRAD_DTYPES, Column, Slices, Table, upload
+from compressed_optim.kernels.tables import Column, Slices, Table, upload
 
 T = TypeVar("T", bound=Table)
 
 WARPS, THREADS = 4, 128  # in a thread block; see csrc/cuda/job.h
 KERNELS = {operation: operation.name.lower() for operation in Operation}
 SURVEY_TOTALS = "survey_totals"
-_JOB = struct.Struct(f"={12 + MAX_COLUMNS}Q")
-_TYPES = {dtype: number for number, dtype in enumerate(GRAD_DTYPES)}
+_JOB = struct.Struct(f"={13 + MAX_COLUMNS}Q")
 
 
 class CudaKernels(NativeKernels):
@@ -63,6 +62,7 @@ class CudaKernels(NativeKernels):
             rows + slices.rows.nbytes,
             0 if job.table is None else self._address(job.table, _rows, place),
             *job.messages(),
+            0 if job.mirror is None else self._address(job.mirror, _entries, place),
             *[self._address(column, _entries, place) for column in job.columns],
             *[0] * (MAX_COLUMNS - len(job.columns)),
         )
@@ -89,9 +89,4 @@ def _with_first_units(slices: Slices) -> NDArray[np.int64]:
 
 
 def _entries(column: Column) -> NDArray[np.int64]:
-    """As Entry in csrc/cuda/access.h."""
-    entries = np.zeros((len(column.rows), 2), np.int64)
-    entries[:, 0] = column.rows
-    if column.mixed:
-        entries[:, 1] = [0 if t is None else _TYPES[t.dtype] for t in column.tensors]
-    return entries
+    return column.entries

@@ -30,6 +30,9 @@ class Kernels(ABC):
     loses as the residual (float32 or float16; it saturates). A block that is not finite is sent
     as NaN and leaves its residual as it was. Given ``received``, the sum of the other ranks'
     messages, in rank order, is added first, and the scale that is sent is divided by the ranks.
+
+    The ``param`` of ``adamw``, ``local_step`` and ``apply_update`` may have a ``mirror``. They
+    then ``follow`` it before they start and ``reflect`` into it afterwards, in the same pass.
     """
 
     name: str
@@ -183,8 +186,18 @@ class Kernels(ABC):
         """Write ``adamw``'s denominator for the mean of the rows, as bfloat16."""
 
     @abstractmethod
-    def collect(self, slices: Slices, values: Column, out: Tensor) -> None:
-        """Write ``values`` as float32. A missing tensor is zero."""
+    def collect(
+        self, slices: Slices, values: Column, out: Tensor, table: Coefficients | None = None
+    ) -> None:
+        """Write ``values`` as float32, times any ``momentum_gain``. A missing tensor is zero."""
+
+    @abstractmethod
+    def follow(self, slices: Slices, param: Column) -> None:
+        """Where ``reflect`` would change the mirror's value, take that value instead."""
+
+    @abstractmethod
+    def reflect(self, slices: Slices, param: Column) -> None:
+        """Round ``param`` into its mirror, ties to even. What is finite saturates."""
 
     @abstractmethod
     def store(self, slices: Slices, values: Column, message: Tensor) -> None:

@@ -43,6 +43,8 @@ class Operation(IntEnum):
     SURVEY_UPDATE = 13
     LOCAL_STEP = 14
     PACK_DRIFT = 15
+    FOLLOW = 16
+    REFLECT = 17
 
 
 class _Slot(NamedTuple):
@@ -51,20 +53,22 @@ class _Slot(NamedTuple):
     dtype: torch.dtype
     optional: bool = False  # tensors may be missing
     gradient: bool = False  # tensors may have any type in grad_dtypes
+    mirrored: bool = False  # the column may have a mirror
 
 
 _FLOATS, _HALVES, _BFLOATS, _BITS = map(_Slot, (F32, F16, BF16, BITS))
 _SOME_FLOATS, _SOME_BITS = _Slot(F32, optional=True), _Slot(BITS, optional=True)
 _GRADS, _SOME_GRADS = _Slot(F32, gradient=True), _Slot(F32, optional=True, gradient=True)
+_PARAMS = _Slot(F32, mirrored=True)
 
 # Each operation's wire format, and its columns.
 _SIGNATURES = {
-    Operation.ADAMW: (ONE_BIT, [_FLOATS, _GRADS, _FLOATS, _FLOATS, _SOME_FLOATS]),
+    Operation.ADAMW: (ONE_BIT, [_PARAMS, _GRADS, _FLOATS, _FLOATS, _SOME_FLOATS]),
     Operation.PACK_FLOAT: (ONE_BIT, [_GRADS, _FLOATS]),
     Operation.PACK_HALF: (ONE_BIT, [_GRADS, _HALVES]),
     Operation.PACK_UPDATE: (ONE_BIT, [_GRADS, _FLOATS, _BFLOATS, _BITS, _SOME_FLOATS, _HALVES]),
     Operation.UNPACK: (ONE_BIT, [_FLOATS]),
-    Operation.APPLY_UPDATE: (ONE_BIT, [_FLOATS, _SOME_BITS]),
+    Operation.APPLY_UPDATE: (ONE_BIT, [_PARAMS, _SOME_BITS]),
     Operation.PACK_VARIANCE: (BFLOAT16, [_SOME_GRADS, _FLOATS]),
     Operation.AVERAGE_VARIANCE: (BFLOAT16, []),
     Operation.STORE_BFLOAT16: (BFLOAT16, [_BFLOATS]),
@@ -73,8 +77,10 @@ _SIGNATURES = {
     Operation.SURVEY: (REPORTS, [_GRADS]),
     Operation.SURVEY_ADAMW: (REPORTS, [_FLOATS, _GRADS, _FLOATS, _FLOATS]),
     Operation.SURVEY_UPDATE: (REPORTS, [_GRADS, _FLOATS, _BFLOATS]),
-    Operation.LOCAL_STEP: (ONE_BIT, [_FLOATS, _GRADS, _FLOATS, _BFLOATS, _FLOATS]),
+    Operation.LOCAL_STEP: (ONE_BIT, [_PARAMS, _GRADS, _FLOATS, _BFLOATS, _FLOATS]),
     Operation.PACK_DRIFT: (ONE_BIT, [_FLOATS, _FLOATS, _BITS, _HALVES]),
+    Operation.FOLLOW: (ONE_BIT, [_PARAMS]),
+    Operation.REFLECT: (ONE_BIT, [_PARAMS]),
 }
 
 
@@ -87,6 +93,10 @@ class Job(NamedTuple):
     output: Tensor | None = None
     rank: int = 0
     seed: int = 0
+
+    @property
+    def mirror(self) -> Column | None:
+        return self.columns[0].mirror if self.columns else None
 
     def exchange(self) -> tuple[int, int, int, int]:
         """The fields ``peers``, ``stride``, ``rank`` and ``seed`` of either C++ Job."""
@@ -221,8 +231,16 @@ class NativeKernels(Kernels):
         received = Received(messages, 0)
         self._run(Operation.AVERAGE_VARIANCE, slices, [], table, output=out, received=received)
 
-    def collect(self, slices: Slices, values: Column, out: Tensor) -> None:
-        self._run(Operation.COLLECT, slices, [values], output=out)
+    def collect(
+        self, slices: Slices, values: Column, out: Tensor, table: Coefficients | None = None
+    ) -> None:
+        self._run(Operation.COLLECT, slices, [values], table, output=out)
+
+    def follow(self, slices: Slices, param: Column) -> None:
+        self._run(Operation.FOLLOW, slices, [param])
+
+    def reflect(self, slices: Slices, param: Column) -> None:
+        self._run(Operation.REFLECT, slices, [param])
 
     def store(self, slices: Slices, values: Column, message: Tensor) -> None:
         operation = Operation.STORE_BFLOAT16 if values.dtype is BF16 else Operation.STORE_FLOAT
@@ -247,9 +265,10 @@ class NativeKernels(Kernels):
             input, rank = received
             if input.dim() != 2 or not 0 <= rank < input.size(0):
                 _refuse("a rank has no message")
-        for message in (input, output):
-            if message is not None:
-                self._check_message(message, slices)
+        if input is not None:
+            self._check_message(input, slices, 1 if received is None else 2)
+        if output is not None:
+            self._check_message(output, slices)
         self.execute(Job(operation, slices, columns, table, input, output, rank))
 
     def _run_survey(
@@ -280,18 +299,21 @@ class NativeKernels(Kernels):
                 _refuse("a tensor is missing from a column that needs it")
 
     def _check_type(self, column: Column, slot: _Slot) -> None:
-        readable = not column.mixed or (slot.gradient and len(self.grad_dtypes) > 1)
+        readable = not column.mixed or slot.gradient
         if column.dtype is not slot.dtype or column.device != self.device or not readable:
             _refuse("a column has the wrong type, or is on another device")
+        if column.mirror is not None and not slot.mirrored:
+            _refuse("the operation would ignore a column's mirror")
 
-    def _check_message(self, message: Tensor, slices: Slices) -> None:
+    def _check_message(self, message: Tensor, slices: Slices, dimensions: int = 1) -> None:
         if not (
             message.dtype is BITS and message.device == self.device and message.is_contiguous()
         ):
             _refuse(f"a message must be contiguous bytes on {self.device}")
+        if message.dim() != dimensions or not message.data_ptr():
+            _refuse("a message has the wrong shape, or no memory")
         length, total = message.shape[-1], message.numel()
-        if min(length, total) < slices.message_bytes:
-            _refuse("a message is too short")
+        slices.require_room(length)
         if (message.data_ptr() | (length if total > length else 0)) % slices.wire.word_bytes:
             _refuse("a message must start on a whole word")
 

@@ -77,7 +77,7 @@ class ReferenceKernels(Kernels):
         variance: Column,
         maximum: Column,
     ) -> None:
-        for run in _runs(slices):
+        for run in _stepping(slices, param):
             c, p, m, v = table[run.tensor], run.of(param), run.of(momentum), run.of(variance)
             g = run.of(grad).float()
             g = g + p.mul(c.l2)
@@ -133,7 +133,7 @@ class ReferenceKernels(Kernels):
         denominator: Column,
         update: Column,
     ) -> None:
-        for run in _runs(slices):
+        for run in _stepping(slices, param):
             c, p, v, u = table[run.tensor], run.of(param), run.of(variance), run.of(update)
             g = run.of(grad).float()
             v.copy_(_next_variance(v, g, c))
@@ -168,7 +168,7 @@ class ReferenceKernels(Kernels):
         update_bits: Column,
         message: Tensor,
     ) -> None:
-        for run in _runs(slices):
+        for run in _stepping(slices, param):
             update = wire.decode(run.within(message), run.count)
             run.of(param).copy_(_next_parameter(run.of(param), update, table[run.tensor]))
             if update_bits.tensors[run.tensor] is not None:
@@ -192,12 +192,24 @@ class ReferenceKernels(Kernels):
                 mean += run.within(message).view(torch.bfloat16).float() * (1 / len(messages))
             run.within(out).view(torch.bfloat16).copy_(_adam_denominator(mean, table[run.tensor]))
 
-    def collect(self, slices: Slices, values: Column, out: Tensor) -> None:
+    def collect(
+        self, slices: Slices, values: Column, out: Tensor, table: Coefficients | None = None
+    ) -> None:
         for run in _runs(slices):
             if values.tensors[run.tensor] is None:
                 run.within(out).zero_()
             else:
-                run.within(out).view(torch.float32).copy_(run.of(values))
+                floats = run.within(out).view(torch.float32).copy_(run.of(values))
+                if table is not None:
+                    floats.mul_(table[run.tensor].momentum_gain)
+
+    def follow(self, slices: Slices, param: Column) -> None:
+        for run in _runs(slices):
+            run.follow(param)
+
+    def reflect(self, slices: Slices, param: Column) -> None:
+        for run in _runs(slices):
+            run.reflect(param)
 
     def store(self, slices: Slices, values: Column, message: Tensor) -> None:
         for run in _runs(slices):
@@ -207,15 +219,16 @@ class ReferenceKernels(Kernels):
 def rounded(master: Tensor, dtype: torch.dtype) -> Tensor:
     """To the nearest 16-bit value, ties to even. A finite value stays finite."""
     limit = torch.finfo(dtype).max
-    return master.clamp(-limit, limit).where(master.isfinite(), master).to(dtype)
+    nearest = master.clamp(-limit, limit).where(master.isfinite(), master).to(dtype)
+    return nearest.masked_fill_(master.isnan(), np.nan)  # casts differ in which NaN they give
 
 
 class _Run:
     """One slice, and views of it."""
 
-    def __init__(self, row: list[int], format: wire.Format) -> None:
+    def __init__(self, row: list[int], slices: Slices) -> None:
         self.tensor, self.start, self.count, self.offset = row
-        self.bytes = format.size(self.count)
+        self.slices, self.bytes = slices, slices.wire.size(self.count)
 
     def of(self, column: Column) -> Tensor:
         tensor = column[self.tensor]
@@ -224,11 +237,30 @@ class _Run:
         return tensor.detach().view(-1).narrow(0, self.start, self.count)
 
     def within(self, message: Tensor) -> Tensor:
+        self.slices.require_room(len(message))
         return message.narrow(0, self.offset, self.bytes)
+
+    def follow(self, param: Column) -> None:
+        if param.mirror is not None and param.mirror.held[self.tensor]:
+            master, seen = self.of(param), self.of(param.mirror)
+            master.copy_(master.where(rounded(master, seen.dtype) == seen, seen))
+
+    def reflect(self, param: Column) -> None:
+        if param.mirror is not None and param.mirror.held[self.tensor]:
+            seen = self.of(param.mirror)
+            seen.copy_(rounded(self.of(param), seen.dtype))
 
 
 def _runs(slices: Slices) -> Iterator[_Run]:
-    return (_Run(row, slices.wire) for row in slices.rows.tolist())
+    return (_Run(row, slices) for row in slices.rows.tolist())
+
+
+def _stepping(slices: Slices, param: Column) -> Iterator[_Run]:
+    """Runs in which ``param`` changes, and its mirror with it."""
+    for run in _runs(slices):
+        run.follow(param)
+        yield run
+        run.reflect(param)
 
 
 def _derived(formula: Callable[..., Tensor], table: Coefficients, *columns: Column) -> Column:

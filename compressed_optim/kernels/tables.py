@@ -3,6 +3,7 @@
 Native kernels trust raw pointers, so these classes check types and bounds when they are built.
 """
 
+import copy
 import operator
 from array import array
 from collections.abc import Collection, Sequence
@@ -20,9 +21,11 @@ Flags = NDArray[np.bool_]
 
 Value = TypeVar("Value")
 
-# The types that a gradient can have. In the order of Type in csrc/cuda/access.h.
+# The types that a gradient can have. In the order of Type in csrc/common/format.h.
 GRAD_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 NARROW_DTYPES = GRAD_DTYPES[1:]
+_TYPES = {dtype: number for number, dtype in enumerate(GRAD_DTYPES)}
+_LARGEST_OFFSET = 2**56  # so that no sum of sizes overflows
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -91,6 +94,8 @@ class Column(Table):
     kernels read as float32. ``Kernels.grad_dtypes`` has the types that a back end can read.
     """
 
+    mirror: "Mirror | None" = None
+
     def __init__(
         self,
         tensors: Sequence[Tensor | None],
@@ -100,14 +105,15 @@ class Column(Table):
         accepts: Collection[torch.dtype] = (),
     ) -> None:
         lengths = ONE_BIT.size(sizes) if dtype is torch.uint8 else sizes
-        index = -1 if device.index is None or device.type == "cpu" else device.index
+        index = -1 if device.index is None else device.index
+        on_cpu = device.type == "cpu"
         self.mixed = False  # whether any tensor has another type than the column
         for tensor, length in zip(tensors, lengths.tolist(), strict=True):
             if tensor is not None and not (
                 (tensor.dtype is dtype or self._admit(tensor.dtype, dtype, accepts))
                 and tensor.numel() == length
                 and tensor.is_contiguous()
-                and tensor.get_device() == index
+                and (tensor.is_cpu if on_cpu else tensor.get_device() == index)
             ):
                 raise ValueError(
                     f"expected {length} contiguous {dtype} elements on {device}, but got "
@@ -116,15 +122,42 @@ class Column(Table):
                 )
         self.tensors = tuple(tensors)  # keeps the pointers valid
         self.sizes, self.dtype, self.device, self.accepts = sizes, dtype, device, accepts
-        self.on_cpu = index < 0
         self._pointers = _pointers(tensors)
         self.rows = np.frombuffer(self._pointers, np.int64)
         self.address = self._pointers.buffer_info()[0]
         self.missing = frozenset([n for n, pointer in enumerate(self._pointers) if not pointer])
+        if any(tensors[n] is not None and lengths[n] for n in self.missing):
+            raise ValueError("a tensor has no memory: its storage was freed, or is not a real one")
+        if int(np.bitwise_or.reduce(self.rows)) % dtype.itemsize:
+            self._require_aligned()
+
+    def _require_aligned(self) -> None:
+        if any(t is not None and t.data_ptr() % t.element_size() for t in self.tensors):
+            raise ValueError("a tensor does not start on a whole element in memory")
 
     def _admit(self, other: torch.dtype, own: torch.dtype, accepts: Collection[object]) -> bool:
         self.mixed = True
         return own is torch.float32 and other in GRAD_DTYPES and other in accepts
+
+    def mirrored(self, mirror: "Mirror") -> "Column":
+        """The same tensors, as the masters of those in ``mirror``."""
+        same = mirror.device == self.device and np.array_equal(mirror.sizes, self.sizes)
+        if not (same and self.missing <= mirror.missing):
+            raise ValueError("each tensor of a mirror needs a master of its size, on its device")
+        linked = copy.copy(self)
+        linked.mirror = mirror
+        return linked
+
+    @cached_property
+    def entries(self) -> Ints:
+        """Each tensor's address and type, as Entry in csrc."""
+        entries = np.empty((len(self.rows), 2), np.int64)
+        entries[:, 0] = self.rows
+        if self.mixed:
+            entries[:, 1] = [0 if t is None else _TYPES[t.dtype] for t in self.tensors]
+        else:
+            entries[:, 1] = _TYPES.get(self.dtype, 0)
+        return entries
 
     @cached_property
     def held(self) -> Flags:
@@ -142,6 +175,17 @@ class Column(Table):
         return same and all(map(operator.is_, tensors, self.tensors))
 
 
+class Mirror(Column):
+    """The bfloat16 and float16 parameters that some of a column's tensors are the masters of."""
+
+    def __init__(self, tensors: Sequence[Tensor | None], sizes: Ints, device: torch.device) -> None:
+        super().__init__(tensors, sizes, torch.bfloat16, device)
+
+    def _admit(self, other: torch.dtype, own: torch.dtype, accepts: Collection[object]) -> bool:
+        self.mixed = True
+        return other is torch.float16
+
+
 def _pointers(tensors: Sequence[Tensor | None]) -> "array[int]":
     return array("Q", [0 if tensor is None else tensor.data_ptr() for tensor in tensors])
 
@@ -157,21 +201,33 @@ class Units(NamedTuple):
 class Slices(Table):
     """Block-aligned runs of elements, and where each lies in a message of the given format.
 
-    ``rows`` holds ``(tensor, start, count, byte offset)``.
+    ``rows`` holds ``(tensor, start, count, byte offset)``. ``length`` is that of the message in
+    bytes, if it is known: other slices may share the message, so it may go on after these end.
     """
 
-    def __init__(self, rows: Ints, sizes: Ints, wire: Format) -> None:
+    def __init__(self, rows: Ints, sizes: Ints, wire: Format, length: int | None = None) -> None:
         self.rows = np.ascontiguousarray(rows, np.int64).reshape(-1, 4)
-        self.sizes = sizes
-        self.wire = wire
+        self.sizes, self.wire, self.length = sizes, wire, length
         self.tensor, start, count, offset = self.rows.T
+        if (self.rows.view(np.uint64) > _LARGEST_OFFSET).any() or (self.tensor >= len(sizes)).any():
+            raise ValueError("a slice must be whole blocks of a tensor that exists")
         left = sizes[self.tensor] - start - count
         misaligned = (start % BLOCK != 0) | (offset % wire.word_bytes != 0)
         ragged = (count % BLOCK != 0) & (left != 0)
-        if (self.rows < 0).any() or (misaligned | ragged | (left < 0) | (count == 0)).any():
+        if (misaligned | ragged | (left < 0) | (count == 0)).any():
             raise ValueError("a slice must be whole blocks, or the end, of its tensor")
         self.message_bytes = int((offset + wire.size(count)).max(initial=0))
         self.needs = frozenset(self.tensor.tolist())
+
+    def require_room(self, length: int) -> None:
+        """Refuse a message of any size but the right one."""
+        short = length < max(self.message_bytes, self.length or 0)
+        if short or (self.length is not None and length > self.length):
+            expected = f"at least {self.message_bytes}" if self.length is None else self.length
+            raise ValueError(
+                f"a message is too {'short' if short else 'long'}: it has {length} bytes, and "
+                f"should have {expected}"
+            )
 
     @classmethod
     def whole(cls, sizes: Ints, chosen: Flags, wire: Format = ONE_BIT) -> "Slices":
@@ -179,7 +235,7 @@ class Slices(Table):
         tensor = np.flatnonzero(chosen & (sizes > 0))
         length = wire.size(sizes[tensor])
         rows = [tensor, np.zeros_like(tensor), sizes[tensor], length.cumsum() - length]
-        return cls(np.stack(rows, axis=1), sizes, wire)
+        return cls(np.stack(rows, axis=1), sizes, wire, int(length.sum()))
 
     @cached_property
     def units(self) -> Units:
@@ -190,4 +246,4 @@ class Slices(Table):
     def only(self, chosen: Flags) -> "Slices":
         """The slices of the chosen tensors, in their places in the message."""
         keep = chosen[self.tensor]
-        return self if keep.all() else Slices(self.rows[keep], self.sizes, self.wire)
+        return self if keep.all() else Slices(self.rows[keep], self.sizes, self.wire, self.length)

@@ -1,4 +1,4 @@
-"""Exact steps on the mean of dense float32 gradients."""
+"""Exact steps on the mean of dense gradients."""
 
 from collections.abc import Iterator
 
@@ -54,10 +54,11 @@ class ExactUpdate:
         total, arrivals, folded = self._add_up(grads, survey, clip, others)
         scale = folded / share.peers.world_size
         scalars = adam_scalars(hyper, steps, scale)
-        with share.writing(survey) as params:
+        with share.writing(survey, fused=True) as params:
             if self._trust:
                 arrivals = iter(list(arrivals))  # a ratio needs all of its tensor
-                ratio = self._trust.of_exact_step(survey, hyper, scalars, params, total, *moments)
+                values = params if params.mirror is None else share.reading(present)
+                ratio = self._trust.of_exact_step(survey, hyper, scalars, values, total, *moments)
                 scalars = adam_scalars(hyper._replace(lr=hyper.lr * ratio), steps, scale)
             table = Coefficients(scalars)
             for slices in arrivals:

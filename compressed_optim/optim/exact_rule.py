@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from compressed_optim.comm.fusing import broadcast
-from compressed_optim.kernels.tables import Coefficients, Column, Flags, Slices
+from compressed_optim.kernels.tables import Coefficients, Column, Flags, Mirror, Slices
 from compressed_optim.optim import float64, lazy_rows
 from compressed_optim.optim.census import Census, Findings, Gradients, Rows
 from compressed_optim.optim.exact import MAXIMUM, MOMENTS, ExactUpdate, adam_scalars, prepare
@@ -64,11 +64,16 @@ class ExactRule(Rule):
                 continue
             if hyper.lazy_mode[number] and grad.layout is not torch.strided and grad.sparse_dim():
                 parameters.require_as_added(number)
-                own[number] = lazy_rows.rows_of(grad, p.dtype)
+                listed, values = lazy_rows.rows_of(grad, parameters.precise(number).dtype)
+                own[number] = Rows(listed, self._unscaled(values))
             elif parameters.doubles[number]:
                 parameters.require_as_added(number)
-                own[number] = grad.to_dense().double()
+                own[number] = self._unscaled(grad.to_dense().double())
         return own
+
+    def _unscaled(self, grad: Tensor) -> Tensor:
+        factor = self.run.parameters.unscaling
+        return grad if factor == 1 else grad * factor
 
     def _survey(self, own: Gradients, hyper: Hyperparameters) -> tuple[Column, Survey, Findings]:
         run, doubles = self.run, self.run.parameters.doubles
@@ -87,14 +92,19 @@ class ExactRule(Rule):
 
     def _add_up(self, own: Gradients, found: Findings) -> Gradients:
         """A tensor whose gradient is dense on any rank is summed whole."""
-        share, tensors = self.run.share, self.run.parameters.tensors
-        grads = {number: tensors[number].grad for number in indices(found.dense)}
-        whole = {n: grad if grad is None else grad.to_dense().double() for n, grad in grads.items()}
+        share, parameters = self.run.share, self.run.parameters
+        whole: dict[int, Tensor | None] = {}
+        for number in indices(found.dense):
+            if isinstance(grad := own.get(number), Rows):
+                table = torch.zeros_like(parameters.tensors[number])
+                grad = table.index_copy_(0, grad.listed, grad.values)
+            whole[number] = grad
         sums: Gradients = {**float64.add_up(share, whole)}
         for number in indices(found.sparse & ~found.dense):
             rows = own.get(number)
             assert not isinstance(rows, Tensor)
-            sums[number] = lazy_rows.add_up(share.peers, rows, found.rows[number], tensors[number])
+            table = parameters.precise(number)
+            sums[number] = lazy_rows.add_up(share.peers, rows, found.rows[number], table)
         return sums
 
     def _squared_norm(self, sums: Gradients, found: Findings) -> Tensor | float:
@@ -121,8 +131,8 @@ class ExactRule(Rule):
         doubles: dict[int, Operands] = {}
         copies: list[tuple[Tensor, Tensor | slice, Tensor]] = []
         for number, total in sums.items():
-            p = parameters.tensors[number]
-            state = run.state[p]
+            seen, p = parameters.tensors[number], parameters.precise(number)
+            state = run.state[seen]
             prepare(state, run.share, number, p.dtype, amsgrad=bool(hyper.amsgrad[number]))
             steps[number] = state["step"] = state.get("step", 0) + 1
             wholes = [p, *(state[key] for key in (*MOMENTS, MAXIMUM) if key in state)]
@@ -135,6 +145,10 @@ class ExactRule(Rule):
             copies += [
                 (t, where, part) for t, part in zip(wholes, parts, strict=True) if part is not t
             ]
+            mirror = None
+            if p is not seen:  # only the listed rows are compared with their master, and rounded
+                mirror = seen[where].contiguous()
+                copies.append((seen, where, mirror))
             if isinstance(scale, Tensor) or scale != 1:
                 grad = (grad * scale).to(p.dtype)
             param, momentum, variance, *maximum = (part.view(-1) for part in parts)
@@ -144,7 +158,7 @@ class ExactRule(Rule):
             if parameters.doubles[number]:
                 doubles[number] = operands
             else:
-                self._step_float32(operands, number, hyper, steps)
+                self._step_float32(operands, mirror, number, hyper, steps)
         float64.step(doubles, hyper, steps)
         if not same_arithmetic:
             broadcast([operands.param for operands in doubles.values()], run.share.peers)
@@ -153,10 +167,17 @@ class ExactRule(Rule):
         torch.autograd.graph.increment_version([parameters.tensors[number] for number in sums])
 
     def _step_float32(
-        self, operands: Operands, number: int, hyper: Hyperparameters, steps: np.ndarray
+        self,
+        operands: Operands,
+        mirror: Tensor | None,
+        number: int,
+        hyper: Hyperparameters,
+        steps: np.ndarray,
     ) -> None:
         run, sizes = self.run, np.array([len(operands.param)])
         own = Hyperparameters(*(field[[number]] for field in hyper))
         table = Coefficients(adam_scalars(own, steps[[number]], 1.0))
         columns = [Column([tensor], sizes, torch.float32, run.device) for tensor in operands]
+        if mirror is not None:
+            columns[0] = columns[0].mirrored(Mirror([mirror], sizes, run.device))
         run.kernels.adamw(Slices.whole(sizes, sizes > 0), table, *columns)

@@ -11,11 +11,10 @@ from compressed_optim.comm.fusing import fuse
 from compressed_optim.comm.transport import Pending, SumInParts
 from compressed_optim.kernels.interface import SKETCH
 from compressed_optim.kernels.tables import Column, Flags, Slices
-from compressed_optim.kernels.wire import FLOAT32
+from compressed_optim.optim.float_copies import make_room
 from compressed_optim.optim.parameters import Floats, indices
 from compressed_optim.optim.share import Share
 
-ALIGNMENT = 4  # elements: a GPU's widest loads need 16 bytes
 FLOAT16_EXPONENT = 15  # sums stay below 2^15, half of where float16 ends
 
 
@@ -39,15 +38,9 @@ class GradientSum:
         self._buckets: list[_Bucket] = []
         views: list[Tensor | None] = [None] * len(sizes)
         for numbers in fuse({number: 4 * int(sizes[number]) for number in indices(present)}):
-            counts = sizes[numbers]
-            padded = counts + -counts % ALIGNMENT
-            starts = padded.cumsum() - padded
-            buffer = torch.zeros(int(starts[-1] + counts[-1]), dtype=torch.float32, device=device)
-            for number, start, count in zip(numbers, starts.tolist(), counts.tolist(), strict=True):
-                views[number] = buffer.narrow(0, start, count)
-            rows = np.stack([numbers, np.zeros_like(counts), counts, 4 * starts], axis=1)
+            buffer, placed = make_room(sizes, numbers, views, device)
             slices = Slices.whole(sizes, np.isin(np.arange(len(sizes)), numbers))
-            self._buckets.append(_Bucket(buffer, Slices(rows, sizes, FLOAT32), slices, numbers))
+            self._buckets.append(_Bucket(buffer, placed, slices, numbers))
         self.column = Column(views, sizes, torch.float32, device)
 
     def all_reduce(

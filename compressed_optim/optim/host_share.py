@@ -15,7 +15,7 @@ from torch import Tensor
 from compressed_optim.comm.hosts import Levels
 from compressed_optim.comm.slicing import BitSlices, FloatSlices, bounds
 from compressed_optim.kernels.interface import Kernels
-from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars
+from compressed_optim.kernels.tables import Coefficients, Column, Flags, Mirror, Scalars
 from compressed_optim.kernels.wire import Ints
 from compressed_optim.optim.parameters import Floats, Parameters, indices
 from compressed_optim.optim.share import Share
@@ -83,7 +83,8 @@ class HostShare(Share):
         return self._own_slices(self.parameters.reading(chosen))
 
     @contextmanager
-    def writing(self, survey: Survey) -> Iterator[Column]:
+    def writing(self, survey: Survey, *, fused: bool = False) -> Iterator[Column]:
+        """Never fused, because the other slices arrive as plain floats."""
         with self.parameters.writing(survey.stepping) as params:
             yield self._own_slices(params)
             self._floats_for(survey.stepping).share(params, survey.stepping)
@@ -94,7 +95,7 @@ class HostShare(Share):
         if self._bits is None or not np.array_equal(self._bits.members, stepping):
             sizes = self.parameters.sizes
             self._bits = BitSlices(sizes, stepping, self._host, self.kernels, self.device)
-        with self.parameters.writing(stepping) as params:
+        with self.parameters.writing(stepping, fused=True) as params:
             yield self._own_slices(params)
             decay = Coefficients(scalars._replace(lr=np.ones(len(stepping))))
             self._bits.share(params, bits, scalars.lr.astype(np.float32), decay)
@@ -113,7 +114,11 @@ class HostShare(Share):
         return self._floats
 
     def _own_slices(self, whole: Column) -> Column:
-        sizes = self.sizes
-        parts = zip(whole.tensors, self._starts.tolist(), sizes.tolist(), strict=True)
-        views = [t if t is None else t.view(-1).narrow(0, start, n) for t, start, n in parts]
-        return Column(views, sizes, torch.float32, self.device)
+        own = Column(self._views(whole), self.sizes, torch.float32, self.device)
+        if whole.mirror is None:
+            return own
+        return own.mirrored(Mirror(self._views(whole.mirror), self.sizes, self.device))
+
+    def _views(self, whole: Column) -> list[Tensor | None]:
+        parts = zip(whole.tensors, self.sizes.tolist(), self._starts.tolist(), strict=True)
+        return [t if t is None else t.view(-1).narrow(0, start, n) for t, n, start in parts]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compressed_optim.kernels.interface import Received
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars, Slices, upload
-from compressed_optim.optim import one_bit
+from compressed_optim.optim import masks, one_bit
 from compressed_optim.optim.live_state import RESIDUAL
 from compressed_optim.optim.noise import noise_ratio, update_noise_ratio
 from compressed_optim.optim.parameters import Floats, Hyperparameters, indices
@@ -42,7 +42,7 @@ class LocalUpdate:
 
     def step(self, grads: Column, survey: Survey, hyper: Hyperparameters, clip: float) -> None:
         self._prepare(survey.present, hyper)
-        with self._share.writing(survey) as params:
+        with self._share.writing(survey, fused=not masks.any_in(self._run.groups)) as params:
             self._advance(params, grads, survey, hyper, clip)
 
     def step_and_exchange(

@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,10 +14,19 @@ from torch import Tensor
 
 from compressed_optim.comm.fusing import broadcast
 from compressed_optim.comm.transport import Transport, gather_json, require_agreement
+from compressed_optim.kernels import select
 from compressed_optim.kernels.interface import Kernels
-from compressed_optim.kernels.tables import Column, Flags
+from compressed_optim.kernels.tables import (
+    GRAD_DTYPES,
+    NARROW_DTYPES,
+    Column,
+    Flags,
+    Mirror,
+    Slices,
+)
 from compressed_optim.kernels.wire import Ints
-from compressed_optim.optim import masters
+from compressed_optim.optim import masters, replaced
+from compressed_optim.optim.float_copies import FloatCopies
 
 State = dict[str, Any]
 Floats = NDArray[np.float64]
@@ -78,6 +88,7 @@ class Parameters:
         self._groups: list[int] = []
         self._listed: list[list[Tensor]] = []  # by group, as they were added
         self._withheld: Collection[int] = ()
+        self._unscaled: FloatCopies | None = None
 
     def __len__(self) -> int:
         return len(self.tensors)
@@ -108,6 +119,9 @@ class Parameters:
         self._listed += [list(group["params"]) for group in groups.values()]
         self._groups += [number for number, _ in added.values()]
         self.labels += [label for _, label in added.values()]
+        for tensor in added:
+            if tensor.requires_grad:
+                self.precise(self.numbers[tensor])
 
     def require_unchanged(self, groups: list[dict[str, Any]]) -> None:
         listed = [group["params"] for group in groups]
@@ -133,6 +147,38 @@ class Parameters:
         shape = self.tensors[number].shape
         order = self.orders[number] or tuple(range(len(shape)))
         return torch.empty_permuted(shape, order, dtype=dtype, device=self.device).zero_()
+
+    def precise(self, number: int) -> Tensor:
+        """The tensor that steps change: a 16-bit parameter's master, or else the parameter.
+
+        A master follows changes to its parameter only in ``reading`` and ``writing``.
+        """
+        tensor, master = self.tensors[number], self.masters.get(number)
+        if tensor.dtype not in NARROW_DTYPES:
+            if master is not None:
+                self.require_as_added(number)
+                masters.hand_back(self.masters.pop(number), tensor)
+            return tensor
+        if master is None or not self.arranged(number, master).is_contiguous():
+            self.require_as_added(number)
+            values = tensor.detach() if master is None else master  # a load may change the order
+            with torch.inference_mode(False):
+                master = self.masters[number] = self.zeros(number).copy_(values)
+        return master
+
+    def copies(self, number: int) -> list[Tensor]:
+        """What replicas must agree on: the parameter, and its master if it has or needs one."""
+        tensor = self.tensors[number]
+        if not (tensor.requires_grad or number in self.masters):
+            return [tensor]
+        if (master := self.precise(number)) is tensor:
+            return [tensor]
+        return [tensor, master.copy_(masters.current(master, tensor))]
+
+    @property
+    def unscaling(self) -> float:
+        """What each ``.grad`` is to be multiplied by."""
+        return 1 / max(self.grad_scale, torch.finfo(torch.float32).tiny)
 
     def saved_masters(self) -> dict[int, Tensor]:
         """The masters, with any changes to their parameters. It changes and sends nothing."""
@@ -168,6 +214,8 @@ class Parameters:
             self._withheld = ()
 
     def gradients(self, kernels: Kernels) -> Column:
+        """Without their scale. Each ``.grad`` stays as it is."""
+        self._require_not_replaced()
         grads = [tensor.grad for tensor in self.tensors]
         for number in self._withheld:
             grads[number] = None
@@ -176,63 +224,127 @@ class Parameters:
                 continue
             if grad.dtype not in kernels.grad_dtypes or grad.layout is not torch.strided:
                 self.require_as_added(number)
-                grads[number] = grad = grad.to_dense().float()
+                grads[number] = grad = grad.float().to_dense()
             if order or not grad.is_contiguous():
                 grads[number] = self.arranged(number, grad).contiguous()
-        return self._column(grads, kernels.grad_dtypes)
+        own = self._column(grads, kernels.grad_dtypes)
+        if self.grad_scale == 1:
+            self._unscaled = None
+            return own
+        if self._unscaled is None or not np.array_equal(self._unscaled.chosen, own.held):
+            self._unscaled = FloatCopies(self.sizes, own.held, self.device)
+        return self._unscaled.of(own, self.unscaling, kernels)
 
     def nothing(self) -> Column:
         return self._column([None] * len(self))
 
     def reading(self, chosen: Flags) -> Column:
-        """The chosen parameters, or copies of them."""
-        tensors: list[Tensor | None] = [None] * len(self)
-        for number in indices(chosen):
-            tensors[number] = self.arranged(number, self.tensors[number]).contiguous()
-        return self._column(tensors)
+        """The chosen parameters in float32: themselves, their masters, or copies."""
+        column, mirror, _ = self._open(indices(chosen))
+        if mirror is not None:
+            self._kernels.follow(Slices.whole(self.sizes, mirror.held), column.mirrored(mirror))
+        return column
 
     @contextmanager
-    def writing(self, chosen: Flags) -> Iterator[Column]:
-        """The chosen parameters, for kernels to change."""
+    def writing(self, chosen: Flags, *, fused: bool = False) -> Iterator[Column]:
+        """The same, to be changed.
+
+        Args:
+            fused: Only kernels that keep a mirror will touch them, which saves two passes.
+        """
         stepping = indices(chosen)
-        tensors: list[Tensor | None] = [None] * len(self)
-        copies = []
-        for number in stepping:
-            tensors[number] = view = self.arranged(number, self.tensors[number])
-            if not view.is_contiguous():
-                tensors[number] = dense = view.contiguous()
-                copies.append((view, dense))
-        yield self._column(tensors)
+        column, mirror, copies = self._open(stepping)
+        if mirror is None:
+            yield column
+        elif fused:
+            yield column.mirrored(mirror)
+        else:
+            narrow = Slices.whole(self.sizes, mirror.held), column.mirrored(mirror)
+            self._kernels.follow(*narrow)
+            yield column
+            self._kernels.reflect(*narrow)
         for view, dense in copies:
             view.copy_(dense)
         # Autograd cannot see a write through a pointer.
         torch.autograd.graph.increment_version([self.tensors[number] for number in stepping])
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy must not use our pointers."""
+        return vars(self) | {"_unscaled": None}
+
+    @cached_property
+    def _kernels(self) -> Kernels:
+        return select(self.device)
+
+    def _open(
+        self, numbers: list[int]
+    ) -> tuple[Column, Mirror | None, list[tuple[Tensor, Tensor]]]:
+        """A float32 column, its mirror, and the parameters that had to be copied for them."""
+        precise = {number: self.precise(number) for number in numbers} if self.masters else {}
+        tensors: list[Tensor | None] = [None] * len(self)
+        copies = []
+        for number in numbers:
+            tensors[number] = view = self.arranged(number, self.tensors[number])
+            if not view.is_contiguous():
+                tensors[number] = dense = view.contiguous()
+                copies.append((view, dense))
+        if not precise:
+            with suppress(ValueError):  # as when the model has just been cast to 16 bits
+                return Column(tensors, self.sizes, torch.float32, self.device), None, copies
+            precise = {number: self.precise(number) for number in numbers}
+        narrow: list[Tensor | None] = [None] * len(self)
+        for number in precise.keys() & self.masters.keys():
+            narrow[number], tensors[number] = (
+                tensors[number],
+                self.arranged(number, precise[number]),
+            )
+        column = self._column(tensors)
+        with self._naming_the_cause(narrow):
+            return column, Mirror(narrow, self.sizes, self.device), copies
+
+    def _require_not_replaced(self) -> None:
+        for old, new in replaced.superseded():
+            if old in self.numbers and old.requires_grad and new not in self.numbers:
+                raise RuntimeError(
+                    f"{self.labels[self.numbers[old]]} was replaced in its module after the "
+                    "optimizer took it, so the new one would never be trained. Load or copy values "
+                    "into the old one (without assign=True), give the new one to "
+                    "add_param_group(), or build a new optimizer and load this one's state_dict()."
+                )
+
     def _column(
         self, tensors: list[Tensor | None], accepts: Collection[torch.dtype] = ()
     ) -> Column:
-        try:
+        with self._naming_the_cause(tensors):
             return Column(tensors, self.sizes, torch.float32, self.device, accepts)
-        except ValueError:  # name the cause, if the model was moved or cast
-            for tensor, label, used in zip(self.tensors, self.labels, tensors, strict=True):
-                self._check(tensor, label, trained=used is not None)
+
+    @contextmanager
+    def _naming_the_cause(self, used: list[Tensor | None]) -> Iterator[None]:
+        """Of a column that is refused because the model was moved, cast or resized."""
+        try:
+            yield
+        except ValueError as error:
+            for number, (tensor, label) in enumerate(zip(self.tensors, self.labels, strict=True)):
+                self._check(tensor, label, trained=used[number] is not None)
+                if tensor.numel() != self.sizes[number]:
+                    raise ValueError(
+                        f"{label} has {tensor.numel()} elements, but had {self.sizes[number]} when "
+                        "the optimizer took it. Build a new optimizer after you resize a parameter."
+                    ) from error
             raise
 
     def _check(self, tensor: Tensor, label: str, *, trained: bool) -> None:
         if tensor.device != self.device:
             raise ValueError(
                 f"{label} is on {tensor.device}, but the optimizer is on {self.device}. Put the "
-                "whole model on one device before you build the optimizer."
+                "whole model on one device before you build the optimizer. If it has moved since, "
+                "move it back, or build a new optimizer and load this one's state_dict()."
             )
-        if trained and tensor.dtype is not torch.float32:
+        if trained and tensor.dtype not in GRAD_DTYPES:
             raise TypeError(
-                f"{label} is {tensor.dtype}, but only float32 parameters can be trained. "
-                + (
-                    "Adam, AdamW and AdamScale also take float64, if the model is cast before they "
-                    "are built."
-                    if tensor.dtype is torch.float64
-                    else "For mixed precision, keep them in float32 and use torch.autocast."
-                )
+                f"{label} is {tensor.dtype}, but only float32, bfloat16 and float16 parameters can "
+                "be trained. Adam, AdamW and AdamScale also take float64, if the model is cast "
+                "before they are built."
             )
         if tensor.layout is not torch.strided or hasattr(tensor, "__tensor_flatten__"):
             raise TypeError(f"{label} is sparse, sharded or wrapped; only plain tensors will do")

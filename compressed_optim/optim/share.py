@@ -82,12 +82,12 @@ class Share:
         """The chosen parameters, for kernels to read."""
         return self.parameters.reading(chosen)
 
-    def writing(self, survey: Survey) -> AbstractContextManager[Column]:
-        """The parameters that take this step, for kernels to change."""
-        return self.parameters.writing(survey.stepping)
+    def writing(self, survey: Survey, *, fused: bool = False) -> AbstractContextManager[Column]:
+        """The parameters that take this step, to be changed. See ``Parameters.writing``."""
+        return self.parameters.writing(survey.stepping, fused=fused)
 
     def applying(
         self, survey: Survey, bits: Column, scalars: Scalars[Floats]
     ) -> AbstractContextManager[Column]:
         """The same, where the only change is ``apply_update`` with these bits and scalars."""
-        return self.writing(survey)
+        return self.writing(survey, fused=True)

@@ -22,7 +22,14 @@ constexpr int kSketch = 16;
 constexpr float kHalfLimit = 65504.0f;
 constexpr float kFloatLimit = 0x1p56f;
 
+// So does a finite master in its mirror, where every NaN looks the same.
+constexpr float kBFloat16Limit = 0x1.fep127f;
+constexpr unsigned kBFloat16NaN = 0x7fc0u, kHalfNaN = 0x7e00u;
+
 constexpr int kMaxColumns = 6;  // in one call
+
+// In the order of GRAD_DTYPES in tables.py.
+enum Type : long long { kFloat32, kBFloat16, kHalf };
 
 // The scalars of one step for one tensor.
 struct Coefficients {

@@ -32,6 +32,7 @@ struct Span {
   int64_t start;
   int count;
   int64_t offset;
+  const float* widened;  // a copy of the span's gradient, if that has 16 bits
 
   // Where this span begins in a column's tensor; null if the column has no such tensor.
   template <class T>
@@ -39,6 +40,7 @@ struct Span {
     T* first = static_cast<T*>(job.columns[column][tensor]);
     return first ? first + start : nullptr;
   }
+  const float* gradient(int column) const { return widened ? widened : elements<float>(column); }
   // The same, for a column whose tensors are in the wire format.
   uint8_t* packed(int column) const {
     return static_cast<uint8_t*>(job.columns[column][tensor]) + start / kBlock * kBlockBytes;
@@ -51,7 +53,7 @@ struct Span {
   INLINE Span block(int number) const {
     const int left = count - number * kBlock;
     return {job, tensor, start + number * kBlock, left < kBlock ? left : kBlock,
-            offset + number * kBlockBytes};
+            offset + number * kBlockBytes, widened ? widened + number * kBlock : nullptr};
   }
   int packed_bytes() const { return blocks() * kScaleBytes + (count + 31) / 32 * 4; }
 };

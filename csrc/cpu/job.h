@@ -25,6 +25,14 @@ enum Operation : int64_t {
   kSurveyUpdate,
   kLocalStep,
   kPackDrift,
+  kFollow,
+  kReflect,
+};
+
+// One tensor of a column whose types vary.
+struct Entry {
+  void* address;
+  Type type;
 };
 
 // Every field is 64 bits wide, so that Python can write a job as an array of integers.
@@ -40,10 +48,12 @@ struct Job {
   const Coefficients* coefficients;  // by tensor
   const uint8_t* input;
   uint8_t* output;
+  const Entry* gradients;  // the column of gradients again, if any of them has 16 bits
+  const Entry* mirror;     // of the first column, if it has one
   void* const* columns[kMaxColumns];  // each holds one pointer per tensor
 };
 
-static_assert(sizeof(Job) == 8 * (11 + kMaxColumns), "the kernels need a 64-bit platform");
+static_assert(sizeof(Job) == 8 * (13 + kMaxColumns), "the kernels need a 64-bit platform");
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the wire format is little-endian");
 
 void run_portable(const Job& job);

@@ -48,13 +48,13 @@ ELEMENTWISE void survey_of(const Span& s, Value value) {
 }
 
 void survey(const Span& s) {
-  const float* const grad = s.elements<float>(0);
+  const float* const grad = s.gradient(0);
   survey_of(s, [=](auto at) INLINE { return at.load(grad); });
 }
 
 void survey_adamw(const Span& s) {
   const float* const param = s.elements<float>(0);
-  const float* const grad = s.elements<float>(1);
+  const float* const grad = s.gradient(1);
   const float* const momentum = s.elements<float>(2);
   const float* const variance = s.elements<float>(3);
   const Coefficients c = s.coefficients();
@@ -64,7 +64,7 @@ void survey_adamw(const Span& s) {
 }
 
 void survey_update(const Span& s) {
-  const float* const grad = s.elements<float>(0);
+  const float* const grad = s.gradient(0);
   const float* const variance = s.elements<float>(1);
   const BFloat16* const denominator = s.elements<BFloat16>(2);
   const Coefficients c = s.coefficients();
@@ -75,7 +75,7 @@ void survey_update(const Span& s) {
 
 void adamw(const Span& s) {
   float* const param = s.elements<float>(0);
-  const float* const grad = s.elements<float>(1);
+  const float* const grad = s.gradient(1);
   float* const momentum = s.elements<float>(2);
   float* const variance = s.elements<float>(3);
   float* const maximum = s.elements<float>(4);
@@ -95,7 +95,7 @@ void adamw(const Span& s) {
 template <class Residual>
 void pack(const Span& s) {
   compress<Residual>(s, 1, [](const Span& block) INLINE {
-    const float* const values = block.elements<float>(0);
+    const float* const values = block.gradient(0);
     const Residual* const residual = block.elements<Residual>(1);
     return [=](auto at) INLINE { return at.load(values) + at.load(residual); };
   });
@@ -104,7 +104,7 @@ void pack(const Span& s) {
 template <class Decayed>
 ELEMENTWISE void pack_update_from(const Span& s, const Coefficients c, Decayed decayed_of) {
   compress<Half>(s, 5, [=](const Span& block) INLINE {
-    const float* const grad = block.elements<float>(0);
+    const float* const grad = block.gradient(0);
     float* const variance = block.elements<float>(1);
     const BFloat16* const denominator = block.elements<BFloat16>(2);
     const Half* const residual = block.elements<Half>(5);
@@ -138,7 +138,7 @@ void pack_update(const Span& s) {
 
 void local_step(const Span& s) {
   float* const param = s.elements<float>(0);
-  const float* const grad = s.elements<float>(1);
+  const float* const grad = s.gradient(1);
   float* const variance = s.elements<float>(2);
   const BFloat16* const denominator = s.elements<BFloat16>(3);
   float* const update = s.elements<float>(4);
@@ -200,7 +200,7 @@ void apply_update(const Span& s) {
 }
 
 void pack_variance(const Span& s) {
-  const float* const grad = s.elements<float>(0);
+  const float* const grad = s.gradient(0);
   const float* const variance = s.elements<float>(1);
   BFloat16* const out = reinterpret_cast<BFloat16*>(s.output());
   const Coefficients c = s.coefficients();
@@ -224,10 +224,15 @@ void average_variance(const Span& s) {
 }
 
 void collect(const Span& s) {
-  if (const float* const values = s.elements<float>(0)) {
-    __builtin_memcpy(s.output(), values, s.count * sizeof(float));
+  const float* const values = s.gradient(0);
+  float* const out = reinterpret_cast<float*>(s.output());
+  if (!values) {
+    __builtin_memset(out, 0, s.count * sizeof(float));
+  } else if (!s.job.coefficients) {
+    __builtin_memcpy(out, values, s.count * sizeof(float));
   } else {
-    __builtin_memset(s.output(), 0, s.count * sizeof(float));
+    const float gain = s.coefficients().momentum_gain;
+    for_vectors(s.count, [&](auto at) INLINE { at.store(out, at.load(values) * gain); });
   }
 }
 

@@ -34,15 +34,19 @@ struct Float32 {
 };
 
 struct BFloat16 {
+  static constexpr float kLargest = kBFloat16Limit;
+  static constexpr unsigned kNaN = kBFloat16NaN;
   unsigned short bits;
   static DEVICE float widen(unsigned bits) { return __uint_as_float(bits << 16); }
   // A GPU's NaN has every bit of its mantissa set, so rounding would carry it into a zero.
   static DEVICE unsigned narrow(float x) {
-    return x == x ? bfloat16_bits(__float_as_uint(x)) : 0x7fc0u;
+    return x == x ? bfloat16_bits(__float_as_uint(x)) : kNaN;
   }
 };
 
 struct Half {
+  static constexpr float kLargest = kHalfLimit;
+  static constexpr unsigned kNaN = kHalfNaN;
   unsigned short bits;
   static DEVICE float widen(unsigned bits) { return from_half(static_cast<unsigned short>(bits)); }
   static DEVICE unsigned narrow(float x) { return to_half(x); }
@@ -77,6 +81,11 @@ struct Loaded {
   Raw raw;
 
   DEVICE float operator[](int i) const { return raw.get<T>(i); }
+  DEVICE Values values() const {
+    Values x;
+    FOR_VALUES(i) x[i] = raw.get<T>(i);
+    return x;
+  }
 };
 
 // Up to a block of elements. Those past `count` read as zeros, and are not written.
@@ -136,9 +145,6 @@ struct Elements {
   DEVICE int left() const { return count - lane() * kAcross; }
 };
 
-// In the order of GRAD_DTYPES in compressed_optim/kernels/tables.py.
-enum Type : long long { kFloat32, kBFloat16, kHalf };
-
 // One tensor of a column.
 struct alignas(16) Entry {
   Byte* address;
@@ -172,6 +178,45 @@ struct Gradients {
       FOR_VALUES(i) x[i] = raw.get<Half>(i);
     }
     return x;
+  }
+};
+
+// A 16-bit type as a mirror holds it: what is finite stays so.
+template <class T>
+struct Mirrored : T {
+  static DEVICE unsigned narrow(float x) {
+    constexpr float kLimit = T::kLargest;
+    const float size = __uint_as_float(__float_as_uint(x) & ~kSignBit);
+    const bool beyond = size > kLimit && size <= 0x1.fffffep127f;
+    return x == x ? T::narrow(beyond ? (x < 0.0f ? -kLimit : kLimit) : x) : T::kNaN;
+  }
+};
+
+// Up to a block of the 16-bit parameter that a master stands for. It does nothing if there is none.
+struct Mirror {
+  Byte* address;
+  int count;
+  Type type;
+
+  // Where a master does not round to the parameter, it takes the parameter's value.
+  DEVICE void follow(Values& master) const {
+    if (!address) return;
+    const Raw raw = Elements<Half>{address, count}.load().raw;
+    type == kHalf ? follow_as<Half>(raw, master) : follow_as<BFloat16>(raw, master);
+  }
+
+  DEVICE void reflect(const Values& master) const {
+    if (!address) return;
+    if (type == kHalf) return Elements<Mirrored<Half>>{address, count}.store(master);
+    Elements<Mirrored<BFloat16>>{address, count}.store(master);
+  }
+
+  template <class T>
+  static DEVICE void follow_as(const Raw& raw, Values& master) {
+    FOR_VALUES(i) {
+      const float seen = raw.get<T>(i);
+      master[i] = T::widen(Mirrored<T>::narrow(master[i])) == seen ? master[i] : seen;
+    }
   }
 };
 

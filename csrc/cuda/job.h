@@ -23,10 +23,11 @@ struct Job {
   const Coefficients* coefficients;  // by tensor
   Byte* input;
   Byte* output;
+  const Entry* mirror;                // of the first column, if it has one
   const Entry* columns[kMaxColumns];  // each has an entry per tensor
 };
 
-static_assert(sizeof(Job) == 8 * (12 + kMaxColumns), "as _JOB in cuda.py");
+static_assert(sizeof(Job) == 8 * (13 + kMaxColumns), "as _JOB in cuda.py");
 
 // The slice that holds a unit. Each round, the lanes try 32 places at once.
 DEVICE int find_slice(const Job& job, long long unit) {
@@ -86,7 +87,11 @@ struct Block : Unit<kBlock> {
     return {first ? first + start * sizeof(T) : nullptr, first ? count : 0};
   }
   DEVICE Gradients gradients(int column) const { return Gradients(entry(column), start, count); }
-  // The same for a column in the one-bit format; null if it has no such tensor.
+  DEVICE Mirror mirror() const {
+    const Entry own = job.mirror ? *global(job.mirror + tensor) : Entry{};
+    return {own.address ? own.address + 2 * start : nullptr, count, own.type};
+  }
+  // This block of a column in the one-bit format; null if the column has no such tensor.
   DEVICE Byte* packed(int column) const {
     Byte* const first = entry(column).address;
     return first ? first + start / kBlock * kBlockBytes : nullptr;

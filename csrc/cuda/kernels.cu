@@ -62,10 +62,13 @@ BLOCK_KERNEL(adamw, 2) {
   const auto maximum = b.elements<Float32>(4);
   const Coefficients c = b.coefficients();
   const Raw raw = grad.load();
-  const auto last_m = momentum.load(), last_v = variance.load(), last_p = param.load();
-  Values g = grad.widen(raw), m, v, p;
+  const auto last_m = momentum.load(), last_v = variance.load();
+  const Mirror mirror = b.mirror();
+  Values p = param.load().values();
+  mirror.follow(p);
+  Values g = grad.widen(raw), m, v;
   FOR_VALUES(i) {
-    g[i] += last_p[i] * c.l2;
+    g[i] += p[i] * c.l2;
     m[i] = next_momentum(last_m[i] * c.beta1, g[i], c);
     v[i] = next_variance(last_v[i], g[i], c);
   }
@@ -76,8 +79,9 @@ BLOCK_KERNEL(adamw, 2) {
     FOR_VALUES(i) v[i] = larger(largest[i], v[i]);
     maximum.store(v);
   }
-  FOR_VALUES(i) p[i] = next_parameter(last_p[i], m[i] / adam_denominator(v[i], c) * c.lr, c);
+  FOR_VALUES(i) p[i] = next_parameter(p[i], m[i] / adam_denominator(v[i], c) * c.lr, c);
   param.store(p);
+  mirror.reflect(p);
 }
 
 template <class Residual>
@@ -128,15 +132,19 @@ BLOCK_KERNEL(local_step, 2) {
   const Coefficients c = b.coefficients();
   const Raw raw = grad.load();
   const auto shared = b.elements<BFloat16>(3).load();
-  const auto last_v = variance.load(), last_u = update.load(), last_p = param.load();
+  const auto last_v = variance.load(), last_u = update.load();
+  const Mirror mirror = b.mirror();
+  Values p = param.load().values();
+  mirror.follow(p);
   Values x = grad.widen(raw), v;
   FOR_VALUES(i) v[i] = next_variance(last_v[i], x[i], c);
   variance.store(v);
   FOR_VALUES(i) x[i] /= guarded_denominator(shared[i], v[i], c);
   FOR_VALUES(i) x[i] = next_momentum(last_u[i] * c.beta1, x[i], c);
   update.store(x);
-  FOR_VALUES(i) x[i] = next_parameter(last_p[i], x[i] * c.lr, c);
-  param.store(x);
+  FOR_VALUES(i) p[i] = next_parameter(p[i], x[i] * c.lr, c);
+  param.store(p);
+  mirror.reflect(p);
 }
 
 BLOCK_KERNEL(pack_drift, 3) {
@@ -154,15 +162,18 @@ BLOCK_KERNEL(unpack, 6) {
   values.store(Packed::load<InMessage>(b.input(), b.count).decode());
 }
 
-BLOCK_KERNEL(apply_update, 6) {
+BLOCK_KERNEL(apply_update, 5) {
   const auto param = b.elements<Float32>(0);
   Byte* const bits = b.packed(1);
   const Coefficients c = b.coefficients();
   const Packed message = Packed::load<InMessage>(b.input(), b.count);
-  const auto last = param.load();
-  Values p = message.decode(c.lr);
-  FOR_VALUES(i) p[i] = next_parameter(last[i], p[i], c);
+  const Mirror mirror = b.mirror();
+  Values p = param.load().values();
+  mirror.follow(p);
+  const Values step = message.decode(c.lr);
+  FOR_VALUES(i) p[i] = next_parameter(p[i], step[i], c);
   param.store(p);
+  mirror.reflect(p);
   if (bits) message.store<InColumn>(bits, b.count);
 }
 
@@ -192,7 +203,26 @@ BLOCK_KERNEL(average_variance, 4) {
 
 BLOCK_KERNEL(collect, 6) {
   const auto values = b.gradients(0);
-  b.sent<Float32>().store(values.widen(values.load()));
+  Values x = values.widen(values.load());
+  if (b.job.coefficients && values.address) {
+    const float gain = b.coefficients().momentum_gain;
+    FOR_VALUES(i) x[i] *= gain;
+  }
+  b.sent<Float32>().store(x);
+}
+
+BLOCK_KERNEL(follow, 5) {
+  const Mirror mirror = b.mirror();
+  if (!mirror.address) return;
+  const auto master = b.elements<Float32>(0);
+  Values p = master.load().values();
+  mirror.follow(p);
+  master.store(p);
+}
+
+BLOCK_KERNEL(reflect, 5) {
+  const Mirror mirror = b.mirror();
+  if (mirror.address) mirror.reflect(b.elements<Float32>(0).load().values());
 }
 
 template <class T>

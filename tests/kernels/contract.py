@@ -7,8 +7,8 @@ import torch
 
 from compressed_optim.kernels import wire
 from compressed_optim.kernels.interface import Received
-from compressed_optim.kernels.reference import ReferenceKernels
-from compressed_optim.kernels.tables import Coefficients, Column, Scalars, Slices
+from compressed_optim.kernels.reference import ReferenceKernels, rounded
+from compressed_optim.kernels.tables import Coefficients, Column, Mirror, Scalars, Slices
 
 CPU = torch.device("cpu")
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -18,6 +18,9 @@ GUARD = 48  # elements on each side of a tensor, which no kernel may touch
 EDGE_SIZES = [0, 1, 3, 4, 7, 9, 15, 17, 31, 32, 33, 127, 129, 1023, 1024, 1025, 2100, 4097, 16385]
 EDGE_SIZES += [65536 + 5000]
 KINDS = ["normal", "wide", "sparse", "broken"]
+# Ties of both 16-bit types, and the ends of their ranges.
+EXTREMES = torch.tensor([2049, 2051, 257, 259, 65519, 65520, 3.4e38, 2**-25, 1e-40, 0, np.inf])
+EXTREMES = torch.cat([EXTREMES, -EXTREMES, torch.tensor([np.nan])])
 
 
 class Inputs:
@@ -51,7 +54,7 @@ class Inputs:
                 rows += [(tensor, 0, block, offset), (tensor, block, count - block, offset + step)]
             else:
                 rows += [(tensor, 0, count, offset)]
-        return Slices(np.array(rows, np.int64), slices.sizes, slices.wire)
+        return Slices(np.array(rows, np.int64), slices.sizes, slices.wire, slices.length)
 
     def uniform(self, shape):
         return torch.rand(shape, generator=self.random)
@@ -87,6 +90,19 @@ class Inputs:
                 x[size // 2] = (np.nan, np.inf, -1e30)[number % 3]
             tensors.append(self.keep(x.to(own)) if every and number % every == 0 else None)
         return Column(tensors, self.sizes, dtype, self.device, accepts)
+
+    def masters(self, *, extreme=False):
+        """Parameters of every type. Here and there, a mirror differs from its master."""
+        param, mirrors = self.column(), []
+        for master in param.tensors:
+            if extreme:
+                some = EXTREMES[torch.randperm(len(EXTREMES), generator=self.random)]
+                master[: len(some)] = some[: len(master)]
+            dtype = self.choose([None, BF16, F16, BF16, F16])
+            edited = self.uniform(len(master)) < 0.05
+            values = self.values(len(master)).where(edited, master.cpu().nan_to_num())
+            mirrors.append(dtype and self.keep(rounded(values, dtype)))
+        return param.mirrored(Mirror(mirrors, self.sizes, self.device))
 
     def payload(self, count):
         if not count:
@@ -168,6 +184,19 @@ def apply_update(k, i, peers):
         k.apply_update(i.bits, i.table, i.column(), bits, i.message())
 
 
+def mirrored_steps(k, i, peers):
+    state = i.column(), i.column(positive=True), i.column(every=0)
+    k.adamw(i.bits, i.table, i.masters(), i.gradients(), *state)
+    state = i.column(positive=True), i.column(BF16, positive=True), i.column()
+    k.local_step(i.bits, i.table, i.masters(), i.gradients(), *state)
+    k.apply_update(i.bits, i.table, i.masters(), i.packed_column(), i.message())
+
+
+def mirrors(k, i, peers):
+    k.follow(i.bits, i.masters(extreme=True))
+    k.reflect(i.bits, i.masters(extreme=True))
+
+
 def pack_variance(k, i, peers):
     grad, variance = i.gradients(every=2), i.column(positive=True)
     k.pack_variance(i.floats, i.table, grad, variance, i.out(i.floats))
@@ -179,7 +208,8 @@ def average_variance(k, i, peers):
 
 
 def collect(k, i, peers):
-    k.collect(i.exact, i.gradients(every=1 + peers % 2), i.out(i.exact))
+    for table in None, i.table:
+        k.collect(i.exact, i.gradients(every=1 + peers % 2), i.out(i.exact), table)
 
 
 def store(k, i, peers):
@@ -196,6 +226,8 @@ OPERATIONS = [
     pack_update,
     unpack,
     apply_update,
+    mirrored_steps,
+    mirrors,
     pack_variance,
     average_variance,
     collect,

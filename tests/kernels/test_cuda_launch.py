@@ -115,7 +115,7 @@ def test_only_gradients_may_mix_types(emulator):
     with pytest.raises(ValueError, match="wrong type"):
         emulator.kernels().unpack(slices, mixed, message)
     with pytest.raises(ValueError, match="wrong type"):
-        kernels.select(CPU).survey(mixed, 0)
+        kernels.select(CPU).unpack(slices, mixed, message)
     with pytest.raises(ValueError, match=r"but got 8 torch\.bfloat16"):
         Column(mixed.tensors, sizes, F32, CPU, [F32])
 

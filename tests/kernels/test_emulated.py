@@ -28,6 +28,7 @@ def kernels(request, tmp_path_factory):
         # Real processors test the AVX2 kernels, so a wrong tie from those is the emulator's.
         if machine is Bochs and ties.round_away(build(Bochs, "avx2", tmp_path_factory)):
             patch.setattr(reference, "_compress", ties.compress_rounding_away)
+            patch.setattr(reference, "rounded", ties.rounded_away)
         yield build(machine, name, tmp_path_factory)
 
 

@@ -15,12 +15,14 @@ NAMES = {*KERNELS.values(), SURVEY_TOTALS}
 # Each kernel's streams of 32-bit and of 16-bit elements: (loads, stores). Gradients count as both.
 STREAMS = {
     "survey": ((1, 1), (0, 0)),
-    "adamw": ((4, 1), (3, 0)),
+    "adamw": ((4, 2), (3, 1)),
     "pack_float": ((2, 1), (1, 0)),
     "pack_half": ((1, 2), (0, 1)),
     "pack_update": ((3, 3), (1, 1)),
     "unpack": ((0, 0), (1, 0)),
-    "apply_update": ((1, 0), (1, 0)),
+    "apply_update": ((1, 1), (1, 1)),
+    "follow": ((1, 1), (1, 0)),
+    "reflect": ((1, 0), (0, 1)),
     "pack_variance": ((2, 1), (0, 1)),
     "average_variance": ((0, 1), (0, 1)),
     "store_bfloat16": ((0, 1), (0, 1)),

@@ -184,9 +184,8 @@ def test_tensors_whose_memory_was_replaced_are_found_again():
     assert_identical([simulate(2, lambda t, m=move: train(t, m))[0] for move in (False, True)])
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
-def test_other_types_are_refused_by_name(dtype):
-    model = nn.Linear(2, 2)
+def test_float64_is_refused_by_name():
+    model, dtype = nn.Linear(2, 2), torch.float64
     optimizer = OneBitAdam(model.named_parameters())
     model.to(dtype)(torch.ones(2, dtype=dtype)).sum().backward()
     for call in (optimizer.step, lambda: OneBitAdam(model.named_parameters())):

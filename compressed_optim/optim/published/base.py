@@ -1,6 +1,8 @@
 """What the three published rules share: exact steps, clipping, and holding coordinates still."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
@@ -34,13 +36,14 @@ class PublishedRule(Rule):
         run, hyper = self.run, self.run.hyperparameters()
         grads, survey = run.survey(hyper)
         if survey.usable:
-            members, progress = self._members(hyper, survey), run.progress
-            if not progress.compressing and progress.step < published_warmup(run.options):
-                self._exact_step(members, grads, survey)
-            else:
-                if not progress.compressing:
-                    progress.compressing, self._sum = True, None  # frees the warm-up's buffers
-                self._compressed_step(members, self._own_gradients(members, grads, survey))
+            progress = run.progress
+            with self._members(hyper, survey) as members:
+                if not progress.compressing and progress.step < published_warmup(run.options):
+                    self._exact_step(members, grads, survey)
+                else:
+                    if not progress.compressing:
+                        progress.compressing, self._sum = True, None  # frees the warm-up's buffers
+                    self._compressed_step(members, self._own_gradients(members, grads, survey))
             progress.step += 1
         return survey.stepping
 
@@ -58,17 +61,21 @@ class PublishedRule(Rule):
         for member in members:
             member.param.sub_(member.direction() * member.lr)
 
-    def _members(self, hyper: Hyperparameters, survey: Survey) -> list[Member]:
+    @contextmanager
+    def _members(self, hyper: Hyperparameters, survey: Survey) -> Iterator[list[Member]]:
         """Raises whatever a step can, before it has changed anything."""
-        parameters, members = self.run.parameters, members_of(self.run, hyper)
-        parameters.reading(survey.present)  # checks that the model was not moved or cast
+        parameters, state = self.run.parameters, self.run.state
+        moving = survey.present | ["anchor" in state.get(p, ()) for p in parameters.tensors]
+        parameters.reading(moving)  # checks the tensors, and gives them the masters that they need
+        members = members_of(self.run, hyper)
         for member in members:
             if member.non_freeze and member.state.keys() & self.LAYOUT.once_compressed:
                 raise ValueError(
                     f"{parameters.labels[member.number]} has taken compressed steps, so its group "
                     "can no longer become non_freeze"
                 )
-        return members
+        with parameters.writing(moving & np.isin(range(len(moving)), list(parameters.masters))):
+            yield members
 
     def _exact_step(
         self, members: list[Member], grads: Column, survey: Survey, clip: float | None = None
@@ -87,7 +94,7 @@ class PublishedRule(Rule):
             grads = self._sum.column
         for member in members:
             if not member.state:
-                member.state = run.state[member.param]
+                member.state = run.state[run.parameters.tensors[member.number]]
                 member.state |= {"exp_avg": member.zeros(), "exp_avg_sq": member.zeros()}
             mean = self._gradient(member, grads, (1.0 if clip is None else clip) / ranks)
             member.state["exp_avg"] = member.momentum_with(mean)

@@ -16,7 +16,7 @@ from compressed_optim.optim.run import Run
 @dataclass
 class Member:
     number: int
-    param: Tensor
+    param: Tensor  # or its master
     state: State  # empty until its first exact step
     mask: Tensor | None
     lr: float
@@ -29,7 +29,7 @@ class Member:
     non_freeze: bool
 
     def zeros(self) -> Tensor:
-        return torch.zeros_like(self.param, memory_format=torch.contiguous_format)
+        return self.param.new_zeros(self.param.shape, dtype=torch.float32)
 
     def momentum_with(self, grad: Tensor) -> Tensor:
         momentum: Tensor = self.state["exp_avg"] * self.beta1 + grad * (1 - self.beta1)
@@ -75,7 +75,7 @@ def members_of(run: Run, hyper: Hyperparameters) -> list[Member]:
         members.append(
             Member(
                 number,
-                param,
+                run.parameters.masters.get(number, param),
                 run.state.get(param, {}),
                 None if mask is None else mask.to(param.device, torch.float32),
                 non_freeze=bool(hyper.non_freeze[number]),

@@ -26,6 +26,7 @@ _COUNTERS = {
     "local_count": 0,
     "last_was_exact": 1,
 }
+_HEAD_START = 2  # DeepSpeed counts from 1, and spends a count on setting up
 
 
 class PublishedZeroOne(PublishedRule):
@@ -39,16 +40,32 @@ class PublishedZeroOne(PublishedRule):
         run, hyper = self.run, self.run.hyperparameters()
         progress = run.progress
         counters = _COUNTERS | progress.counters
-        clock = progress.step + 2  # DeepSpeed counts from 1, and spends a count on setting up
-        local = clock % max(counters["local_interval"], 1) != 0
+        local = (progress.step + _HEAD_START) % max(counters["local_interval"], 1) != 0
         alone = local and not hyper.non_freeze.any()
         if alone and not self._heard_from_all:
             self._survey(hyper, gradients=False)
         grads, survey = self._survey(hyper, alone=alone)
         if not (alone or survey.usable):
             return survey.stepping
-        members = self._members(hyper, survey)
+        with self._members(hyper, survey) as members:
+            exact = self._move(members, grads, survey, counters, local=local, alone=alone)
+        progress.counters = counters | {"last_was_exact": int(exact)}
+        progress.compressing |= not exact
+        progress.step += 1
+        return survey.stepping
 
+    def _move(
+        self,
+        members: list[Member],
+        grads: Column,
+        survey: Survey,
+        counters: dict[str, float],
+        *,
+        local: bool,
+        alone: bool,
+    ) -> bool:
+        """Take the kind of step that is due, and count it. Returns whether it was exact."""
+        run, progress = self.run, self.run.progress
         if counters["local_interval"] or progress.step >= published_warmup(run.options):
             if not counters["local_interval"]:
                 counters["local_interval"], self._sum = 1, None
@@ -63,22 +80,20 @@ class PublishedZeroOne(PublishedRule):
             longest = run.options["local_step_clipper"]
             counters["local_interval"] = min(counters["local_interval"], longest)
             exact = False
-        elif exact := clock % counters["variance_interval"] == 0:
+        elif exact := (progress.step + _HEAD_START) % counters["variance_interval"] == 0:
             self._exact_step(members, grads, survey)
             _count(counters, "variance", run.options["var_update_scaler"])
         else:
             self._compressed_step(members, self._own_gradients(members, grads, survey))
-        progress.counters = counters | {"last_was_exact": int(exact)}
-        progress.compressing |= not exact
-        progress.step += 1
-        return survey.stepping
+        return exact
 
     def synchronize(self) -> None:
         if self._heard_from_all and not self.run.progress.local_steps:
             return
         hyper = self.run.hyperparameters()
         _, survey = self._survey(hyper, gradients=False)
-        self._exchange(self._members(hyper, survey), _travelled(survey))
+        with self._members(hyper, survey) as members:
+            self._exchange(members, _travelled(survey))
 
     def phase(self) -> str:
         progress = self.run.progress

@@ -14,13 +14,14 @@ CACHE_LINE = 64
 class Arena:
     def __init__(self, job):
         counts = cpu.counts(job)
-        self.image = bytearray(8 * (len(counts) + 4 + MAX_COLUMNS))
+        self.image = bytearray(8 * (len(counts) + 6 + MAX_COLUMNS))
         self.storages = {}  # by their address in this process: (bytes, offset in the image)
         pointers = [
             self.add_array(job.slices.rows),
             self.add_array(job.table and job.table.rows),
             self.add_tensor(job.input),
             self.add_tensor(job.output),
+            *(self.add_entries(column) for column in cpu.narrow(job)),
             *(self.add_column(column) for column in job.columns),
         ]
         fields = np.array([*counts, *pointers], np.uint64).tobytes()
@@ -50,6 +51,13 @@ class Arena:
 
     def add_column(self, column):
         return self.add_array(np.array([self.add_tensor(t) for t in column.tensors], np.uint64))
+
+    def add_entries(self, column):
+        if column is None:
+            return 0
+        entries = column.entries.copy()
+        entries[:, 0] = [self.add_tensor(t) for t in column.tensors]
+        return self.add_array(entries)
 
     def copy_back(self, image):
         for memory, offset in self.storages.values():

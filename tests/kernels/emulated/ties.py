@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from compressed_optim.kernels.reference import _compress
+from compressed_optim.kernels.reference import _compress, rounded
 from compressed_optim.kernels.tables import Column, Slices
 from tests.kernels.contract import CPU, F16, F32
 
@@ -26,6 +26,11 @@ def compress_rounding_away(values, residual, out, weight):
     lost = residual.float()
     _compress(values, lost, out, weight)
     if residual.dtype is F16:
-        limit = torch.finfo(F16).max
-        # Setting the lowest bit moves a tie outwards, and takes no other value across one.
-        residual.copy_((lost.clamp(-limit, limit).view(torch.int32) | 1).view(F32))
+        residual.copy_(rounded_away(lost, F16))
+
+
+def rounded_away(values, dtype):
+    """The reference's rounding, with the same defect."""
+    # Setting the lowest bit moves a tie outwards, and takes no other value across one.
+    outwards = (values.view(torch.int32) | 1).view(F32).where(values.isfinite(), values)
+    return rounded(outwards if dtype is F16 else values, dtype)
