@@ -32,9 +32,9 @@ def to_adamw(run: Run) -> dict[str, Any]:
     else:
         states = {n: _copied(run.state[parameters.tensors[n]]) for n in numbers}
     for number, state in states.items():
-        if published and run.progress.compressing:
+        if published and run.progress.compressing:  # the variance is frozen, and as it was used
             state["exp_avg"] = live_state.bounded(state["exp_avg"], state["exp_avg_sq"])
-        if published or not hyper.bias_correction[number]:  # AdamW is going to divide by these
+            # AdamW is going to divide by these.
             for key, beta in zip(_MOMENTS, (hyper.beta1, hyper.beta2), strict=True):
                 state[key] *= 1 - float(beta[number]) ** int(steps[number])
         state["step"] = torch.tensor(float(steps[number]), device="cpu")

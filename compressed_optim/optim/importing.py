@@ -49,7 +49,7 @@ def as_ours(saved: Saved, run: Run) -> Saved:
         states = {p: s | {"exp_avg": torch.zeros_like(s["exp_avg"])} for p, s in states.items()}
     if run.options.get("rule") == "deepspeed":
         states = published.convert(source, states, progress, run)
-    elif source != "torch":
+    elif source != "torch" and published.frozen(states):  # until then, the moments are Adam's
         states = _with_bias_correction(states, groups, run)
     header = saved_format.new_header(run, progress) | {saved_format.NOTICES: notices}
     return saved_format.assemble({indices[p]: s for p, s in states.items()}, groups, header)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compressed_optim.kernels.interface import SKETCH
 from compressed_optim.kernels.tables import Column
-from compressed_optim.optim.parameters import Hyperparameters, Parameters, State
+from compressed_optim.optim.parameters import Hyperparameters, Parameters, State, indices
 from compressed_optim.optim.run import Run
 
 
@@ -22,13 +22,15 @@ def prime(
 ) -> None:
     """``states`` are of whole tensors, and lie in memory as ``parameters`` orders them."""
     directions: list[Tensor | None] = [None] * len(parameters)
+    # Not by tensor: a run of our own may have one that is yet to be measured, and must not change.
+    unmeasured = not any("local_power" in state for state in states.values())
     for tensor, state in states.items():
         if "exp_avg" not in state or not state["step"]:
             continue
         number = parameters.numbers[tensor]
         own = Hyperparameters(*(field[number] for field in hyper))
         first, second = (float(own.correction(b, state["step"])) for b in (own.beta1, own.beta2))
-        if "local_power" not in state:
+        if unmeasured:
             power = _sum(state["exp_avg_sq"]) / second
             steady = _sum(state["exp_avg"].square()) / first**2
             noise = _noise(power, steady, float(own.beta1), state["step"])
@@ -40,7 +42,7 @@ def prime(
     if any(direction is not None for direction in directions):
         column = Column(directions, parameters.sizes, torch.float32, parameters.device)
         rows = run.kernels.survey(column, 0).tolist()
-        for number in column.held.nonzero()[0]:
+        for number in indices(column.held):
             sketch, power = rows[number][:SKETCH], rows[number][SKETCH]
             states[parameters.tensors[number]] |= {"update_sketch": sketch, "update_power": power}
 

@@ -24,17 +24,26 @@ def convert(
             f"the state is that of DeepSpeed's {source}, and under rule='deepspeed' {own} cannot "
             f"go on from it. Load it into {source}, or use rule='live'."
         )
-    furthest = max(states.values(), key=lambda state: state["step"])
+    progress.compressing = frozen(states)
     if source == "ZeroOneAdam":
-        progress.counters = _counters(furthest)
-        progress.compressing = not progress.counters["last_was_exact"]
-    else:
-        progress.compressing = bool(furthest.keys() & {"worker_error", "scaling_coeff"})
+        progress.counters = _counters(max(states.values(), key=lambda state: state["step"]))
     return {tensor: _state(state) for tensor, state in states.items()}
 
 
+def frozen(states: dict[Tensor, State]) -> bool:
+    """Whether DeepSpeed has taken steps that left the variance as it was."""
+    if any("var_interval" in state for state in states.values()):
+        return any(s["var_interval"] > 1 or _in_second_stage(s) for s in states.values())
+    # OneBitAdam's set-up leaves residuals behind on all but the last tensor of each group.
+    return all(state.keys() & {"worker_error", "scaling_coeff"} for state in states.values())
+
+
+def _in_second_stage(state: State) -> bool:
+    return bool(state["local_step_interval"] > 1 or state["local_step_counter"])
+
+
 def _counters(state: State) -> dict[str, float]:
-    local = state["local_step_interval"] > 1 or state["local_step_counter"] > 0
+    local = _in_second_stage(state)
     return {
         "variance_interval": state["var_interval"],
         "variance_count": state["var_counter"],

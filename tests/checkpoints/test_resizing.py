@@ -1,0 +1,146 @@
+"""On other ranks than those that saved."""
+
+import warnings
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from compressed_optim import OneBitAdam
+from compressed_optim.kernels.wire import ONE_BIT
+from compressed_optim.notices import Notice
+from compressed_optim.optim import saved_slices
+from compressed_optim.optim.noise import overall_noise_ratio
+from compressed_optim.optim.share import Share
+from tests.checkpoints.runs import IN_WINDOW, UNLIKE_DEEPSPEED, Job, assert_alike, assert_same, on
+from tests.helpers import assert_identical, parameters
+
+pytestmark = pytest.mark.filterwarnings(f"ignore:{UNLIKE_DEEPSPEED}")
+END = 20
+
+
+def resumed(path, hosts, work, **how):
+    """What ``work(job)`` gave on each rank, and the one notice that each rank had."""
+
+    def load(transport):
+        job = Job(transport, seed=1, **how)
+        job.extra = job.load(path)
+        return work(job)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", Notice)
+        warnings.filterwarnings("ignore", UNLIKE_DEEPSPEED)
+        results = on(hosts, load)
+    notices = [str(w.message) for w in caught if w.category is Notice]
+    assert notices == notices[:1] * len(hosts) != []
+    return results, notices[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "stop", "before", "after", "said"),
+    [
+        ("exact", 2, "aa", "aaa", "None of the optimizer's state is lost"),
+        ("adam", 2, "aabb", "aa", "slices of the optimizer's state were put together"),
+        ("adam", 8, "aa", "aaa", "from 2 ranks, and the run goes on with 3 ranks"),
+        ("adam", 8, "aa", "a", "momentum was rebuilt"),
+        ("adam", 8, "a", "aa", "from 1 rank,"),
+        ("adam", 8, "aabb", "abab", "placed otherwise"),
+        ("adam", 8, "aabb", "aaaa", "variances were averaged"),
+        ("lamb", 8, "aabb", "aaabbb", "3 to a host"),
+        ("local", IN_WINDOW, "aaa", "aabb", "weights and momenta were averaged"),
+        ("local", IN_WINDOW, "aabb", "aaa", "weights and momenta were averaged"),
+        ("local", IN_WINDOW, "aa", "a", "weights and momenta were averaged"),
+        ("published lamb", 8, "aa", "aaa", "Residuals restart from zero"),
+        ("published local", IN_WINDOW, "aaa", "aa", "weights and momenta were averaged"),
+    ],
+)
+def test_training_goes_on_with_identical_replicas(tmp_path, kind, stop, before, after, said):
+    def finish(job):
+        start = job.weights()
+        job.train(END).optimizer.synchronize()
+        assert job.optimizer.stats()["repairs"] == 0
+        return start, job.weights()
+
+    def original(transport):
+        job = Job(transport, kind).train(stop)
+        job.save(tmp_path, extra=transport.rank)
+        return finish(job)
+
+    def go_on(job):
+        assert job.extra == (job.rank if len(before) == len(after) else 0)
+        assert job.model.seen == stop * (1 + job.extra)
+        return finish(job)
+
+    starts, ends = zip(*on(before, original), strict=True)
+    results, notice = resumed(tmp_path, after, go_on, kind=kind)
+    assert said in notice
+    assert_identical([torch.cat(result) for result in results])
+    start, end = results[0]
+    torch.testing.assert_close(start, torch.stack(starts).mean(0))
+    if "published" not in kind:  # their steps are mostly the noise of dividing by a small variance
+        assert_alike(end - start, ends[0] - start, length=0.15)
+
+
+def test_slices_are_put_together_and_variances_averaged(tmp_path):
+    def original(transport):
+        job = Job(transport).train(8)
+        job.save(tmp_path)
+        return job.optimizer.state[job.params[1]]
+
+    def state(job):
+        return {
+            key: value.permute(0, 2, 3, 1).flatten() if key == "exp_avg_sq" else value
+            for key, value in job.optimizer.state[job.params[1]].items()
+        }
+
+    a1, a0, b1, b0 = on("aabb", original)  # the slices of this tensor start at a host's second rank
+    (whole, _), _ = resumed(tmp_path, "aa", state)
+    means = [(a["exp_avg_sq"] + b["exp_avg_sq"]) / 2 for a, b in ((a0, b0), (a1, b1))]
+    torch.testing.assert_close(whole["exp_avg_sq"], torch.cat(means))
+    assert torch.equal(whole["update_bits"], torch.cat([a0["update_bits"], a1["update_bits"]]))
+    assert whole["variance_sum"] == pytest.approx(whole["exp_avg_sq"].sum().item(), rel=1e-4)
+    assert not whole["residual"].any()
+
+
+def test_the_noise_ratio_is_at_once_that_of_the_new_number_of_ranks(tmp_path):
+    on("aa", lambda transport: Job(transport).train(20).save(tmp_path))
+    ratios, _ = resumed(
+        tmp_path, "a" * 6, lambda job: overall_noise_ratio(job.train(21).optimizer._run.share)
+    )
+    assert ratios[0] > 2  # the most that two ranks can have
+
+
+def test_masters_are_averaged_and_still_count(tmp_path):
+    def masters(job):
+        return job.optimizer.state_dict()["state"][1]["master"].clone()
+
+    def original(transport):
+        job = Job(transport, "local", dtype=torch.bfloat16).train(IN_WINDOW)
+        job.save(tmp_path)
+        return masters(job)
+
+    expected = torch.stack(on("aaa", original)).mean(0)
+    results, _ = resumed(tmp_path, "aa", masters, kind="local", dtype=torch.bfloat16)
+    torch.testing.assert_close(results[0], expected)
+
+
+@given(st.lists(st.integers(1, 5000), min_size=1, max_size=4), st.integers(2, 5))
+def test_joining_undoes_cutting(sizes, ranks):
+    params = parameters([(size,) for size in sizes])
+    run = OneBitAdam(params)._run
+    states = {
+        p: {
+            "step": 3,
+            "exp_avg_sq": p.detach().clone(),
+            "update_bits": torch.arange(ONE_BIT.size(len(p))).to(torch.uint8),
+            "variance_sum": float(len(p)),
+        }
+        for p in params
+    }
+    slices = []
+    for rank in range(ranks):
+        share = Share(run.parameters, run.kernels, run.transport)
+        share.local_rank, share.ranks_per_host = rank, ranks
+        slices.append(saved_slices.cut(states, run.parameters, share))
+    assert_same([*saved_slices.join(slices, run.parameters).values()], [*states.values()])
