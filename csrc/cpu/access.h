@@ -92,10 +92,10 @@ struct At {
   // For kernels whose arithmetic keeps the processor from looking far enough ahead. It slows
   // the others down. A prefetch never faults.
   template <class T>
-  INLINE void prefetch(const T* stream) const {
-    constexpr size_t kLine = 64, kAhead = 256;
+  INLINE void prefetch(const T* stream, size_t distance = 256) const {
+    constexpr size_t kLine = 64;
     if (first * sizeof(T) % kLine) return;
-    const uintptr_t ahead = reinterpret_cast<uintptr_t>(stream) + (index() + kAhead) * sizeof(T);
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(stream) + (index() + distance) * sizeof(T);
     __builtin_prefetch(reinterpret_cast<const void*>(ahead));
   }
 

@@ -9,7 +9,7 @@
 namespace compressed_optim {
 namespace {
 
-constexpr int kPiece = 8 * kBlock;
+constexpr int kPiece = 4 * kBlock;
 constexpr uint32_t kInfinity = 0x7f800000u;
 
 // Unlike At's loads and stores, these also take infinities and NaNs.
@@ -28,21 +28,31 @@ ELEMENTWISE H unless_special(F x, U finite, uint32_t infinity, uint32_t nan) {
 
 ELEMENTWISE F within(F x, float limit) { return larger(smaller(x, splat(limit)), splat(-limit)); }
 
+// Whether no lane is too large or a NaN, which saves looking after those.
+ELEMENTWISE bool ordinary(F x, float limit) {
+  return all_negative((F)(((U)x & ~kSignBit) - (U)splat(limit)));
+}
+
 ELEMENTWISE H nearest(F x, const BFloat16*) {
+  if (__builtin_expect(ordinary(x, kBFloat16Limit), 1)) return narrow(bfloat16_bits((U)x));
   return unless_special(x, bfloat16_bits((U)within(x, kBFloat16Limit)), 0x7f80u, kBFloat16NaN);
 }
 
 ELEMENTWISE H nearest(F x, const Half*) {
+  if (__builtin_expect(ordinary(x, kHalfLimit), 1)) return to_half(x);
   return unless_special(x, widen(to_half(within(x, kHalfLimit))), 0x7c00u, kHalfNaN);
+}
+
+ELEMENTWISE bool is_narrow(const Entry* column, int64_t tensor) {
+  return column && column[tensor].address && column[tensor].type != kFloat32;
 }
 
 // Calls body(at, elements) for each vector of a span of a 16-bit tensor.
 template <class Body>
 ELEMENTWISE void for_narrow(const Span& s, Entry tensor, Body body) {
   const auto walk = [&](auto* first) INLINE {
-    const size_t whole = s.count / kLanes * kLanes;
-    for (size_t i = 0; i < whole; i += kLanes) body(At<true>{0, int(i), kLanes}, first + s.start);
-    if (s.count % kLanes) body(At<false>{0, int(whole), s.count % kLanes}, first + s.start);
+    auto* const elements = first + s.start;
+    for_vectors(s.count, [&](auto at) INLINE { body(at, elements); });
   };
   if (tensor.type == kHalf) return walk(static_cast<Half*>(tensor.address));
   walk(static_cast<BFloat16*>(tensor.address));
@@ -59,13 +69,15 @@ __attribute__((noinline)) void follow(const Span& s) {
 
 __attribute__((noinline)) void reflect(const Span& s) {
   const float* const master = s.elements<float>(0);
+  const Half* const grad = is_narrow(s.job.gradients, s.tensor)
+                               ? static_cast<Half*>(s.job.gradients[s.tensor].address) + s.start
+                               : nullptr;
   for_narrow(s, s.job.mirror[s.tensor], [=](auto at, auto* mirror) INLINE {
+    // This piece is in the cache, so memory is free to bring the next.
+    at.prefetch(master, kPiece), at.prefetch(mirror, kPiece);
+    if (grad) at.prefetch(grad, kPiece);
     at.write(mirror, nearest(at.load(master), mirror));
   });
-}
-
-ELEMENTWISE bool is_narrow(const Entry* column, int64_t tensor) {
-  return column && column[tensor].address && column[tensor].type != kFloat32;
 }
 
 // Runs `kernel` on a span that has a 16-bit gradient, a mirror, or both. A whole piece takes
