@@ -30,7 +30,7 @@ def resolved(config: Config, world_size: int | None = None) -> dict[str, Any]:
     result = _batch_sizes(config, world_size) | {
         "gradient_clipping": params.pop("max_grad_norm", 0.0),
         "communication_data_type": document.communication_data_type,
-        "fp16": {"enabled": document.fp16.enabled},
+        "fp16": {"enabled": document.fp16.enabled, **document.fp16.in_use()},
         "bf16": {"enabled": document.bf16.enabled},
         "optimizer": {"type": config.optimizer, "params": params},
     }
@@ -49,6 +49,7 @@ def _params(config: Config) -> dict[str, Any]:
         if (value := plain.values.get(key)) is not None
         and (key in given or options(config, **{key: value}).remarks == plain.remarks)
     }
+    params |= {key: None for key, value in given.items() if value is None}  # null has a meaning
     return params | ({"adam_w_mode": False} if config.optimizer == "Adam" else {})
 
 

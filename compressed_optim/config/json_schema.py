@@ -8,7 +8,7 @@ from compressed_optim.config.constructors import COMPRESSED, defaults, resolve
 from compressed_optim.config.loading import load_config
 from compressed_optim.config.optimizer_params import OPTIMIZERS
 from compressed_optim.config.scheduler_params import SCHEDULERS
-from compressed_optim.config.schema import Document, Precision, Zero
+from compressed_optim.config.schema import Document, Fp16, Precision, Zero
 from compressed_optim.config.sections import Section
 
 Schema = dict[str, Any]
@@ -22,7 +22,7 @@ def json_schema() -> Schema:
     top["properties"] |= {
         "optimizer": _choice({kind: optimizer_schema(kind) for kind in OPTIMIZERS}),
         "scheduler": _choice({kind: scheduler_schema(kind) for kind in SCHEDULERS}),
-        "fp16": precision,
+        "fp16": _section(Fp16, Fp16().model_dump()),
         "bf16": precision,
         "zero_optimization": zero,
     }
@@ -33,6 +33,7 @@ def json_schema() -> Schema:
 
 def optimizer_schema(kind: str) -> Schema:
     schema = _section(OPTIMIZERS[kind], live := optimizer_defaults(kind))
+    schema["properties"]["max_skipped_steps"]["type"] = ["integer", "null"]
     if kind in COMPRESSED:
         published = optimizer_defaults(kind, rule="deepspeed")
         for key, entry in schema["properties"].items():

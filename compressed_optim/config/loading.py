@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from compressed_optim.config.optimizer_params import AdamWParams, SharedParams
 from compressed_optim.config.reading import ConfigError, normalised, read_file
-from compressed_optim.config.schema import Document
+from compressed_optim.config.schema import SCALING, Document
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -66,6 +66,9 @@ class Config:
         keys += [
             f"{n}.{key}" for n in self.precisions() for key in getattr(document, n).model_extra
         ]
+        if document.fp16.enabled:
+            idle = document.fp16.model_fields_set - set(document.fp16.in_use())
+            keys += [f"fp16.{key}" for key in SCALING if key in idle]
         if document.optimizer.legacy_fusion is not None:
             keys.append("optimizer.legacy_fusion")
         if isinstance(self.params, AdamWParams):
@@ -106,7 +109,7 @@ def _override(raw: dict[str, Any], overrides: dict[str, Any]) -> None:
 def _refuse_auto(raw: dict[str, Any]) -> None:
     used = {key: value for key, value in raw.items() if key in Document.model_fields}
     for key, read in (("fp16", "enabled"), ("bf16", "enabled"), ("zero_optimization", "stage")):
-        if isinstance(used.get(key), dict):  # the rest of these sections is for DeepSpeed's engine
+        if isinstance(used.get(key), dict):  # the rest of these sections may be "auto"
             used[key] = {read: used[key].get(read)}
     if auto := [key for key in _auto_keys(used) if key not in _MAY_BE_AUTO]:
         raise ConfigError(f'give values in place of "auto" for {", ".join(auto)}')

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from compressed_optim.comm.connect import BACKENDS, Backend
 from compressed_optim.config.sections import (
+    NUMBER,
     AboveZero,
     Beta,
     Count,
@@ -38,6 +39,22 @@ class SharedParams(Section):
         "The transport to insist on. `compressed` means `auto`."
     )
     cuda_aware: bool | None = optional("Hand device buffers to MPI, instead of staging them")
+    max_skipped_steps: Count | None = optional(
+        "A longer streak of skipped steps is an error; `null` is no limit"
+    )
+    drift_check_interval: Count | None = optional(
+        "The steps between checks that replicas are identical; 0 is off"
+    )
+    on_drift: Annotated[Literal["repair", "raise"], any_case("repair", "raise")] | None = optional(
+        "If replicas differ: give all ranks rank 0's values, or stop with an error"
+    )
+    timeout: Annotated[float, Field(gt=0, lt=10**9), NUMBER] | None = optional(
+        "The seconds that a step waits for other ranks", "the process group's; MPI: 30 minutes"
+    )
+
+    def arguments(self) -> dict[str, Any]:
+        unlimited = "max_skipped_steps" in self.model_fields_set and self.max_skipped_steps is None
+        return super().arguments() | ({"max_skipped_steps": None} if unlimited else {})
 
 
 class _ExactParams(SharedParams):
@@ -72,7 +89,8 @@ class AdamWParams(_ExactParams):
         return value
 
     def arguments(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True, include=set(_ExactParams.model_fields))
+        given = super().arguments()
+        return {key: value for key, value in given.items() if key in _ExactParams.model_fields}
 
     def unused(self) -> list[str]:
         fields = type(self).model_fields

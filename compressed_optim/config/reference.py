@@ -99,6 +99,8 @@ def _type(entry: Schema) -> str:
         return f"[{', '.join(map(_type, entry['prefixItems']))}]"
     if "items" in entry:
         return f"list of ({_type(entry['items'])})"
+    if isinstance(entry["type"], list):
+        return f"{_type(entry | {'type': entry['type'][0]})}, or `null`"
     bounds = [f"{sign} {entry[key]:g}" for key, sign in _BOUNDS.items() if key in entry]
     return f"{entry['type']} {' and '.join(bounds)}".strip()
 

@@ -11,11 +11,6 @@ from compressed_optim.schedules.cyclical import CYCLE_BETA2
 
 DEEPSPEED_FREEZE_STEP = 100_000
 
-_PRECISION_DUTIES = {
-    "bf16": "apply bf16 with torch.autocast",
-    "fp16": "apply fp16 with torch.autocast (but no GradScaler, which hangs several ranks)",
-}
-
 
 def announce(config: Config, notes: list[str]) -> None:
     if notes:
@@ -25,7 +20,7 @@ def announce(config: Config, notes: list[str]) -> None:
 def duties(config: Config, world_size: int | None) -> list[str]:
     """What DeepSpeed's engine would have done, and is now up to the caller."""
     micro_batch, accumulation = config.batches(world_size)
-    tasks = [_PRECISION_DUTIES[name] for name in config.precisions()]
+    tasks = [_precision_duty(config, name) for name in config.precisions()]
     size = f" of {micro_batch}" if micro_batch else ""
     total = config.document.train_batch_size
     undecided = not world_size and not config.document.gradient_accumulation_steps
@@ -34,6 +29,15 @@ def duties(config: Config, world_size: int | None) -> list[str]:
     elif undecided and total and micro_batch and total > micro_batch:
         tasks.append(f"average gradients over {total // micro_batch} / ranks micro-batches{size}")
     return [f"Your training loop must {' and '.join(tasks)}."] if tasks else []
+
+
+def _precision_duty(config: Config, name: str) -> str:
+    duty, fp16 = f"apply {name} with torch.autocast", config.document.fp16
+    if name == "bf16":
+        return duty
+    arguments = ", ".join(f"{key}={value}" for key, value in fp16.scaler_arguments().items())
+    fixed = f" (held by update({fp16.loss_scale}))" if fp16.loss_scale else ""
+    return f"{duty} and compressed_optim.GradScaler(device, {arguments}){fixed}"
 
 
 def remarks(config: Config, total_steps: int | None, built: Schedule | None = None) -> list[str]:

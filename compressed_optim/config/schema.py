@@ -9,6 +9,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from compressed_optim.config.optimizer_params import OPTIMIZERS, SharedParams
 from compressed_optim.config.scheduler_params import SCHEDULERS, SchedulerParams
 from compressed_optim.config.sections import (
+    NUMBER,
     Count,
     NonNegative,
     OpenSection,
@@ -20,6 +21,7 @@ from compressed_optim.config.sections import (
 )
 
 DataType = Annotated[Literal["fp32", "fp16", "bf16"], any_case("fp32", "fp16", "bf16")]
+SCALING = "loss_scale", "initial_scale_power", "loss_scale_window"
 
 
 class Choice(Section):
@@ -69,6 +71,37 @@ class Precision(OpenSection):
     )
 
 
+class Fp16(Precision):
+    loss_scale: Annotated[float, Field(ge=0, lt=2**127), NUMBER] = Field(
+        default=0, description="A fixed factor on the loss; 0 is one that adapts to overflows"
+    )
+    initial_scale_power: Annotated[int, Field(ge=0, le=126), NUMBER] = Field(
+        default=16, description="An adapting scale starts at 2 to this power"
+    )
+    loss_scale_window: Annotated[int, Field(ge=1, lt=2**31), NUMBER] = Field(
+        default=1000, description="It halves at an overflow, and doubles after this many good steps"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_is_the_default(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {k: v for k, v in given.items() if k not in SCALING or v not in ("auto", None)}
+
+    def in_use(self) -> dict[str, float]:
+        """The keys of loss scaling that have an effect."""
+        keys = SCALING[:1] if self.loss_scale else SCALING
+        return {key: getattr(self, key) for key in keys if self.enabled}
+
+    def scaler_arguments(self) -> dict[str, Any]:
+        """A fixed scale must also be handed to each ``update``."""
+        if self.loss_scale:
+            return {"init_scale": self.loss_scale}
+        scale = 2.0**self.initial_scale_power
+        return {"init_scale": scale, "growth_interval": self.loss_scale_window}
+
+
 class Zero(OpenSection):
     stage: Count = Field(default=0, description="Must be 0, because ZeRO reduces gradients itself")
 
@@ -100,6 +133,6 @@ class Document(OpenSection):
     gradient_accumulation_steps: Positive | None = optional(
         "Backward passes per step", "from the others, or 1"
     )
-    fp16: Precision = Field(default_factory=Precision)
+    fp16: Fp16 = Field(default_factory=Fp16)
     bf16: Precision = Field(default_factory=Precision)
     zero_optimization: Zero = Field(default_factory=Zero)

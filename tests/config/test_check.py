@@ -57,11 +57,13 @@ def test_the_resolved_config_means_the_same(data, kind, ranks):
         "lr": [0.5], "weight_decay": [0.25], "rule": ["live", "deepspeed"], "freeze_step": [7],
         "adam_w_mode": [False], "torch_adam": [True], "factor_max": [3], "var_freeze_step": [900],
         "refresh_interval": [4], "eps_inside_sqrt": [False], "max_grad_norm": [2],
+        "max_skipped_steps": [None, 3], "on_drift": ["raise"], "timeout": [5],
     }  # fmt: skip
     top = {
         "train_batch_size": [64], "train_micro_batch_size_per_gpu": [8], "gradient_clipping": [2],
         "gradient_accumulation_steps": [2], "communication_data_type": ["bf16"],
         "bfloat16": [{"enabled": True}],
+        "fp16": [{"enabled": True, "loss_scale": 8}, {"enabled": True, "loss_scale_window": 5}],
         "scheduler": [{"type": name, "params": each} for name, each in SCHEDULERS.items()],
     }  # fmt: skip
     source = config(some_of(params, OPTIMIZERS[kind].model_fields), kind, **some_of(top, top))
@@ -72,7 +74,7 @@ def test_the_resolved_config_means_the_same(data, kind, ranks):
         return (
             (loaded.optimizer, {**values, "betas": tuple(values["betas"])}, exact_steps),
             (scheduler and scheduler.state_dict(), loaded.batches(4), loaded.precisions()),
-            loaded.document.communication_data_type,
+            (loaded.document.communication_data_type, loaded.document.fp16.scaler_arguments()),
         )
 
     first = load_config(source)

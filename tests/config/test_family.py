@@ -113,10 +113,12 @@ def test_configs_shaped_like_deepspeeds_examples_build_with_one_notice(kind, par
         prescale_gradients=False,
         gradient_clipping=1.0,
         pipeline={"seed_layers": True},
-        fp16={"enabled": True, "loss_scale": 0, "initial_scale_power": 12},
+        fp16={"enabled": True, "loss_scale": 0, "initial_scale_power": 12, "hysteresis": 2},
     )
     said = notice(source)
-    for part in (*options(load_config(source)).remarks, "8 micro-batches", "fp16.loss_scale"):
+    scaler = "GradScaler(device, init_scale=4096.0, growth_interval=1000)"
+    assert "unused: prescale_gradients, pipeline, fp16.hysteresis." in said
+    for part in (*options(load_config(source)).remarks, "8 micro-batches", scaler):
         assert said.count(part) == 1
 
 
@@ -221,3 +223,17 @@ def test_an_exact_optimizer_has_no_baseline(kind):
 def test_two_precisions_at_once_load_with_a_notice():
     with pytest.warns(Notice, match="both enabled"):
         from_config(parameters(), config(fp16={"enabled": True}, bf16={"enabled": True}))
+
+
+@pytest.mark.parametrize("kind", ["OneBitAdam", "AdamW"])
+def test_null_lifts_the_limit_on_skipped_steps(kind):
+    for params, limit in (({}, 100), ({"max_skipped_steps": None}, None)):
+        optimizer, _ = from_config(parameters(), config(params, kind))
+        assert optimizer._settings["max_skipped_steps"] == limit
+
+
+def test_a_fixed_loss_scale_leaves_the_keys_of_an_adapting_one_unused():
+    fp16 = {"enabled": True, "loss_scale": 128, "loss_scale_window": 9, "min_loss_scale": 1}
+    said = notice(config(fp16=fp16 | {"initial_scale_power": "auto"}))
+    assert "GradScaler(device, init_scale=128.0) (held by update(128.0))" in said
+    assert "unused: fp16.min_loss_scale, fp16.loss_scale_window." in said

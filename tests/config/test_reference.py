@@ -104,6 +104,8 @@ def test_there_is_an_example_of_each_optimizer_and_it_fits_the_json_schema(valid
         (config({"freeze_step": 5}, "OnebitAdam", steps_per_print=1), True),
         (config() | {"$schema": "config.schema.json"}, True),
         (scheduled("PiecewiseDecay", {"boundaries": [1], "values": [[1, 2], 3]}), True),
+        (config({"max_skipped_steps": None}), True),
+        (config(fp16={"enabled": True, "loss_scale_window": 0}), False),
         (config({"frezee_step": 5}, "onebitadam"), False),
         (config({"freeze_step": 5}, "Adam"), False),
         (config({"betas": [0.9, 1]}), False),
