@@ -34,9 +34,8 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _training(args: argparse.Namespace, world_size: int) -> Task:
-    prepared = job.prepare(
-        args.config, args.data, args.out, args.steps, world_size, args.seed, args.compare
-    )
+    basics = args.config, args.data, args.out, args.steps, world_size, args.seed, args.compare
+    prepared = job.prepare(*basics, args.resume, args.save_every, args.timeout)
     return Training(prepared, args.device, args.out)
 
 
@@ -85,6 +84,24 @@ def _parser() -> argparse.ArgumentParser:
         "--compare",
         action="store_true",
         help="also train with exact AdamW (or LAMB), and show both",
+    )
+    add(
+        "--resume",
+        action="store_true",
+        help="go on from the checkpoint in --out (default: the newest in runs/)",
+    )
+    add(
+        "--save-every",
+        type=int,
+        metavar="STEPS",
+        default=job.DEFAULT_SAVE_EVERY,
+        help="between checkpoints; 0: only at the end and on SIGTERM (default: %(default)s)",
+    )
+    add(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="to wait for a stalled rank (default: the config's, or else the transport's)",
     )
 
     add = command("doctor", "Check the set-up and measure the link", _examination).add_argument

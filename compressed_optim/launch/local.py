@@ -15,7 +15,7 @@ from torch.distributed import FileStore  # type: ignore[attr-defined]
 from compressed_optim.comm.launchers import Launch
 from compressed_optim.launch.meeting import PATIENCE, StoreMeeting
 from compressed_optim.launch.placement import Seat, place
-from compressed_optim.launch.rank import USAGE_ERROR, run_rank
+from compressed_optim.launch.rank import TERMINATED, USAGE_ERROR, run_rank
 from compressed_optim.launch.task import Task
 from compressed_optim.notices import show_as_lines
 
@@ -25,13 +25,14 @@ def run_locally(task: Task, world_size: int) -> int:
     seats = [Seat.here(rank, task.wishes) for rank in range(world_size)]
     place(seats, task.wishes, _launch(0, world_size))  # for its errors
     task.begin()
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signals: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     ranks: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="compressed-optim-") as folder:
         Path(folder, "task").write_bytes(pickle.dumps((task, world_size)))
         try:
             ranks.extend(_start(folder, rank, world_size) for rank in range(world_size))
-            return _wait(ranks)
+            return _wait(ranks, signals)
         finally:
             for process in ranks:
                 process.kill()
@@ -57,18 +58,26 @@ def _start(folder: str, rank: int, world_size: int) -> "subprocess.Popen[bytes]"
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _wait(ranks: "list[subprocess.Popen[bytes]]") -> int:
+def _wait(ranks: "list[subprocess.Popen[bytes]]", signals: list[int]) -> int:
+    """``signals`` fills as they come. They are passed on, so that ranks can save their work."""
+    passed_on = False
     while True:
+        if signals and not passed_on:
+            passed_on = True
+            for process in ranks:
+                process.terminate()
         statuses = [process.poll() for process in ranks]
         for rank, status in enumerate(statuses):
             if status == USAGE_ERROR:  # rank 0 has said why
                 return status
-            if status:
+            if signals and status == -signal.SIGTERM:  # it had nothing to save
+                return TERMINATED
+            if status and status != TERMINATED:
                 how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
                 print(f"\nerror: rank {rank} failed ({how})", file=sys.stderr)
                 return 1
         if None not in statuses:
-            return 0
+            return TERMINATED if any(statuses) else 0
         time.sleep(0.1)
 
 

@@ -6,7 +6,9 @@ and srun, a rank that simply exits leaves the rest waiting.
 
 import json
 import os
+import secrets
 import socket
+import time
 from abc import ABC, abstractmethod
 from datetime import timedelta
 from typing import Any
@@ -33,6 +35,7 @@ _CPU = torch.device("cpu")
 class Meeting(ABC):
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
+        self.memory: Store | None = None
 
     @abstractmethod
     def gather(self, value: object) -> list[Any]:
@@ -89,7 +92,7 @@ class MpiMeeting(Meeting):
 def meet(launch: Launch) -> Meeting:
     """The way depends only on the launcher, so that ranks with different input still meet."""
     address, port = _given("MASTER_ADDR"), _given("MASTER_PORT")
-    if launch.world_size == 1:
+    if launch.world_size == 1 and not (launch.name == "torchrun" and address and port):
         return StoreMeeting(launch, HashStore())
     if launch.name == "mpiexec" and not (address and port):
         return MpiMeeting(launch)
@@ -108,9 +111,34 @@ def meet(launch: Launch) -> Meeting:
             f"rank {launch.rank} could not meet the others at {address}:{port} "
             f"({str(error).splitlines()[0]}); check MASTER_ADDR and MASTER_PORT"
         ) from None
+    store = PrefixStore("compressed-optim", store)
+    if launch.name != "torchrun":
+        return StoreMeeting(launch, store)
     # torchrun's store outlives the ranks that it restarts.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return StoreMeeting(launch, PrefixStore(f"compressed-optim/{attempt}", store))
+    meeting = StoreMeeting(launch, PrefixStore(name_attempt(launch, store), store))
+    meeting.memory = PrefixStore("memory", store)
+    return meeting
+
+
+def name_attempt(launch: Launch, store: Store) -> str:
+    """A name that these ranks share, and that no earlier ones had.
+
+    torchrun's count of restarts will not do: it differs by host, and leaves out changes of hosts.
+    """
+    own = secrets.token_hex(8)
+    if launch.rank:
+        store.set(f"asking/{launch.rank}", own)
+        name = store.get(f"answer/{own}").decode()
+        store.set(f"{name}/told/{launch.rank}", "")
+        return name
+    deadline = time.monotonic() + PATIENCE.total_seconds()
+    for rank in range(1, launch.world_size):
+        while not store.check([f"{own}/told/{rank}"]):  # the question may be a dead rank's
+            store.set(f"answer/{store.get(f'asking/{rank}').decode()}", own)
+            if time.monotonic() > deadline:
+                raise OSError(f"rank {rank} did not come within {PATIENCE}")
+            time.sleep(0.002)
+    return own
 
 
 def over_mpi(device: torch.device, cuda_aware: bool = False) -> Transport:

@@ -21,7 +21,7 @@ from compressed_optim.launch.placement import Seat, place, threads
 from compressed_optim.launch.task import Task, Wishes, World
 from compressed_optim.notices import Notice, notify
 
-USAGE_ERROR, INTERRUPTED = 2, 130
+USAGE_ERROR, INTERRUPTED, TERMINATED = 2, 130, 143
 BAD_INPUT = (ValueError, OSError, ImportError)
 T = TypeVar("T")
 
@@ -127,7 +127,7 @@ def _take(device: torch.device, *, told: bool) -> None:
 def _connect(meeting: Meeting, backend: str, device: torch.device, cuda_aware: bool) -> World:
     launch = meeting.launch
     if backend == "mpi":
-        return World(launch.name, over_mpi(device, cuda_aware), device)
+        return World(launch.name, over_mpi(device, cuda_aware), device, meeting.memory)
     dist.init_process_group(
         backend,
         store=meeting.store(),
@@ -135,4 +135,5 @@ def _connect(meeting: Meeting, backend: str, device: torch.device, cuda_aware: b
         world_size=launch.world_size,
         device_id=device if backend == "nccl" else None,
     )
-    return World(launch.name, connect(None, backend, device, cuda_aware=cuda_aware).inner, device)
+    transport = connect(None, backend, device, cuda_aware=cuda_aware).inner
+    return World(launch.name, transport, device, meeting.memory)

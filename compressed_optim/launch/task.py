@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from compressed_optim.comm.transport import Transport
 
@@ -22,6 +23,7 @@ class World:
     launcher: str
     transport: Transport
     device: torch.device
+    memory: Store | None = None  # it outlives these ranks, if the launcher can restart them
 
 
 class Task(Protocol):

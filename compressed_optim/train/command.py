@@ -1,16 +1,25 @@
 """``compressed-optim train``, as a task for ranks."""
 
-from dataclasses import dataclass
+import os
+import signal
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from compressed_optim.comm.hosts import two_levels
+from compressed_optim.comm.transport import gather_json
 from compressed_optim.config.constructors import options
+from compressed_optim.config.remarks import announce, remarks
+from compressed_optim.launch.rank import TERMINATED, USAGE_ERROR, complain
 from compressed_optim.launch.task import Wishes, World
-from compressed_optim.train import loop
-from compressed_optim.train.job import Job, begin
+from compressed_optim.notices import notify
+from compressed_optim.train import folder, loop
+from compressed_optim.train.job import Job
+from compressed_optim.train.learner import ResumeError
+
+_REMEMBERED = "folder"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Training:
     job: Job
     device: str
@@ -23,29 +32,46 @@ class Training:
         return Wishes(self.device, backend, params.get("cuda_aware", False))
 
     def facts(self) -> dict[str, object]:
-        config = self.job.config
-        scheduler = config.document.scheduler
         return {
-            "--steps": self.job.steps,
-            "--seed": self.job.seed,
             "--compare": self.job.baseline is not None,
+            "--resume": self.job.resume,
+            "--save-every": self.job.save_every,
             "--out": str(self.given_out or "the default"),
             "their text (copy it to every host, and name it with --data)": self.job.corpus.digest(),
-            "the optimizer": config.optimizer,
-            **config.params.arguments(),
-            "the scheduler": scheduler and {"type": scheduler.type, **scheduler.params.arguments()},
-            "communication_data_type": config.document.communication_data_type,
-            "the micro-batch size": self.job.micro_batch_size,
-            "gradient_accumulation_steps": self.job.accumulation_steps,
+            **self.job.settings(),
         }
 
     def check(self, world: World) -> None:
         if wanted := options(self.job.config).values.get("hierarchical"):
             two_levels(world.transport, wanted, world.device)  # for its errors and its notices
+        # Only what earlier ranks of this launch began: a restart is no licence for another's run.
+        if world.memory and world.memory.check([_REMEMBERED]):
+            self.given_out = Path(os.fsdecode(world.memory.get(_REMEMBERED)))
+            self.job = replace(self.job, out=self.given_out, resume=True)
 
     def begin(self) -> None:
-        begin(self.job)
+        if self.job.resume and self.given_out is None:
+            self.job = replace(self.job, out=folder.newest())
+        self.job = job = folder.claim(self.job)
+        notes = remarks(job.config, job.steps)
+        if len(job.config.precisions()) > 1:
+            notes.append(f"The trainer uses {job.precision}.")
+        announce(job.config, notes)
+        if not job.plot:
+            notify("There will be no plot: it needs matplotlib (pip install matplotlib).")
 
     def run(self, world: World) -> int:
-        loop.run(self.job, world)
-        return 0
+        signals: list[int] = []
+        signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+        job = self.job  # under a launcher, only rank 0 has looked into the folder
+        own = os.fspath(job.out), job.batch_size, job.micro_batch_size, job.resume
+        out, total, micro, resume = gather_json(world.transport, own, world.device)[0]
+        job = replace(job, out=Path(out), batch_size=total, micro_batch_size=micro, resume=resume)
+        if world.memory and world.transport.rank == 0:
+            world.memory.set(_REMEMBERED, os.fsencode(out))  # type: ignore[arg-type]
+        try:
+            return 0 if loop.run(job, world, lambda: bool(signals)) else TERMINATED
+        except ResumeError as error:
+            if world.transport.rank == 0:
+                complain(error)
+            return USAGE_ERROR

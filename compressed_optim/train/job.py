@@ -2,20 +2,18 @@
 
 import importlib.util
 import os
-import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from compressed_optim import kernels
 from compressed_optim.comm.transport import Solo
 from compressed_optim.config.baseline import baseline
-from compressed_optim.config.constructors import build
+from compressed_optim.config.constructors import build, options
 from compressed_optim.config.loading import Config, load_config
-from compressed_optim.config.remarks import announce, remarks
-from compressed_optim.notices import notify
 from compressed_optim.train.data import Corpus, load_corpus
 
 CONTEXT, WIDTH, LAYERS = 64, 128, 2
@@ -29,6 +27,9 @@ DEFAULT_CONFIG = {
     },
     "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 50, "warmup_type": "linear"}},
 }
+DEFAULT_SAVE_EVERY = 100
+BATCH_KEYS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+DEFAULT_PARENT = Path("runs")
 MODEL_FILE = "model.pt"
 
 
@@ -40,10 +41,34 @@ class Job:
     out: Path  # only rank 0's counts
     steps: int
     world_size: int
+    batch_size: int  # over all ranks
     micro_batch_size: int
-    accumulation_steps: int
     seed: int
     plot: bool
+    resume: bool
+    save_every: int
+
+    @property
+    def precision(self) -> str:
+        """Of a config that enables both, bf16."""
+        return ["fp32", *self.config.precisions()][-1]
+
+    def settings(self) -> dict[str, Any]:
+        """What decides the course of the run, under the names that messages use."""
+        document, scheduler = self.config.document, self.config.document.scheduler
+        values = options(self.config).values
+        return {
+            "--steps": self.steps,
+            "--seed": self.seed,
+            "the text's checksum": self.corpus.digest(),
+            "the optimizer": self.config.optimizer,
+            **{key: values.get(key) for key in type(self.config.params).model_fields},
+            "the scheduler": scheduler and {"type": scheduler.type, **scheduler.params.arguments()},
+            "the precision": self.precision,
+            "the loss scaling": document.fp16.in_use(),
+            "communication_data_type": document.communication_data_type,
+            **{key: getattr(document, key) for key in BATCH_KEYS},
+        }
 
 
 def prepare(
@@ -54,44 +79,45 @@ def prepare(
     world_size: int,
     seed: int,
     compare: bool,
+    resume: bool = False,
+    save_every: int = DEFAULT_SAVE_EVERY,
+    timeout: float | None = None,
 ) -> Job:
     """Raise ValueError or OSError, with a message of one line, for input that would fail."""
     if steps < 1:
         raise ValueError(f"--steps must be at least 1, but is {steps}")
     if not 0 <= seed < 2**63:
         raise ValueError(f"--seed must be from 0 to 2**63 - 1, but is {seed}")
-    config = load_config(config_file or DEFAULT_CONFIG)
-    micro_batch_size, accumulation_steps = config.batches(world_size)
+    if save_every < 0:
+        raise ValueError(f"--save-every must be 0 or more, but is {save_every}")
+    if timeout is not None and not 0 < timeout < 10**9:
+        raise ValueError(f"--timeout must be above 0 and below 10**9 seconds, but is {timeout}")
+    config = load_config(config_file or DEFAULT_CONFIG, {"timeout": timeout} if timeout else None)
+    # A run that is resumed brings its own batch size, which need not divide among the ranks.
+    batch_size, micro_batch_size = batch_sizes(config, None if resume else world_size)
     exact = baseline(config, steps) if compare else None
     _try_out(config)
     return Job(
         config=config,
         baseline=exact,
         corpus=load_corpus(data, CONTEXT),
-        out=out or Path("runs", time.strftime("%Y%m%d-%H%M%S")),
+        out=out or DEFAULT_PARENT / time.strftime("%Y%m%d-%H%M%S"),
         steps=steps,
         world_size=world_size,
-        micro_batch_size=micro_batch_size or DEFAULT_MICRO_BATCH,
-        accumulation_steps=accumulation_steps,
+        batch_size=batch_size,
+        micro_batch_size=micro_batch_size,
         seed=seed,
         plot=importlib.util.find_spec("matplotlib") is not None,
+        resume=resume,
+        save_every=save_every,
     )
 
 
-def begin(job: Job) -> None:
-    """Make the output folder, and say what will not go as the user may expect."""
-    out, config = job.out, job.config
-    if (out / MODEL_FILE).exists():
-        raise ValueError(f"{out}: holds a trained model already; remove it or pass another --out")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise ValueError(f"{out}: cannot be used as the output folder ({error.strerror})") from None
-    notes = [f"The trainer runs in float32, so {name} is unused." for name in config.precisions()]
-    announce(config, notes + remarks(config, job.steps))
-    if not job.plot:
-        notify("There will be no plot: it needs matplotlib (pip install matplotlib).")
+def batch_sizes(config: Config, world_size: int | None) -> tuple[int, int]:
+    """The windows of a step over all ranks, and of one backward pass."""
+    micro, accumulation = config.batches(world_size)
+    micro = micro or DEFAULT_MICRO_BATCH
+    return micro * accumulation * (world_size or 1), micro
 
 
 def _try_out(config: Config) -> None:

@@ -1,18 +1,24 @@
 """What each rank does."""
 
 import hashlib
+import os
+import secrets
+import shlex
+import sys
 import time
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from compressed_optim.comm.transport import gather_json
-from compressed_optim.config.constructors import build
-from compressed_optim.config.loading import Config
+from compressed_optim.comm.watched import LostRankError, Watched
 from compressed_optim.launch.task import World
-from compressed_optim.notices import Notice
+from compressed_optim.notices import notify
+from compressed_optim.train.folder import CHECKPOINTS, replacing
 from compressed_optim.train.job import CONTEXT, LAYERS, MODEL_FILE, WIDTH, Job
+from compressed_optim.train.learner import Learner, ResumeError
 from compressed_optim.train.model import GPT
 from compressed_optim.train.report import Record, Report
 
@@ -20,67 +26,126 @@ VALIDATE_EVERY = 100
 VALIDATION_WINDOWS = 512
 
 
-def run(job: Job, world: World) -> None:
-    report = Report(job) if world.transport.rank == 0 else None
-    shape = {"vocabulary": len(job.corpus.vocabulary), "context": CONTEXT}
-    shape |= {"width": WIDTH, "layers": LAYERS}
-    runs = {MODEL_FILE: (job.config.optimizer, job.config)}
-    if job.baseline:
-        runs[f"model-{job.baseline[0].lower()}.pt"] = job.baseline
-    for file, (name, config) in runs.items():
-        model = GPT(**shape, seed=job.seed).to(world.device)
+def run(job: Job, world: World, told_to_stop: Callable[[], bool] = lambda: False) -> bool:
+    """Returns whether it finished. All ranks stop after the step in which any was told to."""
+    loop = _Loop(job, world, told_to_stop)
+    try:
+        return loop.run()
+    except LostRankError as error:  # the optimizer says the same of its own collectives
+        raise RuntimeError(
+            f"rank {world.transport.rank} lost touch with the others in step {loop.step}: one of "
+            f"them has died or stalled. --resume goes on from the last checkpoint. ({error})"
+        ) from None
+
+
+class _Loop:
+    def __init__(self, job: Job, world: World, told_to_stop: Callable[[], bool]) -> None:
+        self._job, self._world, self._told_to_stop = job, world, told_to_stop
+        self._link = Watched(world.transport, job.config.params.timeout)
+        self._report = Report(job) if world.transport.rank == 0 else None
+        rank, ranks = world.transport.rank, job.world_size
+        count = min(VALIDATION_WINDOWS, len(job.corpus.held_out) // CONTEXT)
+        self._validation = job.corpus.validation(max(count, ranks))[rank::ranks].to(world.device)
+        self.step = 0
+
+    def run(self) -> bool:
+        job, world = self._job, self._world
+        shape = {"vocabulary": len(job.corpus.vocabulary), "context": CONTEXT}
+        shape |= {"width": WIDTH, "layers": LAYERS}
+        runs = {MODEL_FILE: (job.config.optimizer, job.config)}
+        if job.baseline:
+            runs[f"model-{job.baseline[0].lower()}.pt"] = job.baseline
+        checkpoints = self._shared_folder()
+        for file, (name, config) in runs.items():
+            model = GPT(**shape, seed=job.seed).to(world.device)
+            self._train(
+                name, Learner(model, config, job, world), checkpoints and checkpoints / name
+            )
+            if self.step < job.steps:
+                way = f"add --resume --out {shlex.quote(str(job.out))}"
+                saved = f"It is saved; to go on, {way}" if checkpoints else "Nothing is saved."
+                self._say(f"Stopped {name} after step {self.step}. {saved}")
+                return False
+            self._require_identical_replicas(model.cpu())  # and the file loads without a GPU
+            if self._report:
+                with replacing(job.out / file) as stream:
+                    tokens = job.corpus.vocabulary
+                    torch.save(
+                        {"model": model.state_dict(), "shape": shape, "tokens": tokens}, stream
+                    )
+        if self._report:
+            self._report.finish(sum(p.numel() for p in model.parameters()), world)
+        return True
+
+    def _train(self, name: str, learner: Learner, checkpoint: Path | None) -> None:
+        job, report, stopping = self._job, self._report, False
+        restored = learner.restore(checkpoint) if checkpoint and job.resume else None
+        self.step = restored["step"] if restored else 0
+        start = time.perf_counter() - (restored["seconds"] if restored else 0)
+        if restored:
+            self._say(f"Resuming {name} after step {self.step}, from {checkpoint}")
         if report:
-            report.begin(name)
-        for record in _train(model, config, job, world):
-            if report:
-                report.add({"optimizer": name, **record})
-        _require_identical_replicas(model.cpu(), world)  # and the file loads without a GPU
+            report.begin(name, max(self.step, 1))
+        if restored:
+            self._conclude(learner, restored, start)
+        while self.step < job.steps and not stopping:
+            self.step += 1
+            record = {"optimizer": name, **learner.step(), "step": self.step}
+            loss, stops = self._sums(record["loss"], self._told_to_stop())
+            record |= {"loss": loss / job.world_size, "seconds": time.perf_counter() - start}
+            stopping = bool(stops)
+            due = job.save_every and self.step % job.save_every == 0
+            # Before validating: the last step's extra exchange is no part of a longer run.
+            if checkpoint and (due or stopping or self.step == job.steps):
+                if report:
+                    report.sync()
+                learner.save(checkpoint, record)
+            self._conclude(learner, record, start)
         if report:
-            saved = {"model": model.state_dict(), "shape": shape, "tokens": job.corpus.vocabulary}
-            torch.save(saved, job.out / file)
-    if report:
-        report.finish(sum(p.numel() for p in model.parameters()), world)
+            report.end()
 
+    def _conclude(self, learner: Learner, record: Record, start: float) -> None:
+        if self.step % VALIDATE_EVERY == 0 or self.step == self._job.steps:
+            learner.optimizer.synchronize()  # at the last step, also to compare and save replicas
+            count = len(self._validation)
+            total, count = self._sums(learner.model.evaluate(self._validation) * count, count)
+            record["bytes_sent"] = learner.optimizer.stats()["bytes_sent"]
+            record |= {"validation_loss": total / count, "seconds": time.perf_counter() - start}
+        if self._report:
+            self._report.add(record)
 
-def _train(model: GPT, config: Config, job: Job, world: World) -> Iterator[Record]:
-    with warnings.catch_warnings(action="ignore", category=Notice):  # preparing the job gave them
-        optimizer, scheduler = build(model.parameters(), config, world.transport)
-    rank, ranks = world.transport.rank, job.world_size
-    random = torch.Generator().manual_seed(job.seed)
-    count = min(VALIDATION_WINDOWS, len(job.corpus.held_out) // CONTEXT)
-    validation = job.corpus.validation(max(count, ranks))[rank::ranks].to(world.device)
-    start = time.perf_counter()
-    for step in range(1, job.steps + 1):
-        lr, loss = float(optimizer.param_groups[0]["lr"]), 0.0
-        # All ranks draw the whole batch, so that it does not depend on how it is shared out.
-        batch = job.corpus.batch(job.micro_batch_size * job.accumulation_steps * ranks, random)
-        for windows in batch.chunk(ranks)[rank].to(world.device).chunk(job.accumulation_steps):
-            part = model.loss(windows) / job.accumulation_steps
-            part.backward()
-            loss += part.item()
-        optimizer.step()
-        optimizer.zero_grad()
-        if scheduler:
-            scheduler.step()
-        record = {**optimizer.stats(), "step": step, "lr": lr, "loss": _mean(loss, 1, world)}
-        if step % VALIDATE_EVERY == 0 or step == job.steps:
-            optimizer.synchronize()  # at the last step, also for comparing and saving the replicas
-            record["bytes_sent"] = optimizer.stats()["bytes_sent"]
-            record["validation_loss"] = _mean(model.evaluate(validation), len(validation), world)
-        yield record | {"seconds": time.perf_counter() - start}
+    def _shared_folder(self) -> Path | None:
+        """Where checkpoints go, if every rank can see a file that rank 0 makes there."""
+        folder, first = self._job.out / CHECKPOINTS, self._link.rank == 0
+        probe = folder.absolute() / f".probe-{secrets.token_hex(8)}"
+        if first:
+            folder.mkdir(exist_ok=True)
+            probe.touch()
+        probe = Path(gather_json(self._link, str(probe), self._world.device)[0])
+        seen = gather_json(self._link, os.access(probe, os.F_OK), self._world.device)
+        if first:
+            probe.unlink()
+        if all(seen):
+            return probe.parent
+        problem = f"rank {seen.index(False)} cannot see {probe.parent}"
+        if self._job.resume:
+            raise ResumeError(f"{problem}; put the run on a file system that all ranks share")
+        notify(f"There will be no checkpoints: {problem}. Give an --out that all ranks share.")
+        return None
 
+    def _sums(self, *values: float) -> list[Any]:
+        own = torch.tensor(values, dtype=torch.float64, device=self._world.device)
+        everyone = own.new_empty(self._link.world_size, len(values))
+        self._link.all_gather(everyone, own).wait()
+        return everyone.cpu().sum(dim=0).tolist()
 
-def _mean(value: float, weight: int, world: World) -> float:
-    own = torch.tensor([value * weight, weight], dtype=torch.float64, device=world.device)
-    everyone = own.new_empty(world.transport.world_size, 2)
-    world.transport.all_gather(everyone, own).wait()
-    total = everyone.cpu().sum(dim=0)
-    return float(total[0] / total[1])
+    def _require_identical_replicas(self, model: GPT) -> None:
+        weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+        digest = hashlib.sha256(weights.numpy().tobytes()).hexdigest()
+        digests = gather_json(self._link, digest, self._world.device)
+        if differing := [rank for rank, other in enumerate(digests) if other != digests[0]]:
+            raise RuntimeError(f"the weights on ranks {differing} differ from rank 0's")
 
-
-def _require_identical_replicas(model: GPT, world: World) -> None:
-    weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-    digest = hashlib.sha256(weights.numpy().tobytes()).hexdigest()
-    digests = gather_json(world.transport, digest, world.device)
-    if differing := [rank for rank, other in enumerate(digests) if other != digests[0]]:
-        raise RuntimeError(f"the weights on ranks {differing} differ from rank 0's")
+    def _say(self, line: str) -> None:
+        if self._report:
+            print(line, file=sys.stderr, flush=True)

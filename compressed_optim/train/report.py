@@ -2,12 +2,15 @@
 
 import json
 import math
+import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 from tqdm import tqdm
 
 from compressed_optim.launch.task import World
+from compressed_optim.train.folder import METRICS_FILE, replacing
 from compressed_optim.train.job import Job
 
 Record = dict[str, Any]  # one line of metrics.jsonl
@@ -17,13 +20,23 @@ class Report:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._runs: dict[str, list[Record]] = {}
-        self._metrics = job.out / "metrics.jsonl"
-        self._metrics.write_text("")
+        self._metrics = job.out / METRICS_FILE
+        self._shown: list[str] = []
+        if job.resume and self._metrics.exists():
+            for line in self._metrics.read_bytes().splitlines():
+                with suppress(ValueError):  # a kill can cut the last line short
+                    record = json.loads(line)
+                    self._runs.setdefault(record["optimizer"], []).append(record)
 
-    def begin(self, optimizer: str) -> None:
-        self._runs[optimizer] = []
+    def begin(self, optimizer: str, first_step: int) -> None:
+        """Steps from ``first_step`` on will be reported, whether or not they were before."""
+        earlier = self._runs.get(optimizer, [])
+        self._runs[optimizer] = [record for record in earlier if record["step"] < first_step]
+        self._shown.append(optimizer)
+        self._rewrite()
         self._bar = tqdm(
             desc=f"{optimizer:11}",
+            initial=first_step - 1,
             total=self._job.steps,
             bar_format="{desc} {bar} {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]",
             mininterval=0.2 if sys.stderr.isatty() else 10,
@@ -31,32 +44,46 @@ class Report:
 
     def add(self, record: Record) -> None:
         self._runs[record["optimizer"]].append(record)
-        # JSON has no spelling for the loss of a run that has diverged.
-        valid = {
-            k: v if not isinstance(v, float) or math.isfinite(v) else None
-            for k, v in record.items()
-        }
         with self._metrics.open("a") as file:
-            print(json.dumps(valid), file=file)
+            file.write(_line(record))
         sent = record["bytes_sent"] / 1e6
         status = f"loss {record['loss']:.3f}, {record['phase']}, {sent:.0f} MB sent"
         self._bar.set_postfix_str(status, refresh=False)
         self._bar.update()
-        if record["step"] == self._job.steps:
-            self._bar.close()
+
+    def sync(self) -> None:
+        """Before a checkpoint, whose steps will never be taken again."""
+        with self._metrics.open("a") as file:
+            os.fsync(file.fileno())
+
+    def end(self) -> None:
+        self._bar.close()
+        self._rewrite()  # the lines of an extended run go before its baseline's
 
     def finish(self, parameters: int, world: World) -> None:
-        job, finals = self._job, [_final(records) for records in self._runs.values()]
+        job, runs = self._job, {name: self._runs[name] for name in self._shown}
+        finals = [_final(records) for records in runs.values()]
         if job.plot:
             from compressed_optim.train.plot import plot  # matplotlib is an extra
 
-            plot(self._runs, job.out / "plot.png")
+            plot(runs, job.out / "plot.png")
         print(
             f"\nGPT of {parameters:,} parameters, {job.steps:,} steps, {job.world_size} rank(s) "
             f"on {world.device.type} over {world.transport.name}, {finals[0]['kernel']} kernels"
+            + ("" if job.precision == "fp32" else f", {job.precision} autocast")
         )
         print(summary(finals))
         print(f"Results are in {job.out}")
+
+    def _rewrite(self) -> None:
+        with replacing(self._metrics) as file:
+            file.writelines(_line(r).encode() for records in self._runs.values() for r in records)
+
+
+def _line(record: Record) -> str:
+    """JSON has no spelling for the loss of a run that has diverged."""
+    broken = [k for k, v in record.items() if isinstance(v, float) and not math.isfinite(v)]
+    return json.dumps(record | dict.fromkeys(broken)) + "\n"
 
 
 def _final(records: list[Record]) -> Record:

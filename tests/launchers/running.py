@@ -26,16 +26,18 @@ def require_mpi():
     require(shutil.which("mpiexec", path=PATH) and importlib.util.find_spec("mpi4py"), "MPI")
 
 
-def launch(folder, *command, **variables):
-    """A job that hangs fails the test, and is ended."""
+def launch(folder, *command, meanwhile=None, **variables):
+    """A job that hangs fails the test, and is ended. ``meanwhile`` is called with its process."""
     unset = ("SLURM", "MASTER_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(unset)}
     environment |= {"PATH": PATH, "OMP_NUM_THREADS": "1", **variables}
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with psutil.Popen(command, cwd=folder, env=environment, text=True, **pipes) as job:
         try:
+            if meanwhile:
+                meanwhile(job)
             stdout, stderr = job.communicate(timeout=180)
-        except subprocess.TimeoutExpired:
+        except BaseException:
             for process in [*job.children(recursive=True), job]:
                 process.kill()
             raise

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import itertools
 import json
 import subprocess
 import sys
@@ -50,11 +51,18 @@ def call_main(folder, *arguments):
 def simulated(folder, hosts, steps, compare=False):
     """Train on threads, a rank for each of ``hosts``, and return the metrics."""
     prepared = job.prepare(folder / "short.json", TEXT, folder, steps, len(hosts), 0, compare)
-    prepared = replace(prepared, plot=False)
+    on_threads(prepared, hosts)
+    return metrics(folder)
+
+
+def on_threads(prepared, hosts, stop_after=None):
+    """The last rank is told to stop during step ``stop_after``, counted from here."""
 
     def rank(transport):
         torch.set_num_threads(1)  # sums round differently on more
-        loop.run(prepared, World("threads", transport, torch.device("cpu")))
+        steps, last = itertools.count(1), transport.rank == len(hosts) - 1
+        world = World("threads", transport, torch.device("cpu"))
+        loop.run(replace(prepared, plot=False), world, lambda: last and next(steps) == stop_after)
 
     threads = torch.get_num_threads()
     try:
@@ -62,7 +70,6 @@ def simulated(folder, hosts, steps, compare=False):
             simulate(len(hosts), rank, hosts=hosts)
     finally:
         torch.set_num_threads(threads)
-    return metrics(folder)
 
 
 @functools.cache

@@ -1,0 +1,121 @@
+"""The output folder: who may write there, and whether a job continues the run that it holds."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+from compressed_optim.checkpoints.folder import MANIFEST
+from compressed_optim.notices import notify
+from compressed_optim.train.job import BATCH_KEYS, DEFAULT_PARENT, MODEL_FILE, Job, batch_sizes
+
+METRICS_FILE = "metrics.jsonl"
+CHECKPOINTS = "checkpoints"  # with a folder for each optimizer
+_SETTINGS = Path(CHECKPOINTS, "trainer.json")
+# With another of these, the saved weights or state would mean something else.
+_FIXED = (
+    "--seed",
+    "the text's checksum",
+    "the optimizer",
+    "rule",
+    "the precision",
+    "the loss scaling",
+)
+_OF_THE_MACHINE = "comm_backend_name", "cuda_aware", "timeout"
+
+
+def claim(job: Job) -> Job:
+    """Make the folder, and keep it for as long as this process lives. Returns the job to run."""
+    out, settings = job.out, json.loads(json.dumps(job.settings()))
+    saved = any(out.glob(f"{CHECKPOINTS}/*/{MANIFEST}"))
+    if (out / MODEL_FILE).exists() and not (saved and job.resume):
+        way = "add --resume to train it further, " if saved else ""
+        raise ValueError(
+            f"{out}: holds a trained model already; {way}remove it or pass another --out"
+        )
+    if saved and not job.resume:
+        raise ValueError(f"{out}: holds an unfinished run; add --resume or pass another --out")
+    if saved:
+        job, notes = _continued(job, settings)
+    else:
+        notes = [f"{out} holds no checkpoint, so the run starts at step 1."] if job.resume else []
+        total, micro = batch_sizes(job.config, job.world_size)
+        job = replace(job, batch_size=total, micro_batch_size=micro, resume=False)
+    try:
+        (out / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
+        _lock(out)
+        with replacing(out / _SETTINGS) as file:
+            batches = [job.batch_size, job.micro_batch_size, job.world_size]
+            file.write(json.dumps({"settings": settings, "batches": batches}, indent=1).encode())
+    except OSError as error:
+        raise ValueError(f"{out}: cannot be used as the output folder ({error.strerror})") from None
+    if notes:
+        notify(" ".join(notes))
+    return job
+
+
+def newest() -> Path:
+    """The default folder whose checkpoint was written last."""
+    manifests = list(DEFAULT_PARENT.glob(f"*/{CHECKPOINTS}/*/{MANIFEST}"))
+    if not manifests:
+        raise ValueError(f"no run in {DEFAULT_PARENT}/ has a checkpoint; name one with --out")
+    return max(manifests, key=lambda path: path.stat().st_mtime_ns).parents[2]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A kill leaves the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def _continued(job: Job, settings: dict[str, Any]) -> tuple[Job, list[str]]:
+    try:
+        record = json.loads((job.out / _SETTINGS).read_bytes())
+        before, (total, micro, ranks) = dict(record["settings"]), record["batches"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ValueError(
+            f"{job.out}: cannot be resumed, since {_SETTINGS} is missing or damaged ({error})"
+        ) from None
+    changes = {
+        key: f"{key} was {_shown(before[key])}, and is now {_shown(value)}"
+        for key, value in settings.items()
+        if before.get(key, value) != value and key not in _OF_THE_MACHINE
+    }
+    if refused := [changes[key] for key in _FIXED if key in changes]:
+        raise ValueError(
+            f"{job.out}: cannot be resumed: {'; '.join(refused)}. Give the --seed, --data and "
+            "--config that it began with, or start another run in another --out"
+        )
+    notes = [f"The run goes on with changes: {'; '.join(changes.values())}."] if changes else []
+    if not changes.keys().isdisjoint(BATCH_KEYS):
+        total, micro = batch_sizes(job.config, job.world_size)
+    elif job.world_size > total:
+        notes.append(f"The batch grows from {total} to {job.world_size} windows, one per rank.")
+        total = job.world_size
+    elif job.world_size != ranks:
+        notes.append(f"{job.world_size} rank(s) share the batch of {total} that {ranks} had.")
+    return replace(job, batch_size=total, micro_batch_size=micro), notes
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None or value == {} else json.dumps(value)
+
+
+def _lock(out: Path) -> None:
+    descriptor = os.open(out / CHECKPOINTS / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        os.close(descriptor)
+        raise ValueError(f"{out}: another run is writing there; wait for it, or stop it") from None
+    except OSError:  # many clusters mount their file systems without locks
+        os.close(descriptor)

@@ -1,0 +1,105 @@
+"""A model, and all that trains it: one rank's share of a step, and saving and restoring."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compressed_optim.checkpoints.loading import load_checkpoint
+from compressed_optim.checkpoints.saving import save_checkpoint
+from compressed_optim.comm.transport import Transport
+from compressed_optim.comm.watched import Watched
+from compressed_optim.config.constructors import build
+from compressed_optim.config.loading import DATA_TYPES, Config
+from compressed_optim.launch.task import World
+from compressed_optim.notices import Notice
+from compressed_optim.optim.scaler import GradScaler
+from compressed_optim.train.job import Job
+from compressed_optim.train.model import GPT
+from compressed_optim.train.report import Record
+
+
+class ResumeError(ValueError):
+    """Raised on every rank: the checkpoint cannot be used."""
+
+
+class Impatient(Watched):
+    """Holds every wait to the timeout: those of checkpoints too, and not only of steps."""
+
+    def __init__(self, inner: Transport, timeout: float | None) -> None:
+        super().__init__(inner, timeout)
+        self.host, self.cuda_aware, self._whole = inner.host, inner.cuda_aware, inner
+
+    def split(self, ranks: list[int]) -> Transport:
+        return self._whole.split(ranks)
+
+
+class Learner:
+    def __init__(self, model: GPT, config: Config, job: Job, world: World) -> None:
+        self.model, self._job, self._world = model, job, world
+        link = Impatient(world.transport, config.params.timeout)
+        with warnings.catch_warnings(action="ignore", category=Notice):  # the job has given them
+            self.optimizer, self._scheduler = build(model.parameters(), config, link)
+        self._fp16 = config.document.fp16
+        self._scaler = GradScaler(
+            world.device.type, enabled=job.precision == "fp16", **self._fp16.scaler_arguments()
+        )
+        self._random = torch.Generator().manual_seed(job.seed)
+
+    def step(self) -> Record:
+        """Train on the next batch. The record's loss is this rank's: their mean is the batch's."""
+        job, world, optimizer, scaler = self._job, self._world, self.optimizer, self._scaler
+        record = {"lr": float(optimizer.param_groups[0]["lr"]), "loss": 0.0}
+        if scaler.is_enabled():
+            record["loss_scale"] = scaler.get_scale()
+        # All ranks draw the whole batch, so that it does not depend on how it is shared out.
+        batch = job.corpus.batch(job.batch_size, self._random)
+        own = batch.tensor_split(job.world_size)[world.transport.rank].to(world.device)
+        dtype = DATA_TYPES[job.precision]
+        for windows in own.split(job.micro_batch_size):
+            with torch.autocast(world.device.type, dtype, enabled=job.precision != "fp32"):
+                loss = self.model.loss(windows)
+            loss = loss / (job.batch_size / (job.world_size * len(windows)))
+            scaler.scale(loss).backward()
+            record["loss"] += loss.item()
+        taken = optimizer.stats()["step"]
+        scaler.step(optimizer)
+        scaler.update(self._fp16.loss_scale or None)
+        optimizer.zero_grad()
+        stats = optimizer.stats()
+        # Not by skipped_steps: where one rank skips a local step, the rates must stay alike.
+        if self._scheduler and stats["step"] > taken:
+            self._scheduler.step()
+        return stats | record
+
+    def save(self, path: Path, record: Record) -> None:
+        extra = {"record": record, "random": self._random.get_state()}
+        save_checkpoint(path, extra=extra, **self._parts())
+
+    def restore(self, path: Path) -> Record | None:
+        """The record of the step that was saved, if one was."""
+        optimizer, scheduler = self.optimizer, self._scheduler
+        groups = [dict(group) for group in optimizer.param_groups]
+        schedule = scheduler.state_dict() if scheduler else {}
+        try:
+            extra = load_checkpoint(path, **self._parts())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise ResumeError(str(error)) from None
+        record: Record = extra["record"]
+        if record["step"] > self._job.steps:
+            raise ResumeError(
+                f"{path}: is at step {record['step']} already, beyond --steps {self._job.steps}"
+            )
+        self._random.set_state(extra["random"])
+        # Rates and the like come from the config, which may have changed, not from the checkpoint.
+        for group, configured in zip(optimizer.param_groups, groups, strict=True):
+            group.update(configured)
+        if scheduler:
+            scheduler.load_state_dict(schedule | {"last_epoch": optimizer.stats()["step"]})
+        return record
+
+    def _parts(self) -> dict[str, Any]:
+        return {"model": self.model, "optimizer": self.optimizer, "scaler": self._scaler}
