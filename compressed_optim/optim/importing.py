@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compressed_optim.optim import live_state, saved_format
+from compressed_optim.optim import fp16_wrappers, live_state, saved_format
 from compressed_optim.optim.parameters import State
 from compressed_optim.optim.progress import Progress
 from compressed_optim.optim.published import importing as published
 from compressed_optim.optim.run import Run
-from compressed_optim.optim.saved_format import Saved
+from compressed_optim.optim.saved_format import MASTER, Saved
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
 _TORCH_STATE = {"step", *_MOMENTS, "max_exp_avg_sq"}
@@ -22,6 +22,7 @@ _UNUSED |= {"bias_correction", "max_grad_norm", "exp_avg_mask"}
 
 def as_ours(saved: Saved, run: Run) -> Saved:
     """``saved`` itself, if it is ours. Nothing is changed."""
+    saved = fp16_wrappers.unwrapped(saved, run.groups)
     first = (saved.get("param_groups") or [{}])[0] if "state" in saved else {}
     if saved_format.KEY in first:
         return saved
@@ -32,8 +33,12 @@ def as_ours(saved: Saved, run: Run) -> Saved:
     ]
     indices = dict(saved_format.indexed(saved, run))
     states: dict[Tensor, State] = {}
+    masters: dict[Tensor, Tensor] = {}
     for tensor, index in indices.items():
-        if (entry := saved["state"].get(index)) and tensor.numel():
+        entry = dict(saved["state"].get(index, {}))
+        if (master := entry.pop(MASTER, None)) is not None and tensor.element_size() == 2:
+            masters[tensor] = master
+        if entry and tensor.numel():
             _check(entry, tensor, run.parameters.labels[run.parameters.numbers[tensor]])
             # DeepSpeed spends its first count on setting up.
             if (step := int(entry["step"]) - (source != "torch")) > 0:
@@ -51,6 +56,7 @@ def as_ours(saved: Saved, run: Run) -> Saved:
         states = published.convert(source, states, progress, run)
     elif source != "torch" and published.frozen(states):  # until then, the moments are Adam's
         states = _with_bias_correction(states, groups, run)
+    states |= {p: states.get(p, {}) | {MASTER: master} for p, master in masters.items()}
     header = saved_format.new_header(run, progress) | {saved_format.NOTICES: notices}
     return saved_format.assemble({indices[p]: s for p, s in states.items()}, groups, header)
 

@@ -5,6 +5,7 @@ Run it as a module, with deepspeed 0.19.6 and ../shared/peers on PYTHONPATH.
 
 import copy
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -43,7 +44,27 @@ def record():
         start = flat(params)
         later = take_steps(peer, params, range(stop, stop + FURTHER), dist.get_rank())
         records[name, stop] = saved | {"moves": later - start}
-    return records
+    return records | {(name, "fp16"): record_wrapped(name) for name in ("OneBitAdam", "OneBitLamb")}
+
+
+def record_wrapped(name):
+    """In the wrapper that the engine picks under fp16, which steps float32 copies."""
+    import deepspeed_cpu
+    from deepspeed.runtime.fp16 import fused_optimizer, unfused_optimizer
+
+    unfused_optimizer.dist = dist  # as deepspeed_cpu does for the optimizers
+    wrap = fused_optimizer.FP16_Optimizer
+    wrap = unfused_optimizer.FP16_UnfusedOptimizer if name == "OneBitLamb" else wrap
+    params = [torch.nn.Parameter(p.detach().half()) for p in parameters(SHAPES)]
+    engine = SimpleNamespace(mpu=None, local_rank=0, enable_backward_allreduce=True)
+    inner = deepspeed_cpu._CLASSES[name](params, engine, comm_backend_name="compressed", lr=0.01)
+    wrapper = wrap(inner, engine)
+    peer = deepspeed_cpu.Peer(inner, engine)
+    take_steps(peer, peer.params, 5, dist.get_rank())
+    torch._foreach_copy_(
+        [p.data.view(-1) for p in params], flat(peer.params).split([p.numel() for p in params])
+    )
+    return copy.deepcopy({"params": params, "optimizer": wrapper.state_dict()})
 
 
 if __name__ == "__main__":

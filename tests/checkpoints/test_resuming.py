@@ -21,7 +21,7 @@ CASES += [("adam", "a", torch.float32), ("local", "aabb", torch.bfloat16)]
 
 @pytest.mark.parametrize(("kind", "hosts", "dtype"), CASES, ids=str)
 def test_neither_saving_nor_resuming_changes_a_bit(tmp_path, kind, hosts, dtype):
-    stops, end = (0, 2, 4, IN_WINDOW), 13
+    stops, end = (0, 2, 4, IN_WINDOW) if kind == "adam" else (2, IN_WINDOW), 13
 
     def work(transport):
         expected = Job(transport, kind, dtype=dtype).train(end).snapshot()

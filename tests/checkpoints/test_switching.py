@@ -174,6 +174,23 @@ def test_deepspeeds_state_from_between_exchanges_cannot_part_replicas(options):
         from_deepspeed("ZeroOneAdam", 29, **options)
 
 
+@pytest.mark.parametrize("rule", ["live", "deepspeed"])
+@pytest.mark.parametrize("name", ["OneBitAdam", "OneBitLamb"])
+def test_the_state_of_deepspeeds_fp16_wrappers_loads_with_its_masters(name, rule):
+    saved = RECORDS[0][name, "fp16"]
+    theirs, make = saved["optimizer"], getattr(compressed_optim, name)
+    _, optimizer = arrive(saved, make, rule=rule)
+    ours = optimizer.state_dict()["state"].values()
+    assert optimizer.stats()["step"] == 5
+    for key in ("exp_avg", "exp_avg_sq"):
+        expected = flat([state[key] for state in theirs["optimizer_state_dict"]["state"].values()])
+        assert_same(flat([state[key] for state in ours]), expected)
+    masters = theirs.get("fp32_groups_flat") or theirs["fp32_groups"][0]
+    assert_same(flat([state["master"] for state in ours]), flat(masters))
+    with pytest.raises(ValueError, match="64 trainable elements, which do not fit the 14"):
+        arrive(saved | {"params": parameters([7, 7])}, make, rule=rule)
+
+
 def test_noise_in_a_momentum_with_no_variance_moves_nothing():
     saved = copy.deepcopy(RECORDS[0]["OneBitAdam", 27])
     saved["optimizer"]["state"][1]["exp_avg_sq"][:4] = 0
