@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from compressed_optim import kernels
 from compressed_optim.kernels import native, wire
 from compressed_optim.kernels.interface import SKETCH, TILE, Received
-from compressed_optim.kernels.tables import Column, Slices
+from compressed_optim.kernels.tables import Column, Mirror, Slices
 from tests.kernels import contract
 from tests.kernels.contract import BF16, CPU, F16, F32, Inputs, assert_matches_reference
 
@@ -43,6 +43,16 @@ def test_each_warp_finds_its_slice_among_many(cuda, count):
 
 def test_a_survey_adds_more_tiles_than_a_warp_has_lanes(cuda):
     assert_matches_reference(cuda, contract.survey, [33 * TILE + 1, 5, TILE], shift=0)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_a_master_is_rounded_to_even_and_never_to_infinity(cuda, dtype):
+    step, most = torch.finfo(dtype).eps, torch.finfo(dtype).max
+    master = torch.tensor([1 + step / 2, 1 + 3 * step / 2, -3.4e38, np.inf], device=cuda.device)
+    seen, sizes = torch.zeros_like(master, dtype=dtype), np.array([4])
+    param = Column([master], sizes, F32, cuda.device).mirrored(Mirror([seen], sizes, cuda.device))
+    cuda.reflect(Slices.whole(sizes, sizes > 0), param)
+    assert seen.tolist() == [1, 1 + 2 * step, -most, np.inf]
 
 
 def test_a_survey_of_no_gradients_is_zero(cuda):

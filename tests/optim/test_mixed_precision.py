@@ -274,6 +274,18 @@ def test_masters_and_weights_load_in_either_order(weights_first):
     assert all(loaded.masters[n].data_ptr() != saved[n].data_ptr() for n in (0, 1))
 
 
+@pytest.mark.parametrize("name", BUILDERS)
+def test_a_resumed_run_keeps_the_masters_digits(name):
+    def reload(step, optimizer, params):
+        if step in (0, 5):
+            saved = copy.deepcopy(optimizer.state_dict())
+            optimizer._run.parameters.masters.clear()
+            optimizer.load_state_dict(saved)
+
+    run = partial(history, name=name, dtypes=MIXED)
+    assert_same_runs(on_two_ranks, partial(run, between=reload), run)
+
+
 @pytest.mark.parametrize("name", ["AdamW", "OneBitLamb", "ZeroOneAdam", "published ZeroOneAdam"])
 def test_a_model_that_is_cast_and_cast_back_goes_on(name):
     def casting(step, optimizer, params):

@@ -1,4 +1,4 @@
-// Runs jobs from standard input, with each table and tensor in an allocation that ends where it does.
+// Runs jobs from standard input. Each table and tensor gets an allocation that ends where it does.
 //
 // A job is a count of buffers, the last of which is the Job. A buffer is its size, its place in a
 // cache line, its bytes, and a count of links. A link puts an earlier buffer's address into a word.
