@@ -105,7 +105,9 @@ def restore(saved: Saved, run: Run, *, can_compress: bool) -> Restored:
     if resliced and sizes is not None:
         # All ranks hear of it in the next survey, and start to rebuild together.
         progress.lacks_state, restored.states = bool(progress.step), {}
-        progress.compressing, progress.local_steps = False, 0
+        progress.compressing = False
+        # Until then, ranks that did get their slice must agree with us on being in a window.
+        progress.local_steps *= "local_step_clipper" in run.options
     elif progress.compressing and not can_compress:
         _leave_compression(restored, target)
     else:
