@@ -21,7 +21,7 @@ from benchmarks.harness import STEADY_INTERVAL, save
 
 STEPS, EXACT_STEPS, SHORT_WARMUP = 800, 100, 16
 LAST_STEPS = 200  # whose traffic is reported
-RATES = {"AdamW": (2e-3, 4e-3, 8e-3), "LAMB": (8e-3, 1.6e-2, 3.2e-2)}
+RATES = {"AdamW": (1e-3, 2e-3, 4e-3), "LAMB": (8e-3, 1.6e-2, 3.2e-2)}
 
 
 class Entrant(NamedTuple):
@@ -102,9 +102,14 @@ def main() -> None:
         searches = {name: {lr: start(name, lr, 0, 1) for lr in RATES[name]} for name in needed}
         best = {}
         for name, runs in searches.items():
-            results[f"{name} by rate"] = losses = {lr: run.result()[0] for lr, run in runs.items()}
-            best[name] = min(losses, key=losses.__getitem__)
-            print(f"{name}:", ", ".join(f"{loss:.4f} at {lr}" for lr, loss in losses.items()))
+            losses = {lr: [run.result()[0]] for lr, run in runs.items()}
+            # The best rate for one seed can be unstable for the next.
+            finalists = sorted(losses, key=losses.__getitem__)[:2]
+            for lr, run in [(lr, start(name, lr, 1, 1)) for lr in finalists]:
+                losses[lr].append(run.result()[0])
+            best[name] = min(finalists, key=lambda lr: sum(losses[lr]))
+            results[f"{name} by rate"] = losses
+            print(f"{name} is best at {best[name]}. By rate and seed: {losses}", flush=True)
 
         pairs: dict[tuple[str, int], list[list[Future[tuple[float, float]]]]] = {}
         for seed in range(args.seeds):

@@ -81,12 +81,16 @@ def plan(slices: Slices, rank: int, world_size: int) -> list[Bucket]:
 
     placed = rows.copy()
     placed[:, 3] += owner * chunk_bytes[bucket]
-    return [
-        Bucket(
-            int(chunk_bytes[k]),
-            everything=Slices(placed[bucket == k], sizes, wire),
-            others=Slices(placed[(bucket == k) & (owner != rank)], sizes, wire),
-            owned=Slices(rows[(bucket == k) & (owner == rank)], sizes, wire),
+    buckets = []
+    for k in np.flatnonzero(chunk_bytes):
+        length = int(chunk_bytes[k])
+        here, whole = bucket == k, world_size * length
+        buckets.append(
+            Bucket(
+                length,
+                everything=Slices(placed[here], sizes, wire, whole),
+                others=Slices(placed[here & (owner != rank)], sizes, wire, whole),
+                owned=Slices(rows[here & (owner == rank)], sizes, wire, length),
+            )
         )
-        for k in np.flatnonzero(chunk_bytes)
-    ]
+    return buckets

@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from compressed_optim.comm.connect import require_still_alone
 from compressed_optim.notices import notify
-from compressed_optim.optim import ddp, options, saved_state
+from compressed_optim.optim import ddp, exporting, options, saved_state
 from compressed_optim.optim.rule import Rule
 from compressed_optim.optim.run import Run
 
@@ -147,6 +147,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             run.parameters.orders, run.progress = restored.orders, restored.progress
             run.groups, run.state = self.param_groups, self.state
             run.share, self._rule = restored.share, None
+            run.parameters.load_masters(restored.masters)
             run.drift.check_soon()
             if restored.notices:
                 notify(" ".join(restored.notices))
@@ -157,6 +158,12 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(install, prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+    def to_adamw_state_dict(self) -> dict[str, Any]:
+        """State for a ``torch.optim.AdamW`` over the same groups. Every rank must call it."""
+        with self._working() as rule:
+            rule.synchronize()
+            return exporting.to_adamw(self._run)
 
     def __getstate__(self) -> dict[str, Any]:
         """For copies and pickles. A rule holds only buffers, and pointers that a copy must not."""

@@ -70,8 +70,8 @@ class OneBitAdam(CompressedOptimizer):
         loss.backward(); optimizer.step(); optimizer.zero_grad()
 
     Args:
-        params: Float32 parameters on one device, or groups of them. A group with ``non_freeze``
-            stays exact. Where its ``exp_avg_mask`` is 0, compressed steps only decay a parameter.
+        params: Parameters on one device, or groups of them. A group with ``non_freeze`` stays
+            exact. Where its ``exp_avg_mask`` is 0, compressed steps only decay a parameter.
         lr: The learning rate.
         freeze_step: The number of exact steps before compression starts: 100 by default.
             DeepSpeed's rule takes one fewer, but at least one, and its default is 100,000.

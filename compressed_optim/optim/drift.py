@@ -62,7 +62,7 @@ class Drift:
         )
         if not self._repair:
             raise RuntimeError(f"{problem} on_drift='repair' would give all ranks rank 0's values.")
-        broadcast([t for number in differing for t in self._copies(number)], self._transport)
+        broadcast([t for number in differing for t in parameters.copies(number)], self._transport)
         # Moments that all peers should hold alike may be the cause, and would part them again.
         states = [state.get(parameters.tensors[number], {}) for number in differing]
         exact = [entry for entry in states if "exp_avg" in entry]
@@ -72,14 +72,10 @@ class Drift:
 
     def _sums(self) -> list[int]:
         """One per watched tensor. Sums of integers are the same in any order, on any device."""
-        copies = [self._copies(number) for number in indices(self._watched)]
+        copies = [self._parameters.copies(number) for number in indices(self._watched)]
         sums = [torch.stack([_sum_of_bits(t) for t in tensors]).sum() for tensors in copies]
         values: list[int] = torch.stack(sums).cpu().tolist() if sums else []
         return values
-
-    def _copies(self, number: int) -> list[Tensor]:
-        tensor, masters = self._parameters.tensors[number], self._parameters.masters
-        return [tensor, masters[number]] if number in masters else [tensor]
 
 
 def _sum_of_bits(tensor: Tensor) -> Tensor:

@@ -65,7 +65,10 @@ class ExactUpdate:
                 share.kernels.adamw(slices, table, params, total, *moments, maximum)
         share.write("step", steps, present)
         applied = self._sum.clip if self._sum and total is not grads else None
-        return folded if applied is None else applied
+        if self._sum is None or applied is None:
+            return folded
+        self._run.grad_norm = self._sum.norm
+        return applied
 
     def _add_up(
         self, grads: Column, survey: Survey, clip: float | None, others: Tensor | float

@@ -45,6 +45,8 @@ class ExactRule(Rule):
         if not (survey.finite.all() and found.finite.all() and stepping.any()):
             return stepping
 
+        squares = found.squares[apart].sum() / share.peers.world_size
+        run.grad_norm = (float(run.grad_norm or 0) ** 2 + squares) ** 0.5
         hyper = run.eased(hyper)
         sums = self._add_up(own, found)
         share.bind(run.state, survey.present)

@@ -34,6 +34,7 @@ class GradientSum:
     def __init__(self, share: Share, present: Flags) -> None:
         self.present, self._share = present, share
         self.clip: Tensor | None = None  # what the last sum was multiplied by, if anything
+        self.norm: Tensor | None = None  # of that mean before it was clipped
         sizes, device = share.sizes, share.device
         self._buckets: list[_Bucket] = []
         views: list[Tensor | None] = [None] * len(sizes)
@@ -109,6 +110,7 @@ class GradientSum:
         share = self._share
         squares = share.of_every_share(share.kernels.survey(self.column, seed=0))[:, :, SKETCH]
         norm = (squares.double().sum() + others).sqrt_().view(1) / share.peers.world_size
+        self.norm = norm
         factor: Tensor = (max_norm / (norm + 1e-6)).clamp_(max=1)
         share.peers.broadcast(factor).wait()  # torch rounds differently on other processors
         return factor

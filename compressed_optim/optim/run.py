@@ -226,7 +226,8 @@ class Run:
             old.step, old.skipped_steps, bytes_sent=old.bytes_sent, repairs=old.repairs
         )
         self.progress.rebuilt_at = old.step + REBUILD_STEPS
-        broadcast(self.parameters.tensors, self.transport)  # local steps may have parted them
+        copies = [t for n in range(len(self.parameters)) for t in self.parameters.copies(n)]
+        broadcast(copies, self.watched)  # local steps may have parted them
         notify(
             "The optimizer's state was saved in slices, one per rank of a host, and not every rank "
             f"has loaded the slice that it needs. The next {REBUILD_STEPS} steps are exact, and "

@@ -142,3 +142,26 @@ def test_it_serves_torchs_optimizers_too():
     scaler.scale(p.sum()).backward()
     scaler.step(sgd)
     torch.testing.assert_close(p.detach(), before - 1)
+
+
+@every_kind
+def test_float16_parameters_train_under_a_scaler_that_starts_too_high(kind):
+    def work(transport):
+        torch.manual_seed(transport.rank)
+        model, scaler = torch.nn.Linear(8, 1).half(), GradScaler("cpu", init_scale=2.0**20)
+        optimizer = kind(model.parameters(), 0.01, process_group=transport)
+        losses = []
+        for _ in range(40):
+            x = torch.randn(64, 8).half()
+            losses.append((model(x).float() - x[:, :1] / 4).square().mean())
+            scaler.scale(losses[-1]).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        optimizer.synchronize()
+        assert 3 <= optimizer.stats()["skipped_steps"] < 15
+        # The published rules need a longer warm-up than this to learn anything.
+        assert losses[-1] < 0.95 * losses[0] or "rule" in getattr(kind, "keywords", {})
+        return flat(model.parameters()).float()
+
+    assert_identical(simulate(2, work))

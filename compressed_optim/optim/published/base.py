@@ -91,6 +91,7 @@ class PublishedRule(Rule):
                 self._sum = GradientSum(run.share, survey.present)
             max_norm = run.options["max_grad_norm"] if clip is None else 0.0
             list(self._sum.all_reduce(grads, max_norm, survey.sum_of_squares))
+            run.grad_norm = self._sum.norm if max_norm else run.grad_norm
             grads = self._sum.column
         for member in members:
             if not member.state:

@@ -1,0 +1,24 @@
+import re
+
+import pytest
+
+from tests.conftest import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def test_each_guarantee_names_a_test_that_exists():
+    named = re.findall(r"`(\w+/\w+\.py)(?:::(\w+))?`", (ROOT / "docs/guarantees.md").read_text())
+    assert len(named) > 20
+    for path, name in named:
+        assert f"def {name or 'test_'}" in (ROOT / "tests" / path).read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings_that_exist(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
