@@ -21,7 +21,8 @@ NOT_SHARED = "The path must lead every rank to the same folder, on a file system
 
 _FORMAT = "compressed-optim checkpoint"
 _GENERATION = re.compile(r"generation-[0-9a-f]{16}")
-_OURS = re.compile(r"shared\.pt|rank-[0-9]+\.pt|checkpoint\.json")
+_OURS = re.compile(r"shared\.pt|rank-[0-9]+\.pt|checkpoint\.json|committed")
+_COMMITTED = "committed"  # an empty file, which tells a lost manifest from a first save cut short
 
 Manifest = dict[str, Any]
 
@@ -36,6 +37,7 @@ def new_generation(path: Path) -> str:
         raise ValueError(
             f"the {MANIFEST} there is another program's, or damaged. Move it, or save elsewhere."
         )
+    _require_manifest_if_committed(path)
     generation = path / f"generation-{secrets.token_hex(8)}"
     new = [generation, *(parent for parent in generation.parents if not parent.exists())]
     generation.mkdir(parents=True)
@@ -71,6 +73,7 @@ def commit(generation: Path, facts: dict[str, Any]) -> None:
         os.fsync(stream.fileno())
     (generation / MANIFEST).replace(generation.parent / MANIFEST)
     _sync(generation.parent)
+    (generation / _COMMITTED).touch()
 
 
 def generations(path: Path) -> list[Path]:
@@ -95,6 +98,7 @@ def read_manifest(path: Path) -> Manifest | None:
     except FileNotFoundError:
         if _GENERATION.fullmatch(path.name) and path.exists():
             raise ValueError("that is a part of a checkpoint. Give the folder above it.") from None
+        _require_manifest_if_committed(path)
         return None
     except ValueError as error:
         raise ValueError(f"{MANIFEST} is truncated or corrupted ({error})") from None
@@ -124,6 +128,14 @@ def read(path: Path, manifest: Manifest, name: str) -> dict[str, Any]:
         stream.seek(0)
         contents: dict[str, Any] = torch.load(stream, "cpu", weights_only=True, mmap=False)
     return contents
+
+
+def _require_manifest_if_committed(path: Path) -> None:
+    if not (path / MANIFEST).exists() and any(path.glob(f"generation-*/{_COMMITTED}")):
+        raise ValueError(
+            f"a checkpoint is there, but its {MANIFEST} is missing. If it was copied, copy all of "
+            "it. To start afresh, remove the folder."
+        )
 
 
 def _digest(manifest: Manifest) -> str:

@@ -66,4 +66,4 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 def _plain(name: str) -> str:
-    return name.replace("_orig_mod.", "")
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")

@@ -44,7 +44,7 @@ class Adam(ExactOptimizer):
         optimizer = Adam(model.parameters(), lr=1e-3)
 
     Args:
-        params: Float32 or float64 parameters on one device, or groups of them.
+        params: Floating-point parameters on one device, or groups of them.
         amsgrad: Divide by the largest ``v`` so far. A group can set its own.
         lazy_mode: A sparse gradient changes only the rows that some rank lists, and only those are
             sent. Otherwise the other rows have a gradient of zero. A group can set its own.

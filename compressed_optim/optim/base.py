@@ -56,13 +56,8 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         run = self._run
         require_still_alone(run.transport)
         sent_before = run.progress.bytes_sent
-        with self._working() as rule, self._unscaling():
-            step, in_window = run.progress.step, run.progress.local_steps > 0
+        with self._working() as rule, self._unscaling(), run.keeping_watch():
             stepped = rule.step()
-            if run.progress.step > step:
-                run.progress.skip_streak = 0
-            if in_window and run.drift_check_due():  # the next survey would find replicas apart
-                run.survey(run.hyperparameters(), gradients=False)
         self._last_step = run.progress.bytes_sent - sent_before, run.parameters.sizes[stepped]
         return loss
 
@@ -78,7 +73,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
 
         Only ZeroOneAdam's local steps let them differ. Otherwise this does nothing.
         """
-        with self._working() as rule:
+        with self._working() as rule, self._run.keeping_watch():
             rule.synchronize()
 
     def stats(self) -> dict[str, Any]:
@@ -148,7 +143,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             run.groups, run.state = self.param_groups, self.state
             run.share, self._rule = restored.share, None
             run.parameters.load_masters(restored.masters)
-            run.drift.check_soon()
+            run.drift.expect_new_weights()
             if restored.notices:
                 notify(" ".join(restored.notices))
 
@@ -161,8 +156,8 @@ class DataParallelOptimizer(torch.optim.Optimizer):
 
     def to_adamw_state_dict(self) -> dict[str, Any]:
         """State for a ``torch.optim.AdamW`` over the same groups. Every rank must call it."""
-        with self._working() as rule:
-            rule.synchronize()
+        self.synchronize()
+        with self._working():
             return exporting.to_adamw(self._run)
 
     def __getstate__(self) -> dict[str, Any]:

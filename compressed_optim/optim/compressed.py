@@ -98,7 +98,7 @@ class OneBitAdam(CompressedOptimizer):
         max_skipped_steps: More steps than this in a row whose gradients are not finite raise an
             error. None is no limit.
         drift_check_interval: The steps between checks that replicas are identical; 0 is never.
-        on_drift: ``"repair"`` gives all ranks rank 0's values, with a warning; or ``"raise"``.
+        on_drift: ``"repair"`` gives all ranks one rank's values, with a warning; or ``"raise"``.
         timeout: The seconds that a step waits for other ranks. By default the process group's
             own limit, or 30 minutes under MPI.
     """

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compressed_optim.comm.fusing import broadcast
 from compressed_optim.comm.transport import Transport, gather_json
 from compressed_optim.kernels.tables import Flags
 from compressed_optim.notices import notify
@@ -30,10 +29,14 @@ class Drift:
         self._repair = options["on_drift"] == "repair"
         self._watched: Flags = np.zeros(0, np.bool_)
         self._next = 0
+        self._checks = 0  # since the start or a load
 
     def check_soon(self) -> None:
-        """Weights are loaded around the time that state is, and perhaps not on every rank."""
         self._next = 0
+
+    def expect_new_weights(self) -> None:
+        """Weights are loaded around the time that state is, and perhaps on rank 0 alone."""
+        self._next = self._checks = 0
 
     def watch(self, stepping: Flags) -> None:
         known = self._watched
@@ -44,31 +47,43 @@ class Drift:
         return bool(self._interval and step >= self._next and self._watched.any())
 
     def checksum(self, step: int) -> int:
-        self._next = step + self._interval
+        self._next, self._checks = step + self._interval, self._checks + 1
         return zlib.crc32(np.array(self._sums(), np.int64).tobytes())
 
     def settle(self, step: int, share: Share, state: Mapping[Tensor, State]) -> bool:
         """Compare every rank's checksums, and act on a difference. Returns whether it repaired."""
         self._next = step + self._interval
         parameters, numbers = self._parameters, indices(self._watched)
-        first, *others = gather_json(self._transport, self._sums(), parameters.device)
-        if not (ranks := [rank for rank, sums in enumerate(others, start=1) if sums != first]):
+        finite = all(bool(parameters.tensors[number].isfinite().all()) for number in numbers)
+        reports = gather_json(self._transport, [finite, self._sums()], parameters.device)
+        sums = [own for _, own in reports]
+        source = self._most_trusted(sums, [rank for rank, (ok, _) in enumerate(reports) if ok])
+        if not (ranks := [rank for rank, own in enumerate(sums) if own != sums[source]]):
             return False
-        differing = [n for i, n in enumerate(numbers) if any(o[i] != first[i] for o in others)]
+        differing = [n for i, n in enumerate(numbers) if len({own[i] for own in sums}) > 1]
         problem = (
-            f"After step {step}, the replicas on ranks {ranks} differ from rank 0's in "
+            f"After step {step}, the replicas on ranks {ranks} differ from rank {source}'s in "
             f"{len(differing)} tensor(s), the first of which is {parameters.labels[differing[0]]}. "
             "Something changed or loaded weights on only some ranks, or memory is faulty."
         )
         if not self._repair:
-            raise RuntimeError(f"{problem} on_drift='repair' would give all ranks rank 0's values.")
-        broadcast([t for number in differing for t in parameters.copies(number)], self._transport)
+            raise RuntimeError(f"{problem} on_drift='repair' would give them that rank's values.")
+        for number in differing:
+            _hand_out(parameters.copies(number), source, self._transport)
         # Moments that all peers should hold alike may be the cause, and would part them again.
-        states = [state.get(parameters.tensors[number], {}) for number in differing]
-        exact = [entry for entry in states if "exp_avg" in entry]
-        broadcast([entry[key] for entry in exact for key in _MOMENTS if key in entry], share.peers)
-        notify(f"{problem} All ranks now have rank 0's values.")
+        sound = gather_json(share.peers, self._transport.rank not in ranks, parameters.device)
+        for entry in (state.get(parameters.tensors[number], {}) for number in differing):
+            moments = [entry[key] for key in _MOMENTS if key in entry and "exp_avg" in entry]
+            _hand_out(moments, int(np.argmax(sound)), share.peers)
+        notify(f"{problem} All ranks now have rank {source}'s values.")
         return True
+
+    def _most_trusted(self, sums: list[list[int]], finite: list[int]) -> int:
+        """The first rank of the commonest finite replica; just after a load, the first finite."""
+        candidates = finite or [0]
+        if self._checks <= 1:
+            return candidates[0]
+        return max(candidates, key=lambda rank: sums.count(sums[rank]))
 
     def _sums(self) -> list[int]:
         """One per watched tensor. Sums of integers are the same in any order, on any device."""
@@ -76,6 +91,15 @@ class Drift:
         sums = [torch.stack([_sum_of_bits(t) for t in tensors]).sum() for tensors in copies]
         values: list[int] = torch.stack(sums).cpu().tolist() if sums else []
         return values
+
+
+def _hand_out(tensors: list[Tensor], source: int, transport: Transport) -> None:
+    """Transports broadcast only from rank 0. A sum of bytes and zeros is exact from any rank."""
+    for tensor in tensors:
+        own = tensor.detach().contiguous().view(-1).view(torch.uint8)
+        values = own.float().mul_(transport.rank == source)
+        transport.all_reduce(values).wait()
+        tensor.detach().copy_(values.byte().view(tensor.dtype).view(tensor.shape))
 
 
 def _sum_of_bits(tensor: Tensor) -> Tensor:

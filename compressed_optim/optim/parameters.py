@@ -309,7 +309,8 @@ class Parameters:
                     f"{self.labels[self.numbers[old]]} was replaced in its module after the "
                     "optimizer took it, so the new one would never be trained. Load or copy values "
                     "into the old one (without assign=True), give the new one to "
-                    "add_param_group(), or build a new optimizer and load this one's state_dict()."
+                    "add_param_group(), or build a new optimizer and load this one's state_dict(). "
+                    "If another optimizer trains it, call requires_grad_(False) on the old one."
                 )
 
     def _column(

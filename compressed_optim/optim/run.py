@@ -53,6 +53,7 @@ class Run:
         self.stepped_alone = False
         self.grad_norm: float | Tensor | None = None  # a tensor is read only if asked for
         self.scaler_overflowed: bool | None = None  # None without a loss scaler
+        self._local_streak = 0  # of steps that this rank has skipped alone
         self._noticed: set[str] = set()
         self.join(dict(enumerate(groups)))
         self.levels: Levels | None = two_levels(
@@ -92,7 +93,7 @@ class Run:
         progress = self.progress
         settings = zlib.crc32(np.array(hyper, np.float32).tobytes(), progress.step)
         settings = zlib.crc32(repr(self._checksums()).encode(), settings)
-        if not alone and self.drift_check_due():
+        if not alone and self._drift_check_due():
             settings ^= self.drift.checksum(progress.step)
         own = self.parameters.gradients(self.kernels) if gradients else self.parameters.nothing()
         overflowed = gradients and bool(self.scaler_overflowed)
@@ -116,18 +117,29 @@ class Run:
             )
         return grads, survey
 
-    def drift_check_due(self) -> bool:
-        return not self.progress.local_steps and self.drift.due(self.progress.step)
+    @contextmanager
+    def keeping_watch(self) -> Iterator[None]:
+        """Around a step or an exchange: ends streaks of skips; checks replicas between windows."""
+        before = self.progress
+        step, skipped, in_window = before.step, before.skipped_steps, before.local_steps > 0
+        yield
+        if self.progress.step > step and self.progress.skipped_steps == skipped:
+            self._local_streak = 0
+        if self.progress.step > step:
+            self.progress.skip_streak = 0
+        if in_window and self._drift_check_due():  # the next survey would find them apart again
+            self.survey(self.hyperparameters(), gradients=False)
 
     def count_skip(self, finite: Flags, *, alone: bool = False) -> None:
         progress, number = self.progress, indices(~finite)[0]
         progress.skipped_steps += 1
-        # A rank that keeps skipping alone will hold up the next exchange too.
         progress.skip_streak += not alone
-        if (
-            limit := self.options["max_skipped_steps"]
-        ) is not None and progress.skip_streak > limit:
-            self._give_up(number)
+        self._local_streak += alone
+        streak = self._local_streak if alone else progress.skip_streak
+        if (limit := self.options["max_skipped_steps"]) is not None and streak > limit:
+            self._give_up(number, streak, alone=alone)
+        if progress.skip_streak == 2:  # the cause may be one replica's weights
+            self.drift.check_soon()
         if self.scaler_overflowed is None:  # a scaler finds its scale by overflowing
             who = f"Rank {self.transport.rank}" if alone else "All ranks"
             self.notify_once(
@@ -163,16 +175,19 @@ class Run:
             self._noticed.add(topic)
             notify(message)
 
-    def _give_up(self, number: int) -> None:
+    def _drift_check_due(self) -> bool:
+        return not self.progress.local_steps and self.drift.due(self.progress.step)
+
+    def _give_up(self, number: int, streak: int, *, alone: bool) -> None:
         broken = False
         if (grad := self.parameters.tensors[number].grad) is not None:
             values = grad.to_dense().to(torch.promote_types(grad.dtype, torch.float32))
             broken = not (values / self.parameters.grad_scale).square().sum().isfinite()
-        flags = gather_json(self.watched, broken, self.device)
-        ranks = [rank for rank, flag in enumerate(flags) if flag]
-        streak, self.progress.skip_streak = self.progress.skip_streak, 0
+        flags = [] if alone else gather_json(self.watched, broken, self.device)
+        ranks = [self.transport.rank] if alone else [r for r, flag in enumerate(flags) if flag]
+        self.progress.skip_streak = self._local_streak = 0
         raise RuntimeError(
-            f"step {self.progress.step + 1} has been skipped {streak} times in a row. The last "
+            f"step {self.progress.step + 1} was skipped, {streak} times in a row now. The last "
             f"time, the gradient of {self.parameters.labels[number]} or its square was not finite "
             f"{f'on ranks {ranks}' if ranks else 'once all ranks were added up'}. Look at the "
             "data there, lower the learning rate, or raise max_skipped_steps."

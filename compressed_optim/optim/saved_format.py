@@ -60,6 +60,7 @@ def new_header(run: Run, progress: Progress) -> Header:
     return {
         "format_version": FORMAT_VERSION,
         "rule": run.options.get("rule", "live"),
+        "l2_decay": run.options.get("l2_decay", False),
         "rank": run.transport.rank,
         "world_size": run.transport.world_size,
         "local_rank": 0,
@@ -82,7 +83,7 @@ def read_header(saved: Saved) -> Header:
     needed = {"rank", "world_size", "dim_orders", *_NEW_IN_VERSION_2, *_PROGRESS_IN_VERSION_1}
     if missing := needed - header.keys():
         raise ValueError(f"the saved state is incomplete: it lacks {', '.join(sorted(missing))}")
-    return asdict(Progress()) | header
+    return asdict(Progress()) | {"l2_decay": False} | header
 
 
 def progress_of(header: Header) -> Progress:

@@ -25,6 +25,14 @@ _LIVE = {
     *("variance_sum", "refreshed_sum"),
 }
 
+_COMPRESSED_GROUP_KEYS = {
+    "non_freeze",
+    "min_coeff",
+    "max_coeff",
+    "bias_correction",
+    "eps_inside_sqrt",
+}
+
 
 @dataclass
 class Restored:
@@ -54,11 +62,19 @@ def read(saved: Saved, run: Run) -> tuple[Header, Restored]:
     for group, saved_group in zip(run.groups, saved["param_groups"], strict=True):
         restored.groups.append({key: value for key, value in saved_group.items() if key != KEY})
         _keep_own_options(restored, group)
+        for key in group.keys() & _COMPRESSED_GROUP_KEYS:  # another optimizer has not saved them
+            restored.groups[-1].setdefault(key, group[key])
         if "rule" not in run.options:  # exact steps have no use for these
             for key in ("exp_avg_mask", "non_freeze"):
                 restored.groups[-1].pop(key, None)
         if "exp_avg_mask" in group:  # as in DeepSpeed: a run's next stage may use more rows
             restored.groups[-1]["exp_avg_mask"] = group["exp_avg_mask"]
+    decays = any(group["weight_decay"] for group in restored.groups)
+    if decays and (coupled := header["l2_decay"]) != run.options.get("l2_decay", False):
+        kinds = ("decoupled", "an L2 penalty")
+        restored.notices.append(
+            f"Weight decay was {kinds[coupled]} in the saved run, and is {kinds[not coupled]} now."
+        )
     for tensor, index in indices.items():
         entry, number = dict(saved["state"].get(index, {})), run.parameters.numbers[tensor]
         if MASTER in entry:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.amp.grad_scaler import OptState
 
 from compressed_optim.optim.base import DataParallelOptimizer
@@ -27,11 +28,14 @@ class GradScaler(torch.amp.GradScaler):
     """
 
     _may_differ = True  # between ranks
+    # Since the last update:
+    _stepped_alone = False
+    _lowest: Tensor | None = None  # scale and growth count of any rank
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
         if not (self._enabled and isinstance(optimizer, DataParallelOptimizer)):
             return super().step(optimizer, *args, **kwargs)
-        if args or kwargs:
+        if any(value is not None for value in (*args, *kwargs.values())):
             raise RuntimeError("Closure use is not currently supported if GradScaler is enabled.")
         record, run = self._per_optimizer_states[id(optimizer)], optimizer._run
         if record["stage"] is OptState.STEPPED:
@@ -54,21 +58,28 @@ class GradScaler(torch.amp.GradScaler):
 
         overflow = torch.full_like(scale, run.progress.skipped_steps > skipped_before)
         record["stage"], record["found_inf_per_device"] = OptState.STEPPED, {scale.device: overflow}
-        if self._may_differ and not run.stepped_alone:
-            self._reconcile(run)
-        self._may_differ = run.stepped_alone
+        self._stepped_alone |= run.stepped_alone
+        if self._may_differ and self._lowest is None and not run.stepped_alone:
+            self._lowest = self._lowest_of_all(run)
         return None
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        if self._lowest is not None:  # only now, when all optimizers have used this rank's scale
+            scale, tracker = self._check_scale_growth_tracker("update")
+            scale.copy_(self._lowest[0])
+            tracker.copy_(self._lowest[1])
+        self._may_differ = self._stepped_alone or (self._may_differ and self._lowest is None)
+        self._stepped_alone, self._lowest = False, None
+        super().update(new_scale)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._may_differ = True
 
-    def _reconcile(self, run: Run) -> None:
+    def _lowest_of_all(self, run: Run) -> Tensor:
         scale, tracker = self._check_scale_growth_tracker("step")
         own = torch.stack([scale.double(), tracker.double()]).to(run.device)
         everyone = own.new_empty(run.transport.world_size, 2)
         with run.naming_the_step():
             run.watched.all_gather(everyone, own).wait()
-        lowest, _ = everyone.min(dim=0)
-        scale.copy_(lowest[0])
-        tracker.copy_(lowest[1])
+        return everyone.amin(dim=0)

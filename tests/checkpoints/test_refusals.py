@@ -139,6 +139,13 @@ def test_only_the_absence_of_a_checkpoint_is_a_file_not_found(path, tmp_path):
         )
 
 
+def test_a_lost_manifest_is_not_taken_for_no_checkpoint(path):
+    (path / "checkpoint.json").unlink()
+    assert_refused(path, "checkpoint.json is missing")
+    with pytest.raises(ValueError, match=r"checkpoint\.json is missing"):
+        save_checkpoint(path, **Job().parts())
+
+
 def listing(path):
     return sorted(path.rglob("*"))
 

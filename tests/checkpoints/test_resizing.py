@@ -6,15 +6,17 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from compressed_optim import OneBitAdam
+from compressed_optim import OneBitAdam, load_checkpoint, save_checkpoint
+from compressed_optim.comm.threads import simulate
 from compressed_optim.kernels.wire import ONE_BIT
 from compressed_optim.notices import Notice
 from compressed_optim.optim import saved_slices
 from compressed_optim.optim.noise import overall_noise_ratio
 from compressed_optim.optim.share import Share
 from tests.checkpoints.runs import IN_WINDOW, UNLIKE_DEEPSPEED, Job, assert_alike, assert_same, on
-from tests.helpers import assert_identical, parameters
+from tests.helpers import assert_identical, flat, parameters, take_steps
 
 pytestmark = pytest.mark.filterwarnings(f"ignore:{UNLIKE_DEEPSPEED}")
 END = 20
@@ -144,3 +146,19 @@ def test_joining_undoes_cutting(sizes, ranks):
         share.local_rank, share.ranks_per_host = rank, ranks
         slices.append(saved_slices.cut(states, run.parameters, share))
     assert_same([*saved_slices.join(slices, run.parameters).values()], [*states.values()])
+
+
+@pytest.mark.filterwarnings("ignore::compressed_optim.notices.Notice")
+def test_a_model_with_activation_checkpointing_is_resized_between_exchanges(tmp_path):
+    def work(transport, saving):
+        job = Job(transport, "local")
+        parts = job.parts(model=torch.nn.Sequential(checkpoint_wrapper(job.model)))
+        if saving:
+            take_steps(job.optimizer, job.params, IN_WINDOW, transport.rank)
+        (save_checkpoint if saving else load_checkpoint)(tmp_path, **parts)
+        return flat(job.params)
+
+    saved = simulate(2, lambda transport: work(transport, True))
+    assert not torch.equal(*saved)
+    for loaded in simulate(3, lambda transport: work(transport, False)):
+        torch.testing.assert_close(loaded, sum(saved) / 2)

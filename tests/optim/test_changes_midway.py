@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from compressed_optim.comm.threads import simulate
-from tests.helpers import assert_identical, flat, parameters, set_gradients, take_steps
+from tests.helpers import assert_identical, flat, gradient, parameters, set_gradients, take_steps
 from tests.optim.kinds import KINDS, every_kind
 
 WHEN = pytest.mark.parametrize("when", [2, 5, 10], ids=["warm-up", "compressed", "local"])
@@ -53,3 +53,22 @@ def test_a_learning_rate_of_zero_moves_nothing_and_training_goes_on_after_it(kin
         return flat(params)
 
     assert_identical(simulate(2, work))
+
+
+@every_kind
+def test_a_16_bit_layer_that_is_reloaded_and_then_frozen_keeps_its_values(kind):
+    def work(transport):
+        params = [torch.nn.Parameter(p.detach().bfloat16()) for p in parameters([(50,), (9,)])]
+        optimizer = kind(params, process_group=transport)
+        for step in range(18):
+            if step == 10:
+                optimizer.synchronize()
+                params[1].data.fill_(5)
+            for n, p in enumerate(params):
+                frozen = n == 1 and step >= 10
+                p.grad = None if frozen else gradient(p.shape, n, step, transport.rank).bfloat16()
+            optimizer.step()
+        optimizer.synchronize()
+        return params[1].tolist()
+
+    assert simulate(2, work) == [[5] * 9] * 2

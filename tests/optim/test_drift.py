@@ -5,7 +5,7 @@ from compressed_optim import AdamW, OneBitAdam
 from compressed_optim.comm.threads import simulate
 from compressed_optim.notices import Notice
 from tests.helpers import assert_identical, flat, parameters, take_steps
-from tests.optim.kinds import every_kind
+from tests.optim.kinds import KINDS, every_kind
 
 SHAPES = [(5,), (40, 60)]
 
@@ -100,3 +100,39 @@ def test_the_check_costs_no_collective():
         return transport.collectives
 
     assert simulate(2, lambda t: work(t, 1)) == simulate(2, lambda t: work(t, 0))
+
+
+@pytest.mark.parametrize(("ranks", "value"), [(3, 1e6), (2, torch.nan)])
+@pytest.mark.filterwarnings("ignore:All ranks skipped")
+def test_a_rank_0_that_is_outvoted_or_not_finite_is_the_one_repaired(ranks, value):
+    def work(transport):
+        (p,) = parameters([(50,)])
+        optimizer = OneBitAdam(
+            [p], drift_check_interval=4 if ranks == 3 else 999, process_group=transport
+        )
+        for step in range(12):
+            if step == 3 and transport.rank == 0:
+                p.data[7] = value
+            p.grad = p.detach() + transport.rank
+            optimizer.step()
+        return p.detach()
+
+    with pytest.warns(Notice, match=r"ranks \[0\] differ from rank 1's"):
+        finals = simulate(ranks, work)
+    assert_identical(finals)
+    assert finals[0].abs().max() < 10
+
+
+@pytest.mark.filterwarnings("ignore:Unlike in DeepSpeed")
+def test_replicas_are_checked_when_only_synchronize_ends_local_steps():
+    def work(transport):
+        params = parameters(SHAPES)
+        optimizer = KINDS["ZeroOneAdam"](params, drift_check_interval=4, process_group=transport)
+        for step in range(20):
+            take_steps(optimizer, params, [step], transport.rank)
+            optimizer.synchronize()
+            params[0].data.add_(transport.rank * (step == 12))
+        return flat(params)
+
+    with pytest.warns(Notice, match="differ"):
+        assert_identical(simulate(2, work))

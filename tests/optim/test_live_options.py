@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from compressed_optim import AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam
+from compressed_optim import Adam, AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam
 from compressed_optim.comm.threads import simulate
 from compressed_optim.notices import Notice
 from tests.helpers import assert_identical, flat, gradient, parameters, take_steps
@@ -153,3 +153,12 @@ def test_one_notice_lists_what_is_unused_or_read_differently(kind, options, name
         kind(parameters(), **options)
     (notice,) = seen
     assert [name for name in options if name in str(notice.message)] == list(options)[:named]
+
+
+def test_state_from_another_optimizer_keeps_our_group_keys_and_names_a_change_of_decay():
+    params = parameters([(9,)])
+    take_steps(adam := Adam(params, weight_decay=0.1), params, 2, 0)
+    lamb = OneBitLamb([{"params": params, "non_freeze": True, "max_coeff": 0.3}])
+    with pytest.warns(Notice, match="was an L2 penalty in the saved run, and is decoupled now"):
+        lamb.load_state_dict(adam.state_dict())
+    assert (lamb.param_groups[0]["non_freeze"], lamb.param_groups[0]["max_coeff"]) == (True, 0.3)

@@ -165,3 +165,40 @@ def test_float16_parameters_train_under_a_scaler_that_starts_too_high(kind):
         return flat(model.parameters()).float()
 
     assert_identical(simulate(2, work))
+
+
+@pytest.mark.filterwarnings("ignore:Unlike in DeepSpeed", "ignore:Rank 1 skipped")
+def test_a_rank_that_keeps_skipping_local_steps_raises():
+    def work(transport):
+        params = parameters(SHAPES)
+        optimizer = KINDS["ZeroOneAdam"](params, max_skipped_steps=5, process_group=transport)
+        take_steps(optimizer, params, 8, transport.rank)
+        params[0].grad *= torch.nan if transport.rank else 1
+        for _ in range(9):
+            optimizer.step()
+            optimizer.synchronize()
+
+    with pytest.raises(RuntimeError, match=r"6 times in a row.*ranks \[1\]"):
+        simulate(2, work)
+
+
+@pytest.mark.filterwarnings("ignore:Unlike in DeepSpeed", "ignore:All ranks have the same")
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_optimizers_unscale_by_the_scale_that_their_gradients_have(order):
+    def work(transport):
+        a, b = parameters([(1,), (1,)])
+        exact = KINDS["AdamW"]([a], process_group=transport)
+        local = KINDS["ZeroOneAdam"]([b], process_group=transport)
+        scaler = GradScaler("cpu")
+        for step in range(16):
+            broken = step == 10 and transport.rank == 1
+            scaler.scale(a + b * (torch.inf if broken else 1)).backward()
+            for optimizer in [exact, local][::order]:
+                scaler.step(optimizer, None)  # as Accelerate passes its closure
+                optimizer.zero_grad()
+            scaler.update()
+            assert exact.stats()["grad_norm"] == pytest.approx(1)
+            assert broken or local.stats()["grad_norm"] == pytest.approx(1)
+        return scaler.get_scale()
+
+    assert simulate(2, work) == [2.0**15] * 2

@@ -65,7 +65,7 @@ class PublishedRule(Rule):
     def _members(self, hyper: Hyperparameters, survey: Survey) -> Iterator[list[Member]]:
         """Raises whatever a step can, before it has changed anything."""
         parameters, state = self.run.parameters, self.run.state
-        moving = survey.present | ["anchor" in state.get(p, ()) for p in parameters.tensors]
+        moving = survey.present | [bool(state.get(p)) for p in parameters.tensors]
         parameters.reading(moving)  # checks the tensors, and gives them the masters that they need
         members = members_of(self.run, hyper)
         for member in members:
