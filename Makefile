@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PEER := .venv-deepspeed
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: help setup train test gpu-check lint format reference bench bench-deepspeed bench-convergence bench-family bench-hosts clean
+.PHONY: help setup train test gpu-check lint format reference bench bench-deepspeed bench-convergence bench-family bench-hosts campaign clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
@@ -23,6 +23,9 @@ train: setup ## Train a small GPT with OneBitAdam and with AdamW; ARGS adds opti
 
 test: setup ## Run the tests; ARGS goes to pytest
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+campaign: setup ## Run the long fault campaign
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/faults --long-campaign -s $(ARGS)
 
 # It installs nothing, so that it works offline. Without .venv it uses PYTHON's own packages.
 gpu-check: RUN = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))

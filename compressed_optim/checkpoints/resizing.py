@@ -41,14 +41,14 @@ def _notice(header: Header, run: Run) -> str:
     before = _ranks(header["world_size"], header["ranks_per_host"])
     now = _ranks(run.transport.world_size, run.new_share(sliced=True).ranks_per_host)
     resized = header["world_size"] != run.transport.world_size
-    variances = header["compressing"] and header["rule"] == "live"
+    live = header["compressing"] and header["rule"] == "live"
     sentences = {
         f"The checkpoint is from {before}, and the run goes on with {now}.": before != now,
         "The checkpoint's ranks were placed otherwise on their hosts.": before == now,
         "The slices of the optimizer's state were put together.": header["ranks_per_host"] > 1,
-        "The ranks' variances were averaged.": variances,
+        "The ranks' variances were averaged, and so were their residuals.": live,
         "It was saved in local steps, so weights and momenta were averaged.": header["local_steps"],
-        "Residuals restart from zero.": header["compressing"],
+        "Residuals restart from zero.": header["compressing"] and not live,
         "None of the optimizer's state is lost.": not header["compressing"],
         "Buffers, the scaler and extra are rank 0's.": resized,
     }

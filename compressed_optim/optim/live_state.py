@@ -16,11 +16,15 @@ _LARGEST_DIRECTION = 8.0  # with the usual betas, Adam's own never exceeds 7.3
 def enter(share: Share, numbers: list[int], hyper: Hyperparameters) -> None:
     """Turn Adam's state, or none, into the live rule's. Where it is Adam's, all peers must call."""
     warm = [number for number in numbers if "exp_avg" in share.states[number]]
+    # One for all tensors: the allocator cannot give back memory that lies between new state.
+    scratch = torch.empty(
+        share.sizes[warm].max(initial=0), dtype=torch.float32, device=share.device
+    )
     for number in numbers:
-        _convert(share, number, hyper)
+        _convert(share, number, hyper, scratch)
     if not warm:
         return
-    sums = torch.stack([share.states[n]["exp_avg_sq"].sum(dtype=torch.float64) for n in warm])
+    sums = torch.stack([share.states[n]["exp_avg_sq"].sum() for n in warm])
     share.peers.broadcast(sums).wait()  # they choose collectives, and processors round differently
     corrections = hyper.correction(hyper.beta2, share.read("step")).tolist()
     for number, total in zip(warm, sums.cpu().tolist(), strict=True):
@@ -30,7 +34,7 @@ def enter(share: Share, numbers: list[int], hyper: Hyperparameters) -> None:
         }
 
 
-def _convert(share: Share, number: int, hyper: Hyperparameters) -> None:
+def _convert(share: Share, number: int, hyper: Hyperparameters, scratch: Tensor) -> None:
     state, length = share.states[number], wire.ONE_BIT.size(int(share.sizes[number]))
     eps, inside = float(hyper.eps[number]), bool(hyper.eps_inside_sqrt[number])
     state["update_bits"] = torch.zeros(length, dtype=torch.uint8, device=share.device)
@@ -44,7 +48,10 @@ def _convert(share: Share, number: int, hyper: Hyperparameters) -> None:
         1 - float(beta[number]) ** state["step"] * bool(hyper.bias_correction[number])
         for beta in (hyper.beta1, hyper.beta2)
     )
-    corrected = state["exp_avg_sq"] / correction
+    variance = state["exp_avg_sq"]
+    corrected = torch.div(
+        variance, correction, out=scratch.as_strided(variance.shape, variance.stride())
+    )
     denominator = corrected.add_(eps).sqrt_() if inside else corrected.sqrt_().add_(eps)
     state["denominator"].copy_(denominator)
     # Adam's last direction takes over the momentum's memory, until the first bits replace it.

@@ -77,13 +77,13 @@ class LocalUpdate:
         """Give tensors a momentum of their own, and an anchor. Returns all that have them."""
         share = self._share
         members = one_bit.enter(share, present, hyper)
-        for number in indices(members & ~share.holding("update")):
+        from_bits = members & ~share.holding("update")
+        for number in indices(from_bits):
             share.states[number]["update"] = share.zeros(number)
-            only = np.arange(len(members)) == number
-            bits = share.states[number]["update_bits"]
-            share.kernels.unpack(
-                Slices.whole(share.sizes, only), self._columns.shaped("update"), bits
-            )
+        if from_bits.any():
+            bits = torch.cat([share.states[n]["update_bits"] for n in indices(from_bits)])
+            update = self._columns.shaped("update")
+            share.kernels.unpack(Slices.whole(share.sizes, from_bits), update, bits)
         new = members & ~share.holding("anchor")
         for number in indices(new):
             share.states[number]["anchor"] = share.zeros(number)

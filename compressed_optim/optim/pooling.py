@@ -13,7 +13,7 @@ from compressed_optim.optim.published.all_reduce import drop_residuals
 from compressed_optim.optim.run import Run
 from compressed_optim.optim.saved_format import MASTER, Header, Saved
 
-_AVERAGED = {"exp_avg", "exp_avg_sq", "update", "variance_sum", "travel"}
+_AVERAGED = {"exp_avg", "exp_avg_sq", "update", "variance_sum", "travel", "residual"}
 _COUNTS = {"step", "local_steps"}  # in local steps, a tensor may have had no gradient on a rank
 
 
@@ -63,7 +63,10 @@ class Pool:
                     states[tensor].setdefault(key, value)
 
     def result(self, notices: list[str]) -> Saved:
-        """A state dict of whole tensors, with no residuals, that belongs to no rank."""
+        """A state dict of whole tensors that belongs to no rank.
+
+        The mean residual is what the parameters are owed, so each of any number of ranks takes it.
+        """
         run, header = self._run, self.header
         peers = header["world_size"] // header["ranks_per_host"]
         for (place, tensor, key), mean in self._means.values.items():
@@ -78,8 +81,6 @@ class Pool:
         new_peers = run.new_share(sliced=True).peers.world_size
         for state in states.values():
             drop_residuals(state)
-            if "residual" in state:
-                state["residual"] = torch.zeros_like(state["residual"])
             if "local_power" in state and new_peers != peers > 1:
                 # Noise adds to a peer's power in proportion to the number of other peers.
                 excess = max(state["local_power"] - state["mean_power"], 0)

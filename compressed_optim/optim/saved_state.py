@@ -125,7 +125,7 @@ def restore(saved: Saved, run: Run, *, can_compress: bool) -> Restored:
         # Until then, ranks that did get their slice must agree with us on being in a window.
         progress.local_steps *= "local_step_clipper" in run.options
     elif progress.compressing and not can_compress:
-        _leave_compression(restored, target)
+        _leave_compression(restored, target, pooled=header["rank"] is None)
     else:
         if "local_step_clipper" not in run.options:
             _leave_local_steps(restored)
@@ -188,20 +188,26 @@ def _leave_local_steps(restored: Restored) -> None:
         state.pop("anchor", None)
 
 
-def _leave_compression(restored: Restored, parameters: Parameters) -> None:
+def _leave_compression(restored: Restored, parameters: Parameters, *, pooled: bool) -> None:
     hyper = parameters.hyperparameters(restored.groups)
     for tensor, state in restored.states.items():
         if "denominator" in state:
             number = parameters.numbers[tensor]
             beta1 = float(hyper.beta1[number] * hyper.bias_correction[number])
-            restored.states[tensor] = live_state.leave(parameters, number, state, beta1)
+            restored.states[tensor] = exact = live_state.leave(parameters, number, state, beta1)
+            if pooled:  # the mean residual would have joined the momentum
+                owed = state["residual"].float() * state["denominator"]
+                if "anchor" in state:  # there it counted once for each step of a window
+                    owed *= parameters.options.get("local_step_clipper", 1) * (1 - beta1)
+                exact["exp_avg"] += owed * (1 - beta1 ** state["step"])
     old = restored.progress
     restored.progress = Progress(
         old.step, old.skipped_steps, bytes_sent=old.bytes_sent, repairs=old.repairs
     )
     restored.notices.append(
         "One rank takes exact steps, but the state was saved during compressed ones. "
-        "Its momentum was rebuilt from the last update, and its residuals were dropped."
+        "Its momentum was rebuilt from the last update"
+        + (" and the residuals." if pooled else ", and its residuals were dropped.")
     )
 
 
