@@ -145,14 +145,13 @@ class Kernels(ABC):
         table: Coefficients,
         param: Column,
         anchor: Column,
-        update_bits: Column,
         residual: Column,
         out: Tensor,
         received: Received | None = None,
     ) -> None:
         """Compress how far this rank has moved. The residual is float16::
 
-        compress(beta1 * update + momentum_gain * (decay * anchor - param) + residual)
+        compress(momentum_gain * (decay * anchor - param) + residual)
         """
 
     @abstractmethod

@@ -78,7 +78,7 @@ _SIGNATURES = {
     Operation.SURVEY_ADAMW: (REPORTS, [_FLOATS, _GRADS, _FLOATS, _FLOATS]),
     Operation.SURVEY_UPDATE: (REPORTS, [_GRADS, _FLOATS, _BFLOATS]),
     Operation.LOCAL_STEP: (ONE_BIT, [_PARAMS, _GRADS, _FLOATS, _BFLOATS, _FLOATS]),
-    Operation.PACK_DRIFT: (ONE_BIT, [_FLOATS, _FLOATS, _BITS, _HALVES]),
+    Operation.PACK_DRIFT: (ONE_BIT, [_FLOATS, _FLOATS, _HALVES]),
     Operation.FOLLOW: (ONE_BIT, [_PARAMS]),
     Operation.REFLECT: (ONE_BIT, [_PARAMS]),
 }
@@ -198,12 +198,11 @@ class NativeKernels(Kernels):
         table: Coefficients,
         param: Column,
         anchor: Column,
-        update_bits: Column,
         residual: Column,
         out: Tensor,
         received: Received | None = None,
     ) -> None:
-        columns = [param, anchor, update_bits, residual]
+        columns = [param, anchor, residual]
         self._run(Operation.PACK_DRIFT, slices, columns, table, output=out, received=received)
 
     def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:

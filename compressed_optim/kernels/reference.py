@@ -146,15 +146,14 @@ class ReferenceKernels(Kernels):
         table: Coefficients,
         param: Column,
         anchor: Column,
-        update_bits: Column,
         residual: Column,
         out: Tensor,
         received: Received | None = None,
     ) -> None:
         for run in _runs(slices):
-            c, last = table[run.tensor], wire.decode(run.of(update_bits), run.count)
+            c = table[run.tensor]
             drift = run.of(anchor).mul(c.decay) - run.of(param)
-            _send(run, _next_momentum(last, drift, c), run.of(residual), out, received)
+            _send(run, drift.mul(c.momentum_gain), run.of(residual), out, received)
 
     def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
         for run in _runs(slices):

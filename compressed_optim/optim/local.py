@@ -87,7 +87,6 @@ class LocalUpdate:
         new = members & ~share.holding("anchor")
         for number in indices(new):
             share.states[number]["anchor"] = share.zeros(number)
-            share.states[number]["update_bits"].zero_()  # from here on, the last window's move
         # Not where the last exchange left them, because the user may have changed them since.
         unanchored = new if self._run.progress.local_steps else members
         if unanchored.any():
@@ -151,7 +150,7 @@ class LocalUpdate:
         bits = self._columns.packed("update_bits")
 
         def pack(part: Slices, out: Tensor, received: Received | None = None) -> None:
-            run.pack_drift(part, table, params, anchor, bits, residual, out, received)
+            run.pack_drift(part, table, params, anchor, residual, out, received)
 
         chosen = moved.present & (rate > 0)  # at a rate of zero nothing has moved
         if chosen.any():

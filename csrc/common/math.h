@@ -51,7 +51,7 @@ ELEMENTWISE F normalised_gradient(F grad, F variance, F shared, const Coefficien
 // How far a parameter has come from its anchor, as a direction.
 template <class F>
 ELEMENTWISE F drift(F parameter, F anchor, const Coefficients& c) {
-  return anchor * c.decay - parameter;
+  return (anchor * c.decay - parameter) * c.momentum_gain;
 }
 
 // Likewise, `step` is lr times the direction.

@@ -156,14 +156,12 @@ void local_step(const Span& s) {
 
 void pack_drift(const Span& s) {
   const Coefficients c = s.coefficients();
-  compress<Half>(s, 3, [=](const Span& block) INLINE {
+  compress<Half>(s, 2, [=](const Span& block) INLINE {
     const float* const param = block.elements<float>(0);
     const float* const anchor = block.elements<float>(1);
-    const Packed last(block.packed(2), c.beta1);
-    const Half* const residual = block.elements<Half>(3);
+    const Half* const residual = block.elements<Half>(2);
     return [=](auto at) INLINE {
-      const F moved = drift(at.load(param), at.load(anchor), c);
-      return next_momentum(last.decode(at), moved, c) + at.load(residual);
+      return drift(at.load(param), at.load(anchor), c) + at.load(residual);
     };
   });
 }

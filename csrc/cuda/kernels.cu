@@ -148,12 +148,12 @@ BLOCK_KERNEL(local_step, 2) {
 }
 
 BLOCK_KERNEL(pack_drift, 3) {
-  const auto residual = b.elements<Half>(3);
+  const auto residual = b.elements<Half>(2);
   const Coefficients c = b.coefficients();
   const auto p = b.elements<Float32>(0).load(), anchor = b.elements<Float32>(1).load();
   const auto lost = residual.load();
-  Values x = Packed::load<InColumn>(b.packed(2), b.count).decode(c.beta1);
-  FOR_VALUES(i) x[i] = next_momentum(x[i], drift(p[i], anchor[i], c), c) + lost[i];
+  Values x;
+  FOR_VALUES(i) x[i] = drift(p[i], anchor[i], c) + lost[i];
   compress(b, x, residual);
 }
 

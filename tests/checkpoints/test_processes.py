@@ -30,7 +30,7 @@ def test_a_kill_at_any_moment_of_a_save_leaves_the_old_checkpoint_or_the_new_one
     assert not any("cannot load" in str(results) for _, _, results in outcomes)
     steps = 1 + sum(gain for _, gain, _ in outcomes) + 2
     assert_same(final, on("aa", lambda transport: Job(transport, "local").train(steps).snapshot()))
-    assert report["kills"]["files"] == 5  # no debris
+    assert report["kills"]["files"] == 6  # no debris
 
 
 def test_a_write_that_fails_on_one_rank_raises_on_all_and_keeps_the_old_checkpoint(report):

@@ -90,9 +90,11 @@ def test_slices_are_put_together_and_variances_averaged(tmp_path):
         job.save(tmp_path)
         return job.optimizer.state[job.params[1]]
 
+    averaged = "exp_avg_sq", "residual"
+
     def state(job):
         return {
-            key: value.permute(0, 2, 3, 1).flatten() if key == "exp_avg_sq" else value
+            key: value.permute(0, 2, 3, 1).flatten() if key in averaged else value
             for key, value in job.optimizer.state[job.params[1]].items()
         }
 
@@ -102,7 +104,8 @@ def test_slices_are_put_together_and_variances_averaged(tmp_path):
     torch.testing.assert_close(whole["exp_avg_sq"], torch.cat(means))
     assert torch.equal(whole["update_bits"], torch.cat([a0["update_bits"], a1["update_bits"]]))
     assert whole["variance_sum"] == pytest.approx(whole["exp_avg_sq"].sum().item(), rel=1e-4)
-    assert not whole["residual"].any()
+    owed = [(a["residual"].float() + b["residual"]) / 2 for a, b in ((a0, b0), (a1, b1))]
+    torch.testing.assert_close(whole["residual"], torch.cat(owed).half())
 
 
 def test_the_noise_ratio_is_at_once_that_of_the_new_number_of_ranks(tmp_path):

@@ -157,7 +157,7 @@ def local_steps(k, i, peers):
     state = i.column(positive=True), i.column(BF16, positive=True), i.column()
     k.local_step(i.bits, i.table, i.column(), i.gradients(), *state)
     for received in i.roles(peers):
-        state = i.column(), i.packed_column(), i.column(F16)
+        state = i.column(), i.column(F16)
         k.pack_drift(i.bits, i.table, i.column(), *state, i.out(i.bits), received)
 
 
