@@ -39,7 +39,8 @@ class Drift:
         self._next = self._checks = 0
 
     def watch(self, stepping: Flags) -> None:
-        known = self._watched
+        if (known := self._watched).tobytes() == stepping.tobytes():
+            return
         self._watched = stepping.copy()
         self._watched[: len(known)] |= known
 

@@ -135,7 +135,13 @@ class LocalUpdate:
         level, _, stale = one_bit.follow_variance(share, moved, c, shared.members)
         no_grads = Column([None] * len(steps), share.sizes, torch.float32, share.device)
         refreshing = shared.start_refresh(
-            Coefficients(c), no_grads, level, stale, progress.local_steps
+            Coefficients(c),
+            no_grads,
+            self._columns.shaped("exp_avg_sq"),
+            self._columns.shaped("denominator", torch.bfloat16),
+            level,
+            stale,
+            progress.local_steps,
         )
 
         rate, decay = self._window()

@@ -28,10 +28,12 @@ class OneBitUpdate:
 
     def step(self, grads: Column, survey: Survey, hyper: Hyperparameters, clip: float) -> None:
         share, run, present = self._share, self._share.kernels, survey.present
-        self.admit(present, hyper)
         grads = with_zeros(grads, present)
-        variance = self.columns.shaped("exp_avg_sq")
         denominator = self.columns.shaped("denominator", torch.bfloat16)
+        if not present.tobytes() == self.members.tobytes() == denominator.held.tobytes():
+            self.admit(present, hyper)
+            denominator = self.columns.shaped("denominator", torch.bfloat16)
+        variance = self.columns.shaped("exp_avg_sq")
         residual = self.columns.shaped("residual", RESIDUAL)
         floats = self.columns.shaped("update")
         bits = self.columns.packed("update_bits")
@@ -45,7 +47,7 @@ class OneBitUpdate:
             beta1=c.beta1 * np.where(stale, shrink, 1), lr=c.lr * np.where(stale, 1, shrink)
         )
         table = Coefficients(c)
-        refreshing = self.start_refresh(table, grads, level, stale)
+        refreshing = self.start_refresh(table, grads, variance, denominator, level, stale)
         if stale.any():  # otherwise it travels beside the update, and serves from the next step on
             refreshing.finish()
 
@@ -82,7 +84,14 @@ class OneBitUpdate:
             self.members = members
 
     def start_refresh(
-        self, table: Coefficients, grads: Column, level: Floats, stale: Flags, steps: int = 1
+        self,
+        table: Coefficients,
+        grads: Column,
+        variance: Column,
+        denominator: Column,
+        level: Floats,
+        stale: Flags,
+        steps: int = 1,
     ) -> Pipeline:
         """Share the denominators of the stale tensors, and those that so many steps make due."""
         progress, run = self._run.progress, self._share.kernels
@@ -92,8 +101,6 @@ class OneBitUpdate:
         )
         # A tensor that takes several steps to sweep counts as refreshed when the sweep enters it.
         self._share.write("refreshed_sum", level, due.entered)
-        variance = self.columns.shaped("exp_avg_sq")
-        denominator = self.columns.shaped("denominator", torch.bfloat16)
         return due.exchange.start(
             lambda b, out: run.pack_variance(b.everything, table, grads, variance, out),
             lambda b, out, received: run.average_variance(b.owned, table, received.messages, out),

@@ -92,7 +92,8 @@ class Run:
         """
         progress = self.progress
         settings = zlib.crc32(np.array(hyper, np.float32).tobytes(), progress.step)
-        settings = zlib.crc32(repr(self._checksums()).encode(), settings)
+        if checksums := self._checksums():
+            settings = zlib.crc32(repr(checksums).encode(), settings)
         if not alone and self._drift_check_due():
             settings ^= self.drift.checksum(progress.step)
         own = self.parameters.gradients(self.kernels) if gradients else self.parameters.nothing()

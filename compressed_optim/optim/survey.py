@@ -101,9 +101,14 @@ def report_on(
     own = kernels.survey(grads, seed)
     known = np.zeros((len(held) + 1, _WIDTH), np.float32)
     known[:-1, _HELD], known[-1] = held, claims.row()
+    if own.is_cpu:  # where NumPy's few operations cost a fraction of torch's
+        known[:-1, :_POWER] = rows = own.numpy()
+        with np.errstate(over="ignore", invalid="ignore"):
+            known[:-1, _POWER] = np.square(rows[:, :SKETCH], dtype=np.float64).sum(axis=1)
     report = upload(known, own.device)
-    report[:-1, :_POWER] = own
-    report[:-1, _POWER] = own[:, :SKETCH].double().square_().sum(dim=1)
+    if not own.is_cpu:
+        report[:-1, :_POWER] = own
+        report[:-1, _POWER] = own[:, :SKETCH].double().square_().sum(dim=1)
     if claims.overflowed:
         report[int(held.argmax()), _SQUARES] = np.inf
     if extras is None:
