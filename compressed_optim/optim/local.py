@@ -53,7 +53,7 @@ class LocalUpdate:
         with self._share.writing(moved) as params:
             self._advance(params, grads, survey, hyper, clip)
             self._exchange(params, moved, hyper)
-        update_noise_ratio(self._share, survey, window)  # last, so that a window has one ratio
+        update_noise_ratio(self._share, survey, window)
 
     def exchange(self, survey: Survey, hyper: Hyperparameters) -> None:
         moved = self._catch_up(survey, hyper)
@@ -98,14 +98,13 @@ class LocalUpdate:
     ) -> None:
         share, present, progress = self._share, survey.present, self._run.progress
         steps = share.read("step", np.int64) + present
-        ratio = noise_ratio(share)
-        c = one_bit.live_scalars(share, hyper, present, steps, ratio, clip)
+        c = one_bit.live_scalars(share, hyper, present, steps, noise_ratio(share), clip)
         _, shrink, _ = one_bit.follow_variance(share, survey, c, present)
         # A tensor that has never been refreshed has only this peer's variance to go by.
         alone = share.read("refreshed_sum") == 0
         c = c._replace(
             share=np.where(alone, c.variance_scale, c.share),
-            lr=c.lr * np.where(alone, 1, shrink) / _stretch(ratio),
+            lr=c.lr * np.where(alone, 1, shrink),
         )
         with self._shared.masks.holding(self._run.groups, params, c.decay):
             share.kernels.local_step(
@@ -145,9 +144,7 @@ class LocalUpdate:
         )
 
         rate, decay = self._window()
-        gain = np.divide(
-            _stretch(noise_ratio(share)), rate, out=np.zeros_like(rate), where=rate > 0
-        )
+        gain = np.divide(1, rate, out=np.zeros_like(rate), where=rate > 0)
         table = Coefficients(Scalars(momentum_gain=gain, decay=decay, lr=rate))
         anchor, residual = (
             self._columns.shaped("anchor"),
@@ -181,15 +178,6 @@ class LocalUpdate:
         return np.array(progress.window_lr + [0.0] * added), np.array(
             progress.window_decay + [1.0] * added
         )
-
-
-def _stretch(ratio: Floats) -> Floats:
-    """Local steps are this much shorter than they count in the exchange.
-
-    A peer's own gradient is that much longer than the mean, which the denominator is sized for.
-    """
-    stretch: Floats = np.sqrt(ratio)
-    return stretch
 
 
 def _copy(to: Column, source: Column, chosen: Flags) -> None:
