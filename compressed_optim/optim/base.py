@@ -66,7 +66,8 @@ class DataParallelOptimizer(torch.optim.Optimizer):
 
         Call it before the first backward pass. DDP goes on averaging any other parameters.
         """
-        ddp.attach(model, self, self._run.parameters.numbers, self._run.transport)
+        ddp.attach(model, self._offer, self._run.parameters.numbers, self._run.transport)
+        self._run.attached = True
 
     def synchronize(self) -> None:
         """Make replicas agree, before evaluating or saving. Every rank must call it.
@@ -168,6 +169,9 @@ class DataParallelOptimizer(torch.optim.Optimizer):
     def _check_group(self, group: dict[str, Any]) -> None:
         options.check_group(group, self._GROUP_KEYS, self._settings)
 
+    def _offer(self, numbers: list[int]) -> None:
+        self._current_rule().offer(numbers)
+
     def _current_rule(self) -> Rule:
         if self._rule is None:
             self._rule = self._new_rule()
@@ -176,26 +180,25 @@ class DataParallelOptimizer(torch.optim.Optimizer):
     @contextmanager
     def _unscaling(self) -> Iterator[None]:
         """A loss scaler sets these two attributes for the length of a step."""
-        run = self._run
+        run, scale = self._run, None
         if (found := getattr(self, "found_inf", None)) is not None:
-            scale = getattr(self, "grad_scale", None)
-            run.parameters.grad_scale = 1.0 if scale is None else float(scale)
-            run.scaler_overflowed = bool(found)
+            scale, run.scaler_overflowed = getattr(self, "grad_scale", None), bool(found)
         try:
-            yield
+            with run.parameters.scaled(1.0 if scale is None else float(scale)):
+                yield
         finally:
-            run.parameters.grad_scale, run.scaler_overflowed = 1.0, None
+            run.scaler_overflowed = None
 
     @contextmanager
     def _working(self) -> Iterator[Rule]:
-        """The rule, ready to change parameters. What it sends is counted."""
+        """The rule, ready to change parameters. What it has sent is counted afterwards."""
         run, peers = self._run, self._run.share.peers
         run.groups, run.state = self.param_groups, self.state  # wrappers replace these
         run.parameters.require_unchanged(run.groups)
-        sent_before = peers.bytes_sent
         # State that was made in inference mode could not be changed outside it.
         inferring = torch.is_inference_mode_enabled()
         outside = torch.inference_mode(False) if inferring else nullcontext()
         with outside, torch.no_grad(), run.naming_the_step():
             yield self._current_rule()
-        run.progress.bytes_sent += peers.bytes_sent - sent_before
+        run.progress.bytes_sent += peers.bytes_sent
+        peers.bytes_sent = 0

@@ -1,8 +1,8 @@
 """Stops DistributedDataParallel from averaging the gradients that an optimizer exchanges."""
 
-from collections.abc import Container
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakMethod
 
 import torch
 import torch.distributed as dist
@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
 from compressed_optim.comm.torch_distributed import TorchTransport
 from compressed_optim.comm.transport import Transport, gather_json
+
+Offer = Callable[[list[int]], None]  # an optimizer's method, which hears of finished gradients
 
 
 @dataclass
@@ -21,10 +22,10 @@ class _Claims:
     """For one model, each attached optimizer and its parameters, which can grow in number."""
 
     group: dist.ProcessGroup
-    owners: list[tuple[ref[Optimizer], Container[Tensor]]] = field(default_factory=list)
+    owners: list[tuple[WeakMethod[Offer], Mapping[Tensor, int]]] = field(default_factory=list)
 
     def include(self, parameter: Tensor) -> bool:
-        owners = [owner() for owner, parameters in self.owners if parameter in parameters]
+        owners = [offer() for offer, parameters in self.owners if parameter in parameters]
         # Averaging again instead could hang: ranks do not all free an optimizer at the same time.
         if owners and not any(owners):
             raise RuntimeError(
@@ -33,13 +34,22 @@ class _Claims:
             )
         return bool(owners)
 
+    def offer(self, finished: list[Tensor]) -> None:
+        """Only to a tensor's latest optimizer: ranks may differ in whether an old one is gone."""
+        for method, parameters in reversed(self.owners):
+            if (offer := method()) and (
+                own := [parameters[p] for p in finished if p in parameters]
+            ):
+                offer(own)
+            finished = [p for p in finished if p not in parameters]
+
 
 # DDP takes a single hook, which all the optimizers of a model share.
 _claims: WeakKeyDictionary[nn.Module, _Claims] = WeakKeyDictionary()
 
 
 def attach(
-    model: nn.Module, optimizer: Optimizer, parameters: Container[Tensor], transport: Transport
+    model: nn.Module, offer: Offer, parameters: Mapping[Tensor, int], transport: Transport
 ) -> None:
     model = getattr(model, "_orig_mod", model)  # from torch.compile
     if not isinstance(model, DistributedDataParallel):
@@ -64,9 +74,26 @@ def attach(
         )
     if model not in _claims:
         claims = _Claims(model.process_group)
-        model.register_comm_hook(claims, _average_unclaimed)
+        model.register_comm_hook(claims, _hook)
         _claims[model] = claims
-    _claims[model].owners.append((ref(optimizer), parameters))
+    _claims[model].owners.append((WeakMethod(offer), parameters))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _hook(claims: _Claims, bucket: GradBucket) -> Future[Tensor]:
+    if isinstance(bucket, tuple):  # compiled autograd passes one gradient, and awaits nothing
+        grad, parameter = bucket
+        if not claims.include(parameter):
+            dist.all_reduce(grad.div_(claims.group.size()), group=claims.group)
+        return _finished(grad)
+    claims.offer(bucket.parameters())
+    return _average_unclaimed(claims, bucket)
+
+
+def _finished(values: Tensor) -> Future[Tensor]:
+    future: Future[Tensor] = Future(devices=None if values.is_cpu else [values.device])
+    future.set_result(values)
+    return future
 
 
 def _average_unclaimed(claims: _Claims, bucket: GradBucket) -> Future[Tensor]:
@@ -76,9 +103,7 @@ def _average_unclaimed(claims: _Claims, bucket: GradBucket) -> Future[Tensor]:
     pairs = zip(bucket.parameters(), grads, strict=True)
     others = [grad for parameter, grad in pairs if not claims.include(parameter)]
     if not others:
-        untouched: Future[Tensor] = Future(devices=None if buffer.is_cpu else [buffer.device])
-        untouched.set_result(buffer)
-        return untouched
+        return _finished(buffer)
 
     whole = len(others) == len(grads)
     fused = buffer if whole else torch.cat([grad.reshape(-1) for grad in others])

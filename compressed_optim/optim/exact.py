@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from compressed_optim.kernels.tables import Coefficients, Column, Scalars, Slices
+from compressed_optim.optim.early_sum import EarlySum
 from compressed_optim.optim.gradient_sum import GradientSum
 from compressed_optim.optim.parameters import Floats, Hyperparameters, State, indices
 from compressed_optim.optim.run import Run
@@ -36,12 +37,14 @@ class ExactUpdate:
         hyper: Hyperparameters,
         clip: float | None = None,
         others: Tensor | float = 0.0,
+        early: EarlySum | None = None,
     ) -> Tensor | float:
         """Returns what the mean gradient was clipped by.
 
         Args:
             clip: Scales the gradients, where the caller knows more of them than the survey.
             others: The squared norm of the sum of any other gradients that count in the norm.
+            early: What may have sent the gradients already.
         """
         share, present = self._share, survey.present
         momentum, maximum = self._columns.shaped("exp_avg"), self._columns.shaped(MAXIMUM)
@@ -51,7 +54,13 @@ class ExactUpdate:
             momentum, maximum = self._columns.shaped("exp_avg"), self._columns.shaped(MAXIMUM)
         moments = momentum, self._columns.shaped("exp_avg_sq")
         steps = share.read("step", np.int64) + 1
-        total, arrivals, folded = self._add_up(grads, survey, clip, others)
+        summed: GradientSum | None
+        if early and early.applies:
+            summed, folded = early.take(survey), 1.0
+            arrivals = summed.arrivals(self._run.options["max_grad_norm"])
+        else:
+            summed, arrivals, folded = self._add_up(grads, survey, clip, others)
+        total = summed.column if summed else grads
         scale = folded / share.peers.world_size
         scalars = adam_scalars(hyper, steps, scale)
         with share.writing(survey, fused=True) as params:
@@ -62,29 +71,28 @@ class ExactUpdate:
                 scalars = adam_scalars(hyper._replace(lr=hyper.lr * ratio), steps, scale)
             table = Coefficients(scalars)
             for slices in arrivals:
-                share.kernels.adamw(slices, table, params, total, *moments, maximum)
+                share.kernels.adamw(slices.only(present), table, params, total, *moments, maximum)
         share.write("step", steps, present)
-        applied = self._sum.clip if self._sum and total is not grads else None
-        if self._sum is None or applied is None:
+        if summed is None or summed.clip is None:
             return folded
-        self._run.grad_norm = self._sum.norm
-        return applied
+        self._run.grad_norm = summed.norm
+        return summed.clip
 
     def _add_up(
         self, grads: Column, survey: Survey, clip: float | None, others: Tensor | float
-    ) -> tuple[Column, Iterator[Slices], float]:
-        """The sum of the gradients, its slices as they arrive, and the clipping that it lacks."""
+    ) -> tuple[GradientSum | None, Iterator[Slices], float]:
+        """The sum, unless ``grads`` will do; its slices as they arrive; the clipping it lacks."""
         share, present = self._share, survey.present
         max_norm = self._run.options["max_grad_norm"] if clip is None else 0.0
         folded = 1.0 if clip is None else clip
         if share.peers.world_size == 1:
             factor = clip_factor(survey.sum_of_squares.sum() + float(others), max_norm)
             if factor >= SMALLEST_FOLDED_CLIP:
-                return grads, iter([Slices.whole(grads.sizes, present)]), folded * factor
+                return None, iter([Slices.whole(grads.sizes, present)]), folded * factor
         if self._sum is None or not np.array_equal(self._sum.present, present):
             self._sum = GradientSum(share, present)
         arrivals = self._sum.all_reduce(grads, max_norm, survey.sum_of_squares, others)
-        return self._sum.column, arrivals, folded
+        return self._sum, arrivals, folded
 
 
 def prepare(

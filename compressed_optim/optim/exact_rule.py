@@ -8,6 +8,7 @@ from compressed_optim.comm.fusing import broadcast
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Mirror, Slices
 from compressed_optim.optim import float64, lazy_rows
 from compressed_optim.optim.census import Census, Findings, Gradients, Rows
+from compressed_optim.optim.early_sum import EarlySum
 from compressed_optim.optim.exact import MAXIMUM, MOMENTS, ExactUpdate, adam_scalars, prepare
 from compressed_optim.optim.float64 import Operands
 from compressed_optim.optim.parameters import Hyperparameters, indices
@@ -21,18 +22,23 @@ class ExactRule(Rule):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._update = ExactUpdate(run)
+        self._update, self._early = ExactUpdate(run), EarlySum(run)
 
     def step(self) -> Flags:
         run, hyper = self.run, self.run.hyperparameters()
         if run.parameters.doubles.any() or hyper.lazy_mode.any():
+            self._early.close()
             return self._mixed_step(hyper)
-        grads, survey = run.survey(hyper)
-        if survey.usable:
-            run.share.bind(run.state, survey.present)
-            self._update.step(grads, survey, run.eased(hyper))
-            run.progress.step += 1
+        with self._early.stepping():
+            grads, survey = run.survey(hyper)
+            if survey.usable:
+                run.share.bind(run.state, survey.present)
+                self._update.step(grads, survey, run.eased(hyper), early=self._early)
+                run.progress.step += 1
         return survey.stepping
+
+    def offer(self, numbers: list[int]) -> None:
+        self._early.offer(numbers)
 
     def _mixed_step(self, hyper: Hyperparameters) -> Flags:
         run, share, doubles = self.run, self.run.share, self.run.parameters.doubles

@@ -21,7 +21,9 @@ def make_room(
     buffer = torch.zeros(int((starts + counts).max(initial=0)), dtype=torch.float32, device=device)
     for number, start, count in zip(numbers, starts.tolist(), counts.tolist(), strict=True):
         views[number] = buffer.narrow(0, start, count)
-    rows = np.stack([numbers, np.zeros_like(counts), counts, 4 * starts], axis=1)
+    rows = np.stack(
+        [np.array(numbers, np.int64), np.zeros_like(counts), counts, 4 * starts], axis=1
+    )
     return buffer, Slices(rows, sizes, FLOAT32, buffer.nbytes)
 
 

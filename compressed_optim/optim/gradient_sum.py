@@ -7,15 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compressed_optim.comm.fusing import fuse
+from compressed_optim.comm import fusing
 from compressed_optim.comm.transport import Pending, SumInParts
 from compressed_optim.kernels.interface import SKETCH
 from compressed_optim.kernels.tables import Column, Flags, Slices
+from compressed_optim.kernels.wire import Ints
 from compressed_optim.optim.float_copies import make_room
 from compressed_optim.optim.parameters import Floats, indices
 from compressed_optim.optim.share import Share
 
 FLOAT16_EXPONENT = 15  # sums stay below 2^15, half of where float16 ends
+BUCKETS = 16  # their edges are not DDP's, and small ones wait less for its next
+SMALLEST_BUCKET = 2**20
+
+
+def batches_of(sizes: Ints, chosen: Flags) -> list[list[int]]:
+    """The tensors that share each bucket, in the order in which a backward pass finishes them."""
+    nbytes = {number: 4 * int(sizes[number]) for number in reversed(indices(chosen))}
+    limit = min(max(sum(nbytes.values()) // BUCKETS, SMALLEST_BUCKET), fusing.FUSED_BYTES)
+    return list(fusing.fuse(nbytes, limit))
 
 
 class _Bucket(NamedTuple):
@@ -31,14 +41,19 @@ class GradientSum:
     They travel in the optimizer's ``communication_dtype``, and are added in float32.
     """
 
-    def __init__(self, share: Share, present: Flags) -> None:
+    def __init__(
+        self, share: Share, present: Flags, batches: list[list[int]] | None = None
+    ) -> None:
+        """``batches`` says which tensors share a bucket."""
         self.present, self._share = present, share
         self.clip: Tensor | None = None  # what the last sum was multiplied by, if anything
         self.norm: Tensor | None = None  # of that mean before it was clipped
         sizes, device = share.sizes, share.device
         self._buckets: list[_Bucket] = []
         views: list[Tensor | None] = [None] * len(sizes)
-        for numbers in fuse({number: 4 * int(sizes[number]) for number in indices(present)}):
+        self._sent: list[tuple[_Bucket, Pending]] = []
+        for batch in batches or batches_of(share.parameters.sizes, present):
+            numbers = sorted(number for number in batch if present[number])
             buffer, placed = make_room(sizes, numbers, views, device)
             slices = Slices.whole(sizes, np.isin(np.arange(len(sizes)), numbers))
             self._buckets.append(_Bucket(buffer, placed, slices, numbers))
@@ -57,20 +72,29 @@ class GradientSum:
             sum_of_squares: The survey's, which saves float16 a pass and a wait.
             others: The squared norm of the sum of any other gradients that count in the norm.
         """
-        share = self._share
-        wanted = share.parameters.options["communication_dtype"]
-        dtype = wanted if share.peers.world_size > 1 else None
-        gains = self._float16_gains(grads, sum_of_squares) if dtype is torch.float16 else None
-        sent: list[Pending] = []
-        for bucket in self._buckets:
-            share.kernels.collect(bucket.placed, grads, bucket.buffer.view(torch.uint8))
-            if gains is not None:
-                self._multiply(bucket, gains)
-            if dtype is None or dtype is torch.float32:
-                sent.append(share.peers.all_reduce(bucket.buffer))
-            else:
-                sent.append(SumInParts(share.peers, bucket.buffer, dtype))
-        arrivals, self.clip = self._arrivals(sent, gains), None
+        gains = self._float16_gains(grads, sum_of_squares) if self._dtype is torch.float16 else None
+        for index in range(len(self._buckets)):
+            self.send(index, grads, gains)
+        return self.arrivals(max_norm, others, gains)
+
+    def send(self, index: int, grads: Column, gains: Floats | None = None) -> None:
+        """Start on one bucket."""
+        share, bucket = self._share, self._buckets[index]
+        if not bucket.numbers:  # this share has no slice of them
+            return
+        share.kernels.collect(bucket.placed, grads, bucket.buffer.view(torch.uint8))
+        if gains is not None:
+            self._multiply(bucket, gains)
+        if self._dtype is torch.float32:
+            self._sent.append((bucket, share.peers.all_reduce(bucket.buffer)))
+        else:
+            self._sent.append((bucket, SumInParts(share.peers, bucket.buffer, self._dtype)))
+
+    def arrivals(
+        self, max_norm: float, others: Tensor | float = 0.0, gains: Floats | None = None
+    ) -> Iterator[Slices]:
+        """The rest of ``all_reduce``, once every bucket has been sent."""
+        arrivals, self.clip = self._arrivals(gains), None
         if max_norm:  # nothing can move until the whole norm is known
             arrivals = iter(list(arrivals))
             self.clip = self._clip_factor(max_norm, others)
@@ -79,11 +103,21 @@ class GradientSum:
                 bucket.buffer.mul_(self.clip.float())
             yield bucket.slices
 
-    def _arrivals(self, sent: list[Pending], gains: Floats | None) -> Iterator[_Bucket]:
-        for pending in sent:
+    def discard(self) -> None:
+        """Wait for what was sent, which nothing will read."""
+        list(self._arrivals(None))
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        wanted: torch.dtype | None = self._share.parameters.options["communication_dtype"]
+        return wanted if wanted and self._share.peers.world_size > 1 else torch.float32
+
+    def _arrivals(self, gains: Floats | None) -> Iterator[_Bucket]:
+        sent, self._sent = self._sent, []
+        for _, pending in sent:
             if isinstance(pending, SumInParts):
                 pending.add_own_part()
-        for bucket, pending in zip(self._buckets, sent, strict=True):
+        for bucket, pending in sent:
             pending.wait()
             if gains is not None:
                 self._multiply(bucket, 1 / gains)

@@ -4,7 +4,7 @@ A slice is a tensor of its own to the update rule, which exchanges it with the s
 hosts. Only the gradients' norm, and whether to step at all, concern whole tensors.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -73,6 +73,11 @@ class HostShare(Share):
             if done:
                 return grads, survey
             floats = self._floats_for(survey.stepping)
+
+    def averager(self, numbers: list[int]) -> Callable[[Column], Column]:
+        sizes = self.parameters.sizes
+        members = np.isin(np.arange(len(sizes)), numbers)
+        return FloatSlices(sizes, members, self._host, self.kernels, self.device).average
 
     def of_every_share(self, values: Tensor) -> Tensor:
         stacked = values.new_empty(self.ranks_per_host, *values.shape)

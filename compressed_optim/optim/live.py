@@ -10,6 +10,7 @@ from torch import Tensor
 
 from compressed_optim.kernels.tables import Column, Flags, upload
 from compressed_optim.optim import local, saved_state
+from compressed_optim.optim.early_sum import EarlySum
 from compressed_optim.optim.exact import ExactUpdate
 from compressed_optim.optim.noise import noise_ratio, overall_noise_ratio, update_noise_ratio
 from compressed_optim.optim.one_bit import OneBitUpdate, live_scalars
@@ -27,16 +28,23 @@ class LiveRule(Rule):
         super().__init__(run)
         self.trust = Trust(run.share) if "max_coeff" in run.options else None
         self._exact, self._one_bit = ExactUpdate(run, self.trust), OneBitUpdate(run)
+        self._early = EarlySum(run)
         self._can_compress = run.transport.world_size > 1
         self._kept_exact: Flags = np.zeros(0, np.bool_)
 
     def step(self) -> Flags:
         run, hyper = self.run, self.run.hyperparameters()
         lamb = self.trust and self._can_compress
-        grads, survey = run.survey(hyper, self._trust_extras if lamb else None)
-        if survey.usable:
-            self._update(grads, survey, hyper)
+        with self._early.stepping():
+            grads, survey = run.survey(hyper, self._trust_extras if lamb else None)
+            if survey.usable:
+                self._update(grads, survey, hyper)
+        if self._due():
+            self._early.close()
         return survey.stepping
+
+    def offer(self, numbers: list[int]) -> None:
+        self._early.offer(numbers)
 
     def phase(self) -> str:
         if self.run.progress.compressing:
@@ -61,7 +69,7 @@ class LiveRule(Rule):
         if self._can_compress:
             update_noise_ratio(run.share, survey)
         if not self._due():
-            self._exact.step(grads, survey, run.eased(hyper))
+            self._exact.step(grads, survey, run.eased(hyper), early=self._early)
         else:
             if not run.progress.compressing:
                 self._exact = ExactUpdate(run, self.trust)  # frees the warm-up's buffers

@@ -213,6 +213,15 @@ class Parameters:
         finally:
             self._withheld = ()
 
+    @contextmanager
+    def scaled(self, grad_scale: float) -> Iterator[None]:
+        """Meanwhile, ``gradients`` divides by this."""
+        self.grad_scale = grad_scale
+        try:
+            yield
+        finally:
+            self.grad_scale = 1.0
+
     def gradients(self, kernels: Kernels) -> Column:
         """Without their scale. Each ``.grad`` stays as it is."""
         self._require_not_replaced()

@@ -21,6 +21,9 @@ class Rule(ABC):
     def step(self) -> Flags:
         """Take a step, or skip it, and count that. Returns the tensors that had gradients."""
 
+    def offer(self, numbers: list[int]) -> None:  # noqa: B027
+        """Hear that a backward pass has finished these tensors' gradients."""
+
     def synchronize(self) -> None:  # noqa: B027
         """Make replicas agree, if this rule ever lets them differ."""
 

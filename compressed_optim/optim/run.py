@@ -49,6 +49,7 @@ class Run:
         self.progress = Progress()
         self.drift = drift.Drift(self.parameters, self.watched, options)
         self.has_saved = False
+        self.attached = False  # to a DDP model, which offers gradients as it finishes them
         # Of the last step:
         self.stepped_alone = False
         self.grad_norm: float | Tensor | None = None  # a tensor is read only if asked for

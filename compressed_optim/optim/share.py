@@ -1,6 +1,6 @@
 """The part of the parameters for which this rank keeps state: here, all of them."""
 
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -73,6 +73,10 @@ class Share:
             self.peers.all_reduce(report).wait()
         peers = 1 if alone else self.peers.world_size
         return own, Survey.read(report[None], 0, peers, claims, self.sizes)
+
+    def averager(self, numbers: list[int]) -> Callable[[Column], Column]:
+        """What turns this rank's gradients of these tensors into this peer's."""
+        return lambda own: own
 
     def of_every_share(self, values: Tensor) -> Tensor:
         """The ``values`` of each rank of this peer, stacked."""
