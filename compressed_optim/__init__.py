@@ -1,6 +1,6 @@
 """1-bit optimizers for data-parallel PyTorch training on slow networks."""
 
-from compressed_optim import schedules
+from compressed_optim import integrations, schedules
 from compressed_optim.checkpoints.loading import load_checkpoint
 from compressed_optim.checkpoints.saving import save_checkpoint
 from compressed_optim.comm.all_reduce import CompressedAllReduce
@@ -19,6 +19,7 @@ __all__ = [
     "OneBitLamb",
     "ZeroOneAdam",
     "from_config",
+    "integrations",
     "load_checkpoint",
     "save_checkpoint",
     "schedules",

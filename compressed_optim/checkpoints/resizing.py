@@ -33,11 +33,11 @@ def pool(everyone: Iterable[Contents], own: Contents, model: nn.Module, run: Run
     means = {n: states.masters.values.get(trained[n], mean) for n, mean in weights.values.items()}
     return {
         "model": own["model"] | means,
-        "optimizer": states.result([_notice(states.header, run)]),
+        "optimizer": states.result([notice(states.header, run)]),
     }
 
 
-def _notice(header: Header, run: Run) -> str:
+def notice(header: Header, run: Run) -> str:
     before = _ranks(header["world_size"], header["ranks_per_host"])
     now = _ranks(run.transport.world_size, run.new_share(sliced=True).ranks_per_host)
     resized = header["world_size"] != run.transport.world_size

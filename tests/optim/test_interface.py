@@ -16,7 +16,8 @@ from tests.helpers import assert_identical, flat, parameters, set_gradients, tak
 def test_the_public_names():
     names = ["Adam", "AdamScale", "AdamW", "CompressedAllReduce", "GradScaler"]
     names += ["OneBitAdam", "OneBitLamb"]
-    names += ["ZeroOneAdam", "from_config", "load_checkpoint", "save_checkpoint", "schedules"]
+    names += ["ZeroOneAdam", "from_config", "integrations", "load_checkpoint", "save_checkpoint"]
+    names += ["schedules"]
     assert compressed_optim.__all__ == names
 
 

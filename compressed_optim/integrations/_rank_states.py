@@ -1,0 +1,66 @@
+"""Each rank's optimizer state, in a file of its own within a framework's checkpoint.
+
+Frameworks save rank 0's and hand it to all, but residuals and variances differ by rank.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compressed_optim.checkpoints import resizing
+from compressed_optim.checkpoints.team import Team
+from compressed_optim.optim import saved_format
+from compressed_optim.optim.base import DataParallelOptimizer
+from compressed_optim.optim.pooling import Pool
+
+
+def save(optimizer: DataParallelOptimizer, folder: Path) -> None:
+    """Every rank must call it, and ``synchronize()`` before the framework saves any weights."""
+    team = Team(optimizer, f"cannot save the optimizer's state in {folder}")
+    with team.together():
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = _file(folder, team.rank).with_suffix(".partial")
+        torch.save(optimizer.state_dict(), partial)
+        partial.replace(_file(folder, team.rank))
+
+
+def read(optimizer: DataParallelOptimizer, folder: Path) -> dict[str, Any] | None:
+    """The state for this rank to load, or None if no rank finds any. Every rank must call it.
+
+    On the ranks that saved, each needs to see only its own file. On others, all files are pooled.
+    """
+    team = Team(optimizer, f"cannot load the optimizer's state from {folder}")
+    run, share = optimizer._run, optimizer._run.new_share(sliced=True)
+    with team.together():
+        own = _read(folder, team.rank) if _file(folder, team.rank).exists() else None
+        place = own and _place(own)
+    found = team.gather(place)
+    if not any(found):
+        return None
+    now = team.gather([share.local_rank, share.ranks_per_host])
+    alike = all(found) and {(p[0], p[1]) for p in found} == {(found[0][0], team.size)}
+    if alike and resizing.same_ranks([p[2:] for p in found], now, run):
+        return own
+    with team.together():
+        step, ranks, *_ = _place(_read(folder, 0))
+        pool = Pool(run)
+        for rank in range(ranks):
+            if _place(saved := _read(folder, rank))[:2] != [step, ranks]:
+                raise ValueError(f"{_file(folder, rank).name} is from another save than rank 0's")
+            pool.add(saved)
+    return pool.result([resizing.notice(pool.header, run)])
+
+
+def _file(folder: Path, rank: int) -> Path:
+    return folder / f"compressed_optim_rank{rank}.pt"
+
+
+def _read(folder: Path, rank: int) -> dict[str, Any]:
+    saved: dict[str, Any] = torch.load(_file(folder, rank), "cpu", weights_only=True)
+    return saved
+
+
+def _place(saved: dict[str, Any]) -> list[int]:
+    header = saved_format.read_header(saved)
+    return [header[key] for key in ("step", "world_size", "local_rank", "ranks_per_host")]
