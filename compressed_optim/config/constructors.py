@@ -3,7 +3,7 @@
 import inspect
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -34,14 +34,21 @@ def build(
     params: ParamsT, config: Config, process_group: object
 ) -> tuple[DataParallelOptimizer, Schedule | None]:
     """The constructors' remarks are left for the caller to give, among its own."""
+    optimizer = build_optimizer(params, config, process_group)
+    return optimizer, build_scheduler(config, optimizer)
+
+
+def build_optimizer(
+    params: ParamsT, config: Config, process_group: object = None
+) -> DataParallelOptimizer:
     arguments = config.params.arguments()
     if data_type := config.document.communication_data_type:
         arguments["communication_dtype"] = DATA_TYPES[data_type]
     values, _, remarks = options(config)
     on_groups = [f"The {values['rule']} rule leaves these group keys"] if "rule" in values else []
+    kind: Callable[..., DataParallelOptimizer] = CLASSES[config.optimizer]
     with _withheld([*remarks, *on_groups]):
-        optimizer = CLASSES[config.optimizer](params, process_group=process_group, **arguments)
-    return optimizer, _scheduler(config, optimizer)
+        return kind(params, process_group=process_group, **arguments)
 
 
 def options(config: Config, **changes: Any) -> Options:
@@ -76,10 +83,10 @@ def trial_scheduler(config: Config) -> Schedule | None:
     stand_in = Optimizer([torch.zeros(1)], {key: values[key] for key in ("lr", "betas")})
     # Not add_param_group, whose time grows with the square of the count.
     stand_in.param_groups = [dict(stand_in.param_groups[0]) for _ in range(count)]
-    return _scheduler(config, stand_in)
+    return build_scheduler(config, stand_in)
 
 
-def _scheduler(config: Config, optimizer: Optimizer) -> Schedule | None:
+def build_scheduler(config: Config, optimizer: Optimizer) -> Schedule | None:
     if (section := config.document.scheduler) is None:
         return None
     try:

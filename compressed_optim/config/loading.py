@@ -76,8 +76,16 @@ class Config:
         return [key if key.isprintable() else repr(key) for key in keys]
 
 
-def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
-    """``overrides`` replace entries of ``optimizer.params``."""
+def load_config(
+    source: Source,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    auto: Mapping[str, Any] | None = None,
+) -> Config:
+    """``overrides`` replace entries of ``optimizer.params``.
+
+    ``auto`` has values for keys that say "auto", by paths such as ``optimizer.params.lr``.
+    """
     name = "config" if isinstance(source, Mapping) else os.fspath(source)
     try:
         raw = normalised(dict(source) if isinstance(source, Mapping) else read_file(Path(source)))
@@ -87,6 +95,7 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
         if "bfloat16" in raw and "bf16" not in raw:  # DeepSpeed's older name
             raw["bf16"] = raw.pop("bfloat16")
         _override(raw, dict(overrides or {}))
+        _fill_auto(raw, auto or {})
         _refuse_auto(raw)
         document = _validate(raw)
         return Config(name, document, *_optimizer(document))
@@ -104,6 +113,14 @@ def _override(raw: dict[str, Any], overrides: dict[str, Any]) -> None:
     section = raw.get("optimizer")
     if isinstance(section, dict) and isinstance(params := section.get("params") or {}, dict):
         section["params"] = params | overrides
+
+
+def _fill_auto(section: dict[str, Any], values: Mapping[str, Any], prefix: str = "") -> None:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            _fill_auto(value, values, f"{prefix}{key}.")
+        elif isinstance(value, str) and value == "auto":
+            section[key] = values.get(prefix + key, value)
 
 
 def _refuse_auto(raw: dict[str, Any]) -> None:

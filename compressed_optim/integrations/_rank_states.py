@@ -17,12 +17,22 @@ from compressed_optim.optim.pooling import Pool
 
 def save(optimizer: DataParallelOptimizer, folder: Path) -> None:
     """Every rank must call it, and ``synchronize()`` before the framework saves any weights."""
-    team = Team(optimizer, f"cannot save the optimizer's state in {folder}")
-    with team.together():
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = _file(folder, team.rank).with_suffix(".partial")
-        torch.save(optimizer.state_dict(), partial)
-        partial.replace(_file(folder, team.rank))
+    with Team(optimizer, f"cannot save the optimizer's state in {folder}").together():
+        save_own(optimizer, folder)
+
+
+def save_own(optimizer: DataParallelOptimizer, folder: Path) -> None:
+    """As ``save``, but it waits for no other rank."""
+    folder.mkdir(parents=True, exist_ok=True)
+    file = _file(folder, optimizer._run.transport.rank)
+    torch.save(optimizer.state_dict(), partial := file.with_suffix(".partial"))
+    partial.replace(file)
+
+
+def others_saved(optimizer: DataParallelOptimizer, folder: Path) -> bool:
+    """Whether any rank but the first has saved there. Every rank must call it."""
+    files = set(folder.glob(_file(folder, "*").name)) - {_file(folder, 0)}
+    return any(Team(optimizer, f"cannot look into {folder}").gather(bool(files)))
 
 
 def read(optimizer: DataParallelOptimizer, folder: Path) -> dict[str, Any] | None:
@@ -52,11 +62,16 @@ def read(optimizer: DataParallelOptimizer, folder: Path) -> dict[str, Any] | Non
     return pool.result([resizing.notice(pool.header, run)])
 
 
-def _file(folder: Path, rank: int) -> Path:
+def _file(folder: Path, rank: int | str) -> Path:
     return folder / f"compressed_optim_rank{rank}.pt"
 
 
 def _read(folder: Path, rank: int) -> dict[str, Any]:
+    if not _file(folder, rank).exists():
+        raise OSError(
+            f"{_file(folder, rank).name} is missing. Copy it from the host of rank {rank}, or "
+            "resume from another checkpoint."
+        )
     saved: dict[str, Any] = torch.load(_file(folder, rank), "cpu", weights_only=True)
     return saved
 

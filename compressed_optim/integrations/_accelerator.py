@@ -1,0 +1,191 @@
+"""An Accelerator that leaves averaging, clipping and loss scaling to our optimizers."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from compressed_optim.integrations import _rank_states
+from compressed_optim.integrations._extras import needing
+from compressed_optim.integrations._prepared import Prepared
+from compressed_optim.notices import notify
+from compressed_optim.optim.base import DataParallelOptimizer
+from compressed_optim.optim.scaler import GradScaler
+from compressed_optim.schedules.base import Schedule
+
+with needing("accelerate"):
+    from accelerate import Accelerator, DDPCommunicationHookType
+
+_REDUCERS = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
+
+
+def extend(instance: object, overrides: type) -> None:
+    """Put a class's methods before those of an object that the script has already built."""
+    instance.__class__ = type(type(instance).__name__, (overrides, type(instance)), {})
+
+
+def refuse(reducer: str) -> ValueError:
+    return ValueError(
+        f"{reducer} reduces full gradients itself, so nothing would be compressed. Turn it off. To "
+        "shard a model, the way is FSDP2 within each host: see docs/integrations/fsdp.md."
+    )
+
+
+def take_over(accelerator: Accelerator) -> None:
+    if isinstance(accelerator, _Overrides):
+        return
+    if reducer := _REDUCERS.get(accelerator.distributed_type.name):
+        raise refuse(reducer)
+    if (mesh := accelerator.parallelism_config) and mesh.total_size > mesh.dp_replicate_size:
+        raise refuse("parallelism_config")
+    if (ddp := accelerator.ddp_handler) and ddp.comm_hook != DDPCommunicationHookType.NO:
+        raise ValueError(
+            "DDP takes one communication hook, which the optimizer needs. Remove comm_hook from "
+            "DistributedDataParallelKwargs; communication_dtype makes exact steps send 16 bits."
+        )
+    extend(accelerator, _Overrides)
+    accelerator._replicas = WeakSet()
+    accelerator.register_load_state_pre_hook(accelerator._note_checkpoint)
+    if accelerator.scaler is not None:
+        accelerator.scaler.__class__ = GradScaler  # which keeps the script's settings
+
+
+class _Overrides(Accelerator):
+    _replicas: WeakSet[nn.Module]  # DDP's wrappers, which Accelerate does not keep
+    _checked = False
+
+    def prepare_model(self, *args: Any, **kwargs: Any) -> Any:
+        model = super().prepare_model(*args, **kwargs)
+        if isinstance(replica := getattr(model, "_orig_mod", model), DistributedDataParallel):
+            self._replicas.add(replica)
+            self._attach([replica], self._ours())
+        return model
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        if not isinstance(optimizer, DataParallelOptimizer):
+            return super().prepare_optimizer(optimizer, device_placement)
+        placing = self.device_placement if device_placement is None else device_placement
+        if placing and (device := optimizer._run.device).type != self.device.type:
+            raise ValueError(
+                f"the optimizer was built on {device}, and cannot follow the model to "
+                f"{self.device}. Call model.to({str(self.device)!r}) before building it."
+            )
+        # Placing would save and load the state, which is where it belongs already.
+        wrapper = super().prepare_optimizer(optimizer, device_placement=False)
+        prepared = Prepared.of(wrapper)
+        wrapper.stats, wrapper.synchronize = optimizer.stats, prepared.synchronize
+        self._attach(self._replicas, [prepared])
+        return wrapper
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        wrapper = super().prepare_scheduler(scheduler)
+        if isinstance(scheduler, Schedule):  # it counts steps, so it must not step once per rank
+            wrapper.split_batches = True
+        return wrapper
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        if not self._checked and not self._ours():
+            notify(
+                "Nothing is compressed: accelerator.prepare() has been given none of "
+                "compressed-optim's optimizers. Build one, such as OneBitAdam, and prepare it."
+            )
+        self._checked = True
+        super().backward(loss, **kwargs)
+
+    def clip_grad_norm_(
+        self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Any:
+        given = list(parameters)
+        trained = {p for p in given if p.requires_grad}
+        if not (owners := [each for each in self._ours() if each.trained() & trained]):
+            return super().clip_grad_norm_(given, max_norm, norm_type)
+        if norm_type != 2:
+            raise ValueError(f"norm_type is {norm_type}, but the optimizer clips only the 2-norm")
+        if (own := owners[0].trained()) != trained and max_norm != math.inf:
+            raise ValueError(
+                "the optimizer clips all of its parameters, and no others, but clip_grad_norm_() "
+                f"was given {len(own & trained)} of its {len(own)} and {len(trained - own)} "
+                "others. Clip each optimizer's in a call of their own, and freeze those that have "
+                "none with requires_grad_(False)."
+            )
+        return owners[0].clip(max_norm)
+
+    def clip_grad_value_(self, parameters: Iterable[Tensor], clip_value: float) -> None:
+        given = list(parameters)
+        if self.num_processes > 1 and any(each.trained() & {*given} for each in self._ours()):
+            notify(
+                "clip_grad_value_() clips each rank's own gradients, not their mean. "
+                "accelerator.clip_grad_norm_() clips the mean."
+            )
+        super().clip_grad_value_(given, clip_value)
+
+    def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        super().log(self._traffic() | values, *args, **kwargs)
+
+    def wait_for_everyone(self) -> None:
+        self._synchronize()
+        super().wait_for_everyone()
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        self._synchronize()
+        super().save_model(*args, **kwargs)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        self._synchronize()
+        checkpoint = super().save_state(*args, **kwargs)
+        for prepared, folder in self._folders(checkpoint):
+            # Many scripts save on the main process alone, which must then wait for nobody.
+            _rank_states.save_own(prepared.optimizer, folder)
+        return checkpoint
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().load_state(*args, **kwargs)
+        finally:
+            for prepared in self._ours():
+                prepared.checkpoint = None
+
+    def _note_checkpoint(self, _: object, checkpoint: str) -> None:
+        for prepared, folder in self._folders(checkpoint):
+            if _rank_states.others_saved(prepared.optimizer, folder):
+                prepared.checkpoint = folder
+
+    def _folders(self, checkpoint: str) -> list[tuple[Prepared, Path]]:
+        return [
+            (prepared, Path(checkpoint, f"compressed_optim_{number}" if number else ""))
+            for number, prepared in enumerate(self._ours())
+        ]
+
+    def _ours(self) -> list[Prepared]:
+        return [
+            Prepared.of(wrapper)
+            for wrapper in self._optimizers
+            if isinstance(wrapper.optimizer, DataParallelOptimizer)
+        ]
+
+    def _attach(self, replicas: Iterable[nn.Module], optimizers: list[Prepared]) -> None:
+        for replica in replicas:
+            for prepared in optimizers:
+                if any(
+                    p in prepared.optimizer._run.parameters.numbers for p in replica.parameters()
+                ):
+                    prepared.optimizer.attach(replica)
+
+    def _synchronize(self) -> None:
+        for prepared in self._ours():
+            prepared.synchronize()
+
+    def _traffic(self) -> dict[str, float]:
+        """Figures to log, if there have been steps since the last ones."""
+        ours = self._ours()
+        recent = [prepared.take_traffic() for prepared in ours]
+        if not (elements := sum(count for _, count in recent)):
+            return {}
+        return {
+            "bits_per_parameter": 8 * sum(sent for sent, _ in recent) / elements,
+            "bytes_sent": sum(prepared.optimizer.stats()["bytes_sent"] for prepared in ours),
+        }
