@@ -35,7 +35,8 @@ def main(argv: list[str] | None = None) -> int:
 
 def _training(args: argparse.Namespace, world_size: int) -> Task:
     basics = args.config, args.data, args.out, args.steps, world_size, args.seed, args.compare
-    prepared = job.prepare(*basics, args.resume, args.save_every, args.timeout)
+    named = {"model": args.model, "window": args.window, "tensorboard": args.tensorboard}
+    prepared = job.prepare(*basics, args.resume, args.save_every, args.timeout, **named)
     return Training(prepared, args.device, args.out)
 
 
@@ -69,13 +70,24 @@ def _parser() -> argparse.ArgumentParser:
         _add_local_rank(command, default=argparse.SUPPRESS)
         return command
 
-    add = command("train", "Train a small GPT", _training).add_argument
+    add = command("train", "Train a small GPT or fine-tune a model", _training).add_argument
+    add(
+        "--model",
+        metavar="NAME_OR_FOLDER",
+        help="a Hugging Face causal language model to fine-tune (default: a new small GPT)",
+    )
     add("--config", type=Path, metavar="FILE", help="a JSON config (default: OneBitAdam)")
     add(
         "--data",
         type=Path,
         metavar="FILE_OR_FOLDER",
         help="UTF-8 text (default: Python's standard library)",
+    )
+    add(
+        "--window",
+        type=int,
+        metavar="TOKENS",
+        help=f"in each sequence (default: {job.CONTEXT}, or with --model up to 256)",
     )
     add("--steps", type=int, metavar="N", default=job.DEFAULT_STEPS, help="(default: %(default)s)")
     add("--out", type=Path, metavar="FOLDER", help="for the results (default: runs/DATE-TIME)")
@@ -96,6 +108,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="STEPS",
         default=job.DEFAULT_SAVE_EVERY,
         help="between checkpoints; 0: only at the end and on SIGTERM (default: %(default)s)",
+    )
+    add(
+        "--tensorboard", action="store_true", help="also write the metrics to tensorboard/ in --out"
     )
     add(
         "--timeout",

@@ -12,9 +12,12 @@ class LostRankError(RuntimeError):
 
 
 class Watched(Transport):
+    """Holds every wait to the timeout. What ``split`` gives is not watched."""
+
     def __init__(self, inner: Transport, timeout: float | None) -> None:
         self.inner = inner if timeout is None else inner.limited(timeout)
         self.name, self.rank, self.world_size = inner.name, inner.rank, inner.world_size
+        self.host, self.cuda_aware, self._whole = inner.host, inner.cuda_aware, inner
 
     def all_reduce(self, values: Tensor) -> Pending:
         return _Watch(self.inner.all_reduce(values))
@@ -30,6 +33,9 @@ class Watched(Transport):
 
     def broadcast(self, values: Tensor) -> Pending:
         return _Watch(self.inner.broadcast(values))
+
+    def split(self, ranks: list[int]) -> Transport:
+        return self._whole.split(ranks)
 
 
 @dataclass(slots=True)

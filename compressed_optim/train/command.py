@@ -32,13 +32,16 @@ class Training:
         return Wishes(self.device, backend, params.get("cuda_aware", False))
 
     def facts(self) -> dict[str, object]:
+        settings = self.job.settings()
         return {
+            "--model": settings["--model"],  # before the text, which its tokenizer changes
+            "--tensorboard": self.job.tensorboard,
             "--compare": self.job.baseline is not None,
             "--resume": self.job.resume,
             "--save-every": self.job.save_every,
             "--out": str(self.given_out or "the default"),
             "their text (copy it to every host, and name it with --data)": self.job.corpus.digest(),
-            **self.job.settings(),
+            **settings,
         }
 
     def check(self, world: World) -> None:

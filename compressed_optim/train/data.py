@@ -4,13 +4,14 @@ import hashlib
 import re
 import sysconfig
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from compressed_optim.notices import notify
@@ -22,6 +23,8 @@ SEGMENT = 4096  # tokens, if there is enough text
 
 # A word or a run of punctuation, with the space before it; white space; or any other character.
 _PIECE = re.compile(r" ?[^\W\d_]{1,24}| ?[^\w\s]{1,4}|\s{1,24}|.", re.DOTALL)
+# A tokenizer needs hundreds of bytes for each token of its input. This ends with a line, if it can.
+_PASSAGE = re.compile(r".{1,65536}[^\n]{0,65536}\n?", re.DOTALL)
 
 
 class DataError(ValueError):
@@ -30,7 +33,7 @@ class DataError(ValueError):
 
 @dataclass(frozen=True)
 class Corpus:
-    vocabulary: list[bytes]  # the 256 bytes, then the commonest longer pieces
+    vocabulary: list[bytes]  # the 256 bytes, then the commonest longer pieces; or none
     train: Tensor
     held_out: Tensor
     context: int
@@ -61,18 +64,37 @@ def load_corpus(source: Path | None, context: int) -> Corpus:
     spellings = {piece: tuple(piece.encode()) for piece in counts}
     spellings |= {piece: (number,) for number, piece in enumerate(common, start=256)}
     ids = chain.from_iterable(spellings[match[0]] for match in _PIECE.finditer(text))
-    tokens = np.fromiter(ids, np.int16)
+    vocabulary = [bytes([byte]) for byte in range(256)] + [piece.encode() for piece in common]
+    return Corpus(vocabulary, *_divided(np.fromiter(ids, np.int16), source, context), context)
 
+
+def tokenized(
+    source: Path | None, context: int, encode: Callable[[str], list[int]], end: int | None
+) -> Corpus:
+    """Read the same with a model's tokenizer. The token ``end`` follows each file."""
+
+    def ids() -> Iterator[int]:
+        for text in _read(source):
+            for passage in _PASSAGE.finditer(text):
+                yield from encode(passage[0])
+            if end is not None:
+                yield end
+
+    return Corpus([], *_divided(np.fromiter(ids(), np.int32), source, context), context)
+
+
+def _divided(
+    tokens: NDArray[np.integer], source: Path | None, context: int
+) -> tuple[Tensor, Tensor]:
+    """Those to train on, and those held out."""
     if len(tokens) < (least := HOLD_OUT_EVERY * (context + 1)):
-        raise DataError(f"{source}: has {len(tokens)} tokens, and training needs at least {least}")
+        raise DataError(
+            f"{source or 'the standard library'}: has {len(tokens)} tokens, and training needs at "
+            f"least {least}; give more text, or a --window below {context}"
+        )
     segment = min(SEGMENT, len(tokens) // HOLD_OUT_EVERY)
     held_out = np.resize(np.arange(segment * HOLD_OUT_EVERY) < segment, len(tokens))
-    return Corpus(
-        [bytes([byte]) for byte in range(256)] + [piece.encode() for piece in common],
-        torch.from_numpy(tokens[~held_out]),
-        torch.from_numpy(tokens[held_out]),
-        context,
-    )
+    return torch.from_numpy(tokens[~held_out]), torch.from_numpy(tokens[held_out])
 
 
 def _read(source: Path | None) -> list[str]:

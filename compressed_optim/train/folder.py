@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,20 +12,31 @@ from typing import IO, Any
 
 from compressed_optim.checkpoints.folder import MANIFEST
 from compressed_optim.notices import notify
-from compressed_optim.train.job import BATCH_KEYS, DEFAULT_PARENT, MODEL_FILE, Job, batch_sizes
+from compressed_optim.train.job import (
+    BATCH_KEYS,
+    CONTEXT,
+    DEFAULT_PARENT,
+    MODEL_FILE,
+    Job,
+    batch_sizes,
+)
 
 METRICS_FILE = "metrics.jsonl"
 CHECKPOINTS = "checkpoints"  # with a folder for each optimizer
+TENSORBOARD = "tensorboard"  # likewise
 _SETTINGS = Path(CHECKPOINTS, "trainer.json")
 # With another of these, the saved weights or state would mean something else.
 _FIXED = (
     "--seed",
+    "the model's checksum",
+    "--window",
     "the text's checksum",
     "the optimizer",
     "rule",
     "the precision",
     "the loss scaling",
 )
+_IF_NOT_RECORDED = {"--model": None, "the model's checksum": None, "--window": CONTEXT}
 _OF_THE_MACHINE = "comm_backend_name", "cuda_aware", "timeout"
 
 
@@ -32,7 +44,8 @@ def claim(job: Job) -> Job:
     """Make the folder, and keep it for as long as this process lives. Returns the job to run."""
     out, settings = job.out, json.loads(json.dumps(job.settings()))
     saved = any(out.glob(f"{CHECKPOINTS}/*/{MANIFEST}"))
-    if (out / MODEL_FILE).exists() and not (saved and job.resume):
+    results = {out / MODEL_FILE, *(job.runs() if job.pretrained else ())}
+    if any(map(os.path.lexists, results)) and not (saved and job.resume):
         way = "add --resume to train it further, " if saved else ""
         raise ValueError(
             f"{out}: holds a trained model already; {way}remove it or pass another --out"
@@ -77,10 +90,27 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     partial.replace(path)
 
 
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """A kill leaves the old folder, the new one, or between two renames none: never a mixture."""
+    partial, old = (path.with_name(f".{path.name}.{state}") for state in ("partial", "old"))
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    yield partial
+    for written in filter(Path.is_file, partial.rglob("*")):
+        with written.open("rb") as file:
+            os.fsync(file.fileno())
+    shutil.rmtree(old, ignore_errors=True)
+    if path.exists():
+        path.rename(old)
+    partial.rename(path)
+    shutil.rmtree(old, ignore_errors=True)
+
+
 def _continued(job: Job, settings: dict[str, Any]) -> tuple[Job, list[str]]:
     try:
         record = json.loads((job.out / _SETTINGS).read_bytes())
-        before, (total, micro, ranks) = dict(record["settings"]), record["batches"]
+        before, (total, micro, ranks) = _IF_NOT_RECORDED | record["settings"], record["batches"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ValueError(
             f"{job.out}: cannot be resumed, since {_SETTINGS} is missing or damaged ({error})"
@@ -91,9 +121,14 @@ def _continued(job: Job, settings: dict[str, Any]) -> tuple[Job, list[str]]:
         if before.get(key, value) != value and key not in _OF_THE_MACHINE
     }
     if refused := [changes[key] for key in _FIXED if key in changes]:
+        # Another name is no fault if the weights are the same: the folder may have moved.
+        if "--model" in changes and "the model's checksum" in changes:
+            refused = [changes["--model"]]
+        flags = "--model, " if before["--model"] or job.pretrained else ""
+        flags += "--window, " if "--window" in changes else ""
         raise ValueError(
-            f"{job.out}: cannot be resumed: {'; '.join(refused)}. Give the --seed, --data and "
-            "--config that it began with, or start another run in another --out"
+            f"{job.out}: cannot be resumed: {'; '.join(refused)}. Give the {flags}--seed, --data "
+            "and --config that it began with, or start another run in another --out"
         )
     notes = [f"The run goes on with changes: {'; '.join(changes.values())}."] if changes else []
     if not changes.keys().isdisjoint(BATCH_KEYS):

@@ -5,7 +5,7 @@ import os
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,6 +15,9 @@ from compressed_optim.config.baseline import baseline
 from compressed_optim.config.constructors import build, options
 from compressed_optim.config.loading import Config, load_config
 from compressed_optim.train.data import Corpus, load_corpus
+
+if TYPE_CHECKING:
+    from compressed_optim.train.pretrained import Pretrained
 
 CONTEXT, WIDTH, LAYERS = 64, 128, 2
 DEFAULT_STEPS, DEFAULT_MICRO_BATCH = 800, 8
@@ -26,6 +29,13 @@ DEFAULT_CONFIG = {
         "params": {"lr": 0.002, "betas": [0.9, 0.99], "weight_decay": 0.01, "freeze_step": 100},
     },
     "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 50, "warmup_type": "linear"}},
+}
+FINE_TUNING_CONFIG = DEFAULT_CONFIG | {
+    "train_micro_batch_size_per_gpu": 4,
+    "optimizer": {
+        "type": "OneBitAdam",
+        "params": {"lr": 5e-5, "betas": [0.9, 0.99], "weight_decay": 0.01, "freeze_step": 100},
+    },
 }
 DEFAULT_SAVE_EVERY = 100
 BATCH_KEYS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
@@ -47,6 +57,16 @@ class Job:
     plot: bool
     resume: bool
     save_every: int
+    pretrained: "Pretrained | None" = None  # or else the small GPT
+    tensorboard: bool = False
+
+    def runs(self) -> dict[Path, tuple[str, Config]]:
+        """Each optimizer's name and config, by the file or folder that its model goes to."""
+        first = Path(MODEL_FILE).with_suffix("") if self.pretrained else Path(MODEL_FILE)
+        runs = {self.out / first: (self.config.optimizer, self.config)}
+        if self.baseline:
+            runs[self.out / first.with_stem(f"model-{self.baseline[0].lower()}")] = self.baseline
+        return runs
 
     @property
     def precision(self) -> str:
@@ -60,6 +80,9 @@ class Job:
         return {
             "--steps": self.steps,
             "--seed": self.seed,
+            "--model": self.pretrained and self.pretrained.name,
+            "the model's checksum": self.pretrained and self.pretrained.checksum,
+            "--window": self.corpus.context,
             "the text's checksum": self.corpus.digest(),
             "the optimizer": self.config.optimizer,
             **{key: values.get(key) for key in type(self.config.params).model_fields},
@@ -82,8 +105,12 @@ def prepare(
     resume: bool = False,
     save_every: int = DEFAULT_SAVE_EVERY,
     timeout: float | None = None,
+    *,
+    model: str | None = None,
+    window: int | None = None,
+    tensorboard: bool = False,
 ) -> Job:
-    """Raise ValueError or OSError, with a message of one line, for input that would fail."""
+    """Raise ValueError, OSError or ImportError, with a message of one line, for bad input."""
     if steps < 1:
         raise ValueError(f"--steps must be at least 1, but is {steps}")
     if not 0 <= seed < 2**63:
@@ -92,15 +119,28 @@ def prepare(
         raise ValueError(f"--save-every must be 0 or more, but is {save_every}")
     if timeout is not None and not 0 < timeout < 10**9:
         raise ValueError(f"--timeout must be above 0 and below 10**9 seconds, but is {timeout}")
-    config = load_config(config_file or DEFAULT_CONFIG, {"timeout": timeout} if timeout else None)
+    if window is not None and window < 1:
+        raise ValueError(f"--window must be at least 1, but is {window}")
+    if model == "":
+        raise ValueError("--model is empty; give a name on the Hugging Face Hub, or a folder")
+    if tensorboard:
+        importlib.import_module("compressed_optim.train.board")  # for its error
+    default = FINE_TUNING_CONFIG if model else DEFAULT_CONFIG
+    config = load_config(config_file or default, {"timeout": timeout} if timeout else None)
     # A run that is resumed brings its own batch size, which need not divide among the ranks.
     batch_size, micro_batch_size = batch_sizes(config, None if resume else world_size)
     exact = baseline(config, steps) if compare else None
     _try_out(config)
+    if model:
+        from compressed_optim.train.pretrained import examine  # transformers is an extra
+
+        pretrained, corpus = examine(model, data, window)
+    else:
+        pretrained, corpus = None, load_corpus(data, window or CONTEXT)
     return Job(
         config=config,
         baseline=exact,
-        corpus=load_corpus(data, CONTEXT),
+        corpus=corpus,
         out=out or DEFAULT_PARENT / time.strftime("%Y%m%d-%H%M%S"),
         steps=steps,
         world_size=world_size,
@@ -110,6 +150,8 @@ def prepare(
         plot=importlib.util.find_spec("matplotlib") is not None,
         resume=resume,
         save_every=save_every,
+        pretrained=pretrained,
+        tensorboard=tensorboard,
     )
 
 

@@ -2,13 +2,13 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from compressed_optim.checkpoints.loading import load_checkpoint
 from compressed_optim.checkpoints.saving import save_checkpoint
-from compressed_optim.comm.transport import Transport
 from compressed_optim.comm.watched import Watched
 from compressed_optim.config.constructors import build
 from compressed_optim.config.loading import DATA_TYPES, Config
@@ -19,26 +19,18 @@ from compressed_optim.train.job import Job
 from compressed_optim.train.model import GPT
 from compressed_optim.train.report import Record
 
+if TYPE_CHECKING:
+    from compressed_optim.train.pretrained import CausalLM
+
 
 class ResumeError(ValueError):
     """Raised on every rank: the checkpoint cannot be used."""
 
 
-class Impatient(Watched):
-    """Holds every wait to the timeout: those of checkpoints too, and not only of steps."""
-
-    def __init__(self, inner: Transport, timeout: float | None) -> None:
-        super().__init__(inner, timeout)
-        self.host, self.cuda_aware, self._whole = inner.host, inner.cuda_aware, inner
-
-    def split(self, ranks: list[int]) -> Transport:
-        return self._whole.split(ranks)
-
-
 class Learner:
-    def __init__(self, model: GPT, config: Config, job: Job, world: World) -> None:
+    def __init__(self, model: "GPT | CausalLM", config: Config, job: Job, world: World) -> None:
         self.model, self._job, self._world = model, job, world
-        link = Impatient(world.transport, config.params.timeout)
+        link = Watched(world.transport, config.params.timeout)  # for checkpoints, as well as steps
         with warnings.catch_warnings(action="ignore", category=Notice):  # the job has given them
             self.optimizer, self._scheduler = build(model.parameters(), config, link)
         self._fp16 = config.document.fp16
@@ -47,7 +39,7 @@ class Learner:
         )
         self._random = torch.Generator().manual_seed(job.seed)
 
-    def step(self) -> Record:
+    def step(self, number: int) -> Record:
         """Train on the next batch. The record's loss is this rank's: their mean is the batch's."""
         job, world, optimizer, scaler = self._job, self._world, self.optimizer, self._scaler
         record = {"lr": float(optimizer.param_groups[0]["lr"]), "loss": 0.0}
@@ -55,9 +47,13 @@ class Learner:
             record["loss_scale"] = scaler.get_scale()
         # All ranks draw the whole batch, so that it does not depend on how it is shared out.
         batch = job.corpus.batch(job.batch_size, self._random)
-        own = batch.tensor_split(job.world_size)[world.transport.rank].to(world.device)
+        own = torch.arange(job.batch_size).tensor_split(job.world_size)[world.transport.rank]
         dtype = DATA_TYPES[job.precision]
-        for windows in own.split(job.micro_batch_size):
+        for rows in own.split(job.micro_batch_size):
+            windows = batch[rows].to(world.device)
+            # Dropout depends on the place in the run alone, so it has no state to save or to share.
+            place = np.random.SeedSequence(job.seed, spawn_key=(number, int(rows[0])))
+            torch.manual_seed(int(place.generate_state(1)[0]))
             with torch.autocast(world.device.type, dtype, enabled=job.precision != "fp32"):
                 loss = self.model.loss(windows)
             loss = loss / (job.batch_size / (job.world_size * len(windows)))

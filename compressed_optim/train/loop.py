@@ -1,6 +1,5 @@
 """What each rank does."""
 
-import hashlib
 import os
 import secrets
 import shlex
@@ -11,19 +10,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from compressed_optim.comm.transport import gather_json
 from compressed_optim.comm.watched import LostRankError, Watched
 from compressed_optim.launch.task import World
 from compressed_optim.notices import notify
-from compressed_optim.train.folder import CHECKPOINTS, replacing
-from compressed_optim.train.job import CONTEXT, LAYERS, MODEL_FILE, WIDTH, Job
+from compressed_optim.train.folder import CHECKPOINTS, replacing, replacing_folder
+from compressed_optim.train.job import LAYERS, WIDTH, Job
 from compressed_optim.train.learner import Learner, ResumeError
-from compressed_optim.train.model import GPT
+from compressed_optim.train.model import GPT, checksum
 from compressed_optim.train.report import Record, Report
 
 VALIDATE_EVERY = 100
-VALIDATION_WINDOWS = 512
+VALIDATION_TOKENS = 2**15
 
 
 def run(job: Job, world: World, told_to_stop: Callable[[], bool] = lambda: False) -> bool:
@@ -44,20 +44,18 @@ class _Loop:
         self._link = Watched(world.transport, job.config.params.timeout)
         self._report = Report(job) if world.transport.rank == 0 else None
         rank, ranks = world.transport.rank, job.world_size
-        count = min(VALIDATION_WINDOWS, len(job.corpus.held_out) // CONTEXT)
+        count = min(VALIDATION_TOKENS, len(job.corpus.held_out)) // job.corpus.context
         self._validation = job.corpus.validation(max(count, ranks))[rank::ranks].to(world.device)
         self.step = 0
 
     def run(self) -> bool:
         job, world = self._job, self._world
-        shape = {"vocabulary": len(job.corpus.vocabulary), "context": CONTEXT}
+        shape = {"vocabulary": len(job.corpus.vocabulary), "context": job.corpus.context}
         shape |= {"width": WIDTH, "layers": LAYERS}
-        runs = {MODEL_FILE: (job.config.optimizer, job.config)}
-        if job.baseline:
-            runs[f"model-{job.baseline[0].lower()}.pt"] = job.baseline
         checkpoints = self._shared_folder()
-        for file, (name, config) in runs.items():
-            model = GPT(**shape, seed=job.seed).to(world.device)
+        for path, (name, config) in job.runs().items():
+            model = job.pretrained.load() if job.pretrained else GPT(**shape, seed=job.seed)
+            model.to(world.device)
             self._train(
                 name, Learner(model, config, job, world), checkpoints and checkpoints / name
             )
@@ -67,12 +65,15 @@ class _Loop:
                 self._say(f"Stopped {name} after step {self.step}. {saved}")
                 return False
             self._require_identical_replicas(model.cpu())  # and the file loads without a GPU
-            if self._report:
-                with replacing(job.out / file) as stream:
+            if self._report and isinstance(model, GPT):
+                with replacing(path) as stream:
                     tokens = job.corpus.vocabulary
                     torch.save(
                         {"model": model.state_dict(), "shape": shape, "tokens": tokens}, stream
                     )
+            elif self._report and not isinstance(model, GPT):
+                with replacing_folder(path) as folder:
+                    model.save(folder)
         if self._report:
             self._report.finish(sum(p.numel() for p in model.parameters()), world)
         return True
@@ -90,7 +91,7 @@ class _Loop:
             self._conclude(learner, restored, start)
         while self.step < job.steps and not stopping:
             self.step += 1
-            record = {"optimizer": name, **learner.step(), "step": self.step}
+            record = {"optimizer": name, **learner.step(self.step), "step": self.step}
             loss, stops = self._sums(record["loss"], self._told_to_stop())
             record |= {"loss": loss / job.world_size, "seconds": time.perf_counter() - start}
             stopping = bool(stops)
@@ -139,10 +140,8 @@ class _Loop:
         self._link.all_gather(everyone, own).wait()
         return everyone.cpu().sum(dim=0).tolist()
 
-    def _require_identical_replicas(self, model: GPT) -> None:
-        weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-        digest = hashlib.sha256(weights.numpy().tobytes()).hexdigest()
-        digests = gather_json(self._link, digest, self._world.device)
+    def _require_identical_replicas(self, model: nn.Module) -> None:
+        digests = gather_json(self._link, checksum(model), self._world.device)
         if differing := [rank for rank, other in enumerate(digests) if other != digests[0]]:
             raise RuntimeError(f"the weights on ranks {differing} differ from rank 0's")
 

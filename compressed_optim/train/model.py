@@ -1,5 +1,7 @@
 """A small GPT."""
 
+import hashlib
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -55,3 +57,11 @@ class GPT(nn.Module):
     @torch.no_grad()
     def evaluate(self, windows: Tensor) -> float:
         return sum(self.loss(part).item() * len(part) for part in windows.split(32)) / len(windows)
+
+
+def checksum(model: nn.Module) -> str:
+    """Of the weights of any model on the CPU."""
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        digest.update(parameter.detach().flatten().numpy().data)
+    return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""What rank 0 shows and writes: the progress bar, the metrics and the summary."""
+"""What rank 0 shows and writes: the progress bar, the metrics, their events and the summary."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from compressed_optim.launch.task import World
-from compressed_optim.train.folder import METRICS_FILE, replacing
+from compressed_optim.train.folder import METRICS_FILE, TENSORBOARD, replacing
 from compressed_optim.train.job import Job
 
 Record = dict[str, Any]  # one line of metrics.jsonl
@@ -34,6 +34,10 @@ class Report:
         self._runs[optimizer] = [record for record in earlier if record["step"] < first_step]
         self._shown.append(optimizer)
         self._rewrite()
+        if self._job.tensorboard:
+            from compressed_optim.train.board import Board  # tensorboard is an extra
+
+            self._board = Board(self._job.out / TENSORBOARD / optimizer, self._runs[optimizer])
         self._bar = tqdm(
             desc=f"{optimizer:11}",
             initial=first_step - 1,
@@ -46,6 +50,8 @@ class Report:
         self._runs[record["optimizer"]].append(record)
         with self._metrics.open("a") as file:
             file.write(_line(record))
+        if self._job.tensorboard:
+            self._board.add(record)
         sent = record["bytes_sent"] / 1e6
         status = f"loss {record['loss']:.3f}, {record['phase']}, {sent:.0f} MB sent"
         self._bar.set_postfix_str(status, refresh=False)
@@ -58,6 +64,8 @@ class Report:
 
     def end(self) -> None:
         self._bar.close()
+        if self._job.tensorboard:
+            self._board.close()
         self._rewrite()  # the lines of an extended run go before its baseline's
 
     def finish(self, parameters: int, world: World) -> None:
@@ -67,9 +75,11 @@ class Report:
             from compressed_optim.train.plot import plot  # matplotlib is an extra
 
             plot(runs, job.out / "plot.png")
+        model = f"{job.pretrained.name}, a model" if job.pretrained else "GPT"
         print(
-            f"\nGPT of {parameters:,} parameters, {job.steps:,} steps, {job.world_size} rank(s) "
-            f"on {world.device.type} over {world.transport.name}, {finals[0]['kernel']} kernels"
+            f"\n{model} of {parameters:,} parameters, {job.steps:,} steps, {job.world_size} "
+            f"rank(s) on {world.device.type} over {world.transport.name}, "
+            f"{finals[0]['kernel']} kernels"
             + ("" if job.precision == "fp32" else f", {job.precision} autocast")
         )
         print(summary(finals))

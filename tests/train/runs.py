@@ -35,6 +35,19 @@ def metrics(out):
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
+def events(out, optimizer, name):
+    """The step and value of every such event in the files, even one that a viewer would hide."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    return [
+        (event.step, value.simple_value)
+        for file in sorted((out / "tensorboard" / optimizer).iterdir())
+        for event in LegacyEventFileLoader(str(file)).Load()
+        for value in event.summary.value
+        if value.tag == name
+    ]
+
+
 def call_main(folder, *arguments):
     """For input that is refused before any rank starts."""
     with (

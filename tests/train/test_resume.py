@@ -17,7 +17,7 @@ from compressed_optim.notices import Notice
 from compressed_optim.train import folder, job, learner, loop
 from compressed_optim.train.learner import ResumeError
 from compressed_optim.train.model import GPT
-from tests.train.runs import TEXT, metrics, on_threads
+from tests.train.runs import TEXT, events, metrics, on_threads
 
 LOCAL = {"var_freeze_step": 3, "local_step_scaler": 1, "local_step_clipper": 4}
 CYCLE = {"cycle_min_lr": 0.001, "cycle_max_lr": 0.01, "cycle_first_step_size": 5}
@@ -95,16 +95,33 @@ def test_it_can_stop_at_any_step_of_a_comparison(train, tmp_path_factory):
 def test_steps_after_the_last_checkpoint_are_reported_once(train, tmp_path, monkeypatch):
     whole, step = train("whole", 8), learner.Learner.step
 
-    def failing(self):
-        return step(self) if self.optimizer.stats()["step"] < 7 else 1 / 0
+    def failing(self, number):
+        return step(self, number) if number < 8 else 1 / 0
 
     with monkeypatch.context() as patch:
         patch.setattr(learner.Learner, "step", failing)
         with pytest.raises(ZeroDivisionError):
-            train("out", 8, save_every=5)
+            train("out", 8, save_every=5, tensorboard=True)
     with (tmp_path / "out" / "metrics.jsonl").open("a") as file:
         file.write('{"optimizer": "OneBitAdam", "st')
-    assert train("out", 8, resume=True) == whole
+    assert train("out", 8, resume=True, tensorboard=True) == whole
+    assert [step for step, _ in events(tmp_path / "out", "OneBitAdam", "lr")] == [*range(1, 9)]
+
+
+def test_the_window_sets_the_small_gpts_context(train):
+    train("out", 1, window=5)
+    assert torch.load("out/model.pt", weights_only=True)["model"]["position.weight"].shape == (5, 8)
+
+
+def test_a_run_that_recorded_no_model_or_window_had_the_defaults(train, tmp_path):
+    train("out", 9, stop_after=2)
+    record = json.loads((path := tmp_path / "out/checkpoints/trainer.json").read_text())
+    for key in ("--model", "the model's checksum", "--window"):
+        del record["settings"][key]
+    path.write_text(json.dumps(record))
+    with pytest.raises(ValueError, match="--window was 64, and is now 5"):
+        train("out", 9, resume=True, window=5)
+    assert len(train("out", 9, resume=True)) == 9
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
