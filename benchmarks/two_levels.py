@@ -1,6 +1,6 @@
 """What crosses the link between hosts, and what that costs in loss, on real Gloo processes.
 
-Hosts are network namespaces with two ranks each, so it needs root. Traffic is counted at their
+Hosts are network namespaces with two ranks each, from comm/testbed.py. Traffic is counted at their
 interfaces, with the Ethernet, IP and TCP headers and the acknowledgements.
 """
 
@@ -77,7 +77,7 @@ def loss(run: convergence.Run) -> dict[str, Any]:
 
 
 def on_hosts(work: partial[dict[str, Any]], count: int) -> list[dict[str, Any]]:
-    ranks = network.on_hosts(work, count, RANKS_PER_HOST)
+    ranks = network.on_hosts(work, count, RANKS_PER_HOST, ["--frames"])
     if len({rank["digest"] for rank in ranks}) > 1:
         raise RuntimeError("the replicas differ")
     return ranks
