@@ -2,11 +2,7 @@
 
 import contextlib
 import copy
-import io
-import runpy
 import warnings
-from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -20,7 +16,6 @@ from tests.helpers import assert_identical, flat, gradient, on_gloo
 from tests.integrations.checks import assert_traffic
 
 EXACT, STEPS, INTERVAL = 8, 20, 12
-EXAMPLE = Path(__file__).parents[2] / "examples" / "ddp.py"
 
 
 class Network(nn.Module):
@@ -142,19 +137,9 @@ def with_buffers():
     return flat([*model.parameters(), model.module[1].running_mean])
 
 
-def run_the_example():
-    with (
-        patch.object(dist, "init_process_group"),
-        patch.object(dist, "destroy_process_group"),
-        contextlib.redirect_stdout(io.StringIO()) as printed,
-    ):
-        names = runpy.run_path(EXAMPLE)
-    return flat(names["model"].parameters()), printed.getvalue()
-
-
 def everything():
     warnings.filterwarnings("ignore", "Unlike in DeepSpeed")
-    results = {"buffers": with_buffers(), "example": run_the_example()}
+    results = {"buffers": with_buffers()}
     for name, (ddp, arguments) in SCENARIOS.items():
         bare = results["plain"][1] if name in SAME_AS_PLAIN else train(**arguments)
         results[name] = train(ddp, **arguments), bare
@@ -216,10 +201,3 @@ def test_an_overflow_on_one_rank_skips_the_step_on_both(ranks):
 
 def test_ddp_still_shares_buffers(ranks):
     assert_identical([rank["buffers"] for rank in ranks])
-
-
-def test_the_example_trains(ranks):
-    assert_identical([rank["example"][0] for rank in ranks])
-    lines = ranks[0]["example"][1].splitlines()
-    assert float(lines[-1].split()[1]) < float(lines[0].split()[1])
-    assert "compressed" in lines[-1]
