@@ -57,12 +57,11 @@ def setup(trainer: Trainer, config: Source | None = None) -> None:
         raise refuse("The Trainer's fsdp" if trainer.args.fsdp else "distributed_config")
     if trainer.model_wrapped is not trainer.model or trainer.accelerator._optimizers:
         raise ValueError("call setup(trainer) before trainer.train(), not after it")
-    if config is not None:
-        if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
-            raise ValueError(
-                "the Trainer has an optimizer already, and the config names another. Drop the "
-                "config, or the Trainer's optimizers= or optimizer_cls_and_kwargs=."
-            )
+    if config is not None and (trainer.optimizer or trainer.optimizer_cls_and_kwargs):
+        raise ValueError(
+            "the Trainer has an optimizer already, and the config names another. Drop the config, "
+            "or the Trainer's optimizers= or optimizer_cls_and_kwargs=."
+        )
     _take_over_accelerator(trainer, config)
     extend(trainer, _Overrides)
     trainer._compression = config

@@ -1,0 +1,134 @@
+import pytest
+import torch
+
+from tests.helpers import assert_identical
+from tests.integrations.checks import assert_traffic, formula_bits
+from tests.integrations.hugging_face import launch
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("accelerate")
+    return launch("tests.integrations.accelerate_scenarios", "accelerate_loop.py", folder)
+
+
+@pytest.mark.parametrize("scenario", ["example", "traffic"])
+def test_replicas_stay_identical_while_the_loss_falls(ranks, scenario):
+    assert_identical([rank[scenario]["weights"] for rank in ranks])
+    run = ranks[0][scenario]
+    assert run["losses"][-1] < 0.5 * run["losses"][0]
+    assert run["stats"]["phase"] == "compressed"
+
+
+def test_the_sockets_carry_what_the_formula_says(ranks):
+    for run in (rank["traffic"] for rank in ranks):
+        assert_traffic(run["sent"], parameters=len(run["weights"]), steps=16, refresh_interval=4)
+
+
+def test_logs_gain_the_traffic_since_the_last_one(ranks):
+    run = ranks[0]["traffic"]
+    first, second, third = run["logs"]
+    assert first["bits_per_parameter"] > 12  # three of its eight steps were exact
+    assert second == {
+        "loss": 2,
+        "bits_per_parameter": pytest.approx(formula_bits(2, 4), rel=0.1),
+        "bytes_sent": run["stats"]["bytes_sent"],
+    }
+    assert third == {"accuracy": 3}
+
+
+def test_exact_steps_accumulate_and_clip_as_with_torchs_adamw(ranks):
+    runs = ranks[0]["against_adamw"]
+    torch.testing.assert_close(
+        runs["ours"]["weights"], runs["stock"]["weights"], atol=1e-6, rtol=1e-5
+    )
+    assert (runs["ours"]["weights"] - runs["unclipped"]["weights"]).abs().max() > 1e-3
+
+
+def test_the_returned_norm_is_the_last_steps_until_the_step_is_taken(ranks):
+    runs = ranks[0]["against_adamw"]
+    before, after = zip(*runs["ours"]["norms"], strict=True)
+    assert after == pytest.approx([norm for _, norm in runs["stock"]["norms"]], rel=1e-4)
+    assert before == (0, *after[:-1])
+
+
+def test_our_schedules_step_once_and_others_once_per_rank_as_before(ranks):
+    assert ranks[0]["traffic"]["schedule"] == 24
+    assert ranks[0]["three_optimizers"][0][1] == 2 * 8
+
+
+@pytest.mark.parametrize("name", ["OneBitAdam", "ZeroOneAdam", "OneBitLamb", "AdamW"])
+def test_a_resumed_run_is_bit_identical(ranks, name):
+    assert_identical([run["weights"] for rank in ranks for run in rank["resumes"][name]])
+    whole, resumed = ranks[0]["resumes"][name]
+    assert resumed["losses"] == whole["losses"][6:]
+
+
+def test_several_optimizers_train_and_resume_in_any_order_of_preparing(ranks):
+    assert_identical([weights for rank in ranks for weights, _ in rank["three_optimizers"]])
+
+
+def test_a_run_resumes_on_one_rank(ranks):
+    run = ranks[0]["shrunk"]
+    (notice,) = run["said"]
+    assert "from 2 ranks, and the run goes on with 1 rank." in notice
+    assert (run["stats"]["step"], run["stats"]["phase"]) == (10, "exact")
+    on_two = ranks[0]["resumes"]["OneBitAdam"][0]["losses"][6:]  # of the same batches
+    assert run["losses"] == pytest.approx(on_two, rel=0.02)
+
+
+def test_a_save_by_the_main_process_alone_resumes_with_a_notice(ranks):
+    assert_identical([rank["saved_by_one"]["weights"] for rank in ranks])
+    (notice,) = ranks[1]["saved_by_one"]["said"]
+    assert "residuals restart from zero" in notice
+    assert ranks[1]["saved_by_one"]["stats"]["step"] == 8
+
+
+def test_files_left_by_an_earlier_save_are_passed_over(ranks):
+    assert [rank["overwritten"] for rank in ranks] == [5, 5]
+
+
+def test_an_overflow_on_one_rank_skips_the_step_and_the_schedule_on_all(ranks):
+    assert_identical([rank["overflow"]["weights"] for rank in ranks])
+    for run in (rank["overflow"] for rank in ranks):
+        assert run["skips"] == [step == 5 for step in range(8)]
+        assert (run["scale"], run["schedule"], run["stats"]["step"]) == (512, 7, 7)
+        assert run["norms"][6][0] == 0  # a script that looks before stepping sees no overflow
+
+
+def test_an_overflow_in_a_local_step_keeps_the_schedules_together_and_a_save_the_scales(ranks):
+    apart, saved = zip(*(rank["local_overflow"] for rank in ranks), strict=True)
+    assert [(run["scale"], run["schedule"]) for run in apart] == [(1024, 6), (512, 6)]
+    assert [run["scale"] for run in saved] == [512, 512]
+    assert_identical([run["weights"] for run in saved])
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("without setup", "All ranks have the same gradients"),
+        ("without ours", "Nothing is compressed"),
+        ("by value", "clips each rank's own gradients"),
+    ],
+)
+def test_a_wrong_set_up_gets_a_notice(ranks, case, words):
+    (notice,) = ranks[0]["wrong_set_ups"][case]
+    assert words in notice
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("late", "before accelerator.prepare()"),
+        ("not an accelerator", "takes an Accelerator, not OneBitAdam"),
+        ("hook", "Remove comm_hook"),
+        ("some parameters", "was given 1 of its 4 and 0 others"),
+        ("norm type", "only the 2-norm"),
+        ("two limits", "given 1.0, but the optimizer's max_grad_norm is 0.5"),
+        ("device", "Call model.to('cuda:1') before building it"),
+        ("DEEPSPEED", "DeepSpeed reduces full gradients itself"),
+        ("FSDP", "FSDP2 within each host"),
+    ],
+)
+def test_what_cannot_work_is_refused(ranks, case, words):
+    assert words in ranks[1]["refusals"][case]
