@@ -1,0 +1,201 @@
+"""DeepSpeed's engine, less the work that this library's optimizers do themselves."""
+
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from deepspeed import DeepSpeedEngine, PipelineModule
+from deepspeed.moe.layer import MoE
+from torch import nn
+
+from compressed_optim.checkpoints.team import Team
+from compressed_optim.config.building import from_config
+from compressed_optim.integrations import _rank_states
+from compressed_optim.integrations._deepspeed_config import Plan
+from compressed_optim.notices import notify
+from compressed_optim.optim.base import DataParallelOptimizer
+from compressed_optim.optim.saved_format import read_header
+from compressed_optim.optim.scaler import GradScaler
+
+_SCALERS = "compressed_optim_scalers"  # in each checkpoint that has the ranks' own files
+
+
+def require_data_parallel(model: nn.Module, config: Any, mesh_param: object) -> None:
+    """``config`` is a ``DeepSpeedConfig``."""
+    features = {
+        "a PipelineModule": isinstance(model, PipelineModule),
+        "MoE layers": any(isinstance(module, MoE) for module in model.modules()),
+        "expert_parallel": config.expert_parallel_config.enabled,
+        "tensor_parallel": config.tensor_parallel_config.autotp_size > 1,
+        "sequence parallelism": mesh_param
+        or config._param_dict.get("sequence_parallel_size", 1) > 1,
+        "an mpu that splits the model": config.world_size != dist.get_world_size(),
+        "OptimizedLinear's shards": any(hasattr(p, "ds_optim_param") for p in model.parameters()),
+        "hybrid_engine": config.hybrid_engine.enabled,
+        "compile.deepcompile": config.compile_config.deepcompile,
+        "checkpoint.load_universal": config.load_universal_checkpoint,
+    }
+    if used := next((name for name, on in features.items() if on), None):
+        raise ValueError(
+            f"compressed-optim cannot work with {used}: it needs the plain engine, with the whole "
+            "model on every rank. Go without, or choose one of DeepSpeed's optimizers. For a model "
+            "that does not fit, use FSDP2 within each host: see docs/integrations/fsdp.md"
+        )
+
+
+class Engine(DeepSpeedEngine):
+    optimizer: DataParallelOptimizer
+    # The engine scales the loss and steps through this, in whatever precision.
+    torch_autocast_z0_gradscaler: GradScaler | None
+
+    def __init__(self, plan: Plan, **arguments: Any) -> None:
+        self._plan = plan
+        given = isinstance(plan.optimizer, DataParallelOptimizer)
+        super().__init__(optimizer=plan.optimizer if given else self._build, **arguments)
+        self.enable_backward_allreduce = False
+        self._configure_python_gc()
+
+    def gradient_clipping(self) -> float:
+        """The engine would clip this rank's own gradients. The optimizer clips their mean."""
+        return 0.0
+
+    def get_global_grad_norm(self) -> float | None:
+        norm: float | None = self.optimizer.stats()["grad_norm"]
+        return norm
+
+    def eval(self) -> None:
+        # It cannot synchronize: many scripts evaluate on one rank.
+        if self.optimizer.stats()["phase"] == "local":
+            self.optimizer._run.notify_once(
+                "evaluated",
+                "The model is being evaluated between two of ZeroOneAdam's exchanges, when "
+                "replicas differ. Call optimizer.synchronize() on every rank first.",
+            )
+        super().eval()
+
+    def save_checkpoint(
+        self,
+        save_dir: Any,
+        tag: object = None,
+        client_state: dict[str, Any] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """DeepSpeed's, with a file of optimizer state for each rank. Every rank must call it."""
+        if not save_dir:
+            raise ValueError(f"save_dir must name a folder, but is {save_dir!r}")
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        self.optimizer.synchronize()
+        _rank_states.save(self.optimizer, Path(save_dir, tag))  # before "latest" names the tag
+        scaler = self.torch_autocast_z0_gradscaler  # local steps let the ranks' scalers differ
+        scalers = Team(self.optimizer, "cannot save").gather(scaler and scaler.state_dict())
+        extra = (client_state or {}) | {_SCALERS: scalers}
+        return super().save_checkpoint(save_dir, tag, extra, *args, **kwargs)
+
+    def save_16bit_model(self, *args: Any, **kwargs: Any) -> Any:
+        self.optimizer.synchronize()
+        return super().save_16bit_model(*args, **kwargs)
+
+    def _load_checkpoint(
+        self, load_dir: Any, tag: object, *, load_optimizer_states: bool, **options: Any
+    ) -> tuple[Any, Any]:
+        resuming = load_optimizer_states and not options["load_module_only"]
+        if not resuming:  # or the next exchange would take the new weights for training
+            self.optimizer.synchronize()
+        path, client = super()._load_checkpoint(
+            load_dir, tag, load_optimizer_states=False, **options
+        )
+        if path is None:
+            return path, client
+        scalers = client.pop(_SCALERS, None)
+        if resuming:
+            self._resume(Path(load_dir, str(tag)), client["optimizer"], scalers)
+        return path, client
+
+    def _resume(self, folder: Path, shared: Any, scalers: list[Any] | None) -> None:
+        """``shared`` is rank 0's state, and all that DeepSpeed's own engine saves."""
+        if shared is None:
+            raise ValueError(
+                f"{folder} was saved under ZeRO, whose partitions do not load. Pass "
+                "load_optimizer_states=False to go on with a fresh optimizer."
+            )
+        if scalers is None:
+            self.optimizer.load_state_dict(shared)
+            return
+        own = _rank_states.read(self.optimizer, folder)
+        # A save over an older one of the same tag may have been cut short.
+        if own is None or read_header(own)["step"] != read_header(shared)["step"]:
+            notify(
+                f"{folder} lacks the files that each rank saved with it, so every rank resumes "
+                "from rank 0's optimizer state, which is not exact."
+            )
+            own = shared
+        self.optimizer.load_state_dict(own)
+        saved = scalers[self.global_rank if len(scalers) == self.world_size else 0]
+        if saved and (scaler := self.torch_autocast_z0_gradscaler):
+            scaler.load_state_dict(saved)
+            vars(self.optimizer)["cur_scale"] = scaler.get_scale()
+
+    def _build(self, parameters: list[Any]) -> DataParallelOptimizer:
+        """Only once the engine has given the model its device and its type."""
+        described, notes, self._scheduler = self._plan.optimizer, [], None
+        if unused := ", ".join(self._plan.unused):
+            notes.append(f"The optimizer averages and unscales by itself, and ignores {unused}.")
+        if isinstance(described, DataParallelOptimizer):
+            optimizer = described
+        else:
+            options, overrides = described["optimizer"].get("params") or {}, {}
+            # It was DeepSpeed's default, and so is in configs for any device.
+            nccl = str(options.get("comm_backend_name")).lower() == "nccl"
+            if nccl and self.device.type != "cuda":
+                overrides["comm_backend_name"] = "auto"
+                notes.append(f"comm_backend_name is 'nccl', but {self.dist_backend} is used here.")
+            filled = [p for p in parameters if not (isinstance(p, dict) and p["params"] == [])]
+            optimizer, self._scheduler = from_config(filled, described, **overrides)
+        if optimizer._run.transport.world_size != self.dp_world_size:
+            raise ValueError(
+                f"the engine has {self.dp_world_size} ranks, but the optimizer has "
+                f"{optimizer._run.transport.world_size}. Build it after "
+                "deepspeed.init_distributed(), with no process_group."
+            )
+        if notes:
+            notify(" ".join(notes))
+        return optimizer
+
+    def _configure_optimizer(self, _: object, parameters: list[Any]) -> None:
+        """No wrapper for 16 bits: the optimizer keeps masters, and ranks agree on overflows."""
+        self.optimizer = self.basic_optimizer = self._build(parameters)
+        self._do_optimizer_sanity_check(self.optimizer)
+        scaler = None
+        if self.fp16_enabled():
+            scaler = GradScaler(
+                self.device.type,
+                init_scale=float(self.loss_scale() or self.initial_dynamic_scale()),
+                growth_interval=self.dynamic_loss_scale_args()["scale_window"],
+            )
+        elif self.torch_autocast_z0_gradscaler:
+            scaler = GradScaler(self.device.type)
+        self.torch_autocast_z0_gradscaler = scaler
+        # The engine and many scripts read these of DeepSpeed's wrappers.
+        vars(self.optimizer).update(overflow=False, cur_scale=scaler.get_scale() if scaler else 1.0)
+
+    def _scheduler_from_config(self, optimizer: DataParallelOptimizer) -> Any:
+        return self._scheduler or super()._scheduler_from_config(optimizer)
+
+    def _take_model_step(self, lr_kwargs: Any) -> None:
+        optimizer, before = self.optimizer, self.optimizer._run.progress.step
+
+        def note_overflow(*_: object) -> None:
+            # A rank that skips a local step alone still counts it, so schedules stay the same.
+            vars(optimizer)["overflow"] = optimizer._run.progress.step == before
+
+        with optimizer.register_step_post_hook(note_overflow):
+            super()._take_model_step(lr_kwargs)
+        if scaler := self.torch_autocast_z0_gradscaler:
+            if self.fp16_enabled() and self.loss_scale():
+                scaler.update(float(self.loss_scale()))
+            vars(optimizer)["cur_scale"] = scaler.get_scale()
+        if self.monitor.enabled and self.global_rank == 0:
+            stats, keys = optimizer.stats(), ("bytes_sent", "bits_per_parameter")
+            events = [(f"Train/Samples/{key}", stats[key], self.global_samples) for key in keys]
+            self.monitor.write_events(events)

@@ -1,0 +1,340 @@
+"""What each of two ranks does for test_deepspeed.py. Only they import DeepSpeed, which is slow."""
+
+import argparse
+import contextlib
+import copy
+import csv
+import io
+import json
+import os
+import runpy
+import warnings
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.moe.layer import MoE
+from torch import nn
+
+from benchmarks.traffic import bytes_on_sockets
+from compressed_optim import OneBitAdam
+from compressed_optim.integrations.deepspeed import initialize
+from compressed_optim.notices import Notice
+from tests.helpers import error_from, flat
+
+ROOT = Path(__file__).parents[2]
+EXPECTED = ".*Unlike in DeepSpeed, var_freeze_step"
+LOCAL = {"var_freeze_step": 5, "local_step_scaler": 1, "local_step_clipper": 4}
+FP16 = {"enabled": True, "initial_scale_power": 8, "loss_scale_window": 7}
+TORCH_ADAMW = {"type": "AdamW", "params": {"lr": 3e-3, "torch_adam": True, "weight_decay": 0.0}}
+
+
+def config(kind="OneBitAdam", params=(), **sections):
+    options = {"lr": 3e-3, "freeze_step": 4, "refresh_interval": 8} | dict(params)
+    return {
+        "train_batch_size": 32,
+        "train_micro_batch_size_per_gpu": 8,
+        "optimizer": {"type": kind, "params": options},
+        "scheduler": {
+            "type": "WarmupCosineLR",
+            "params": {"warmup_num_steps": 4, "total_num_steps": 60},
+        },
+    } | sections
+
+
+def network(width=64):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(32, width), nn.GELU(), nn.Linear(width, 32))
+
+
+def engine_of(described, width=64, **arguments):
+    return initialize(model=network(width), config=described, **arguments)[0]
+
+
+def loss_of(model, step, part, rank):
+    inputs = torch.randn(8, 32, generator=torch.Generator().manual_seed(step * 4 + part * 2 + rank))
+    outputs = model(inputs.to(next(model.parameters()).dtype))
+    return 100 * nn.functional.mse_loss(outputs.float(), inputs.flip(1))  # so that it is clipped
+
+
+def train(engine, until, overflows=()):
+    """Rank 1 overflows in the steps that ``overflows`` lists."""
+    losses, rank = [], dist.get_rank()
+    for step in range(engine.global_steps, until):
+        for part in range(2):
+            loss = loss_of(engine, step, part, rank)
+            engine.backward(loss * (torch.inf if step in overflows and rank == 1 else 1))
+            engine.step()
+        losses.append(loss.item())
+    return losses
+
+
+def weights(model):
+    return flat(model.parameters()).float()
+
+
+@contextlib.contextmanager
+def noticing():
+    notices = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", EXPECTED, Notice)
+        yield notices
+    notices += [str(w.message) for w in caught if w.category is Notice]
+
+
+def resumed(folder, described, overflows=()):
+    straight = engine_of(described)
+    losses = train(straight, 15, overflows)
+    straight.save_checkpoint(folder, client_state={"epoch": 3})
+    saved = weights(straight)
+    losses += train(straight, 30)
+    again = engine_of(described)
+    _, client = again.load_checkpoint(folder)
+    train(again, 30)
+    for engine in (straight, again):
+        engine.save_16bit_model(folder)
+    return {
+        "saved": saved,
+        "straight": weights(straight),
+        "resumed": weights(again),
+        "losses": losses,
+        "epoch": client["epoch"],
+        "dtype": next(again.parameters()).dtype,
+        "scales": [straight.optimizer.cur_scale, again.optimizer.cur_scale],
+        "scheduled": again.lr_scheduler.last_epoch,
+        "skipped": again.skipped_steps,
+    }
+
+
+def traffic(described):
+    engine = engine_of(described, width=4096)
+    train(engine, 8)
+    dist.barrier()
+    before = bytes_on_sockets()
+    train(engine, 24)
+    dist.barrier()
+    return {"sent": bytes_on_sockets() - before, "parameters": weights(engine).numel()}
+
+
+def against_adamw(limit, **sections):
+    """Exact steps, and torch's on the mean gradient of both ranks' micro-batches."""
+    described = config(params={"freeze_step": 9}, **sections)
+    del described["scheduler"]
+    engine, model = engine_of(described), network()
+    train(engine, 5)
+    adamw = torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0)
+    for step in range(5):
+        adamw.zero_grad()
+        (sum(loss_of(model, step, p, r) for p in range(2) for r in range(2)) / 4).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), limit)
+        adamw.step()
+    moments = [flat(s["exp_avg"] for s in o.state.values()) for o in (engine.optimizer, adamw)]
+    return {
+        "ours": [weights(engine), moments[0], engine.get_global_grad_norm()],
+        "torch": [weights(model), moments[1], float(norm)],
+    }
+
+
+def overflow(described):
+    engine = engine_of(described)
+    train(engine, 6)
+    before, scale = weights(engine), engine.optimizer.cur_scale
+    with noticing():
+        train(engine, 7, overflows=[6])
+    return {
+        "moved": not torch.equal(before, weights(engine)),
+        "applied": engine.was_step_applied(),
+        "skipped": engine.skipped_steps,
+        "scheduled": engine.lr_scheduler.last_epoch,
+        "scale": engine.optimizer.cur_scale / scale,
+    }
+
+
+def arguments(folder):
+    file = folder / f"config{dist.get_rank()}.json"
+    old = {"sparse_gradients": False, "amp": {"enabled": False}, "zero_optimization": {"stage": 0}}
+    file.write_text(json.dumps(config(params={"comm_backend_name": "compressed"}, **old)))
+    model = network()
+    groups = [{"params": model[0].parameters(), "lr": 0.5}, {"params": []}]
+    engine, optimizer, loader, scheduler = initialize(
+        argparse.Namespace(deepspeed_config=str(file)),
+        model,
+        model_parameters=groups,
+        training_data=torch.utils.data.TensorDataset(torch.zeros(64, 32)),
+        lr_scheduler=partial(torch.optim.lr_scheduler.StepLR, step_size=1, gamma=0.5),
+        mpu=None,
+    )
+    train(engine, 2)
+    step_lr = {"type": "StepLR", "params": {"step_size": 1}}
+    return {
+        "engine": isinstance(engine, deepspeed.DeepSpeedEngine),
+        "kinds": [type(each).__name__ for each in (optimizer, loader, scheduler)],
+        "rates": engine.get_lr(),
+        "torch's scheduler": type(
+            initialize(model=network(), config_params=config(scheduler=step_lr))[3]
+        ).__name__,
+    }
+
+
+def own_optimizer():
+    described = config(bf16={"enabled": True}, gradient_clipping=0.5)
+    del described["scheduler"]
+    model = network().bfloat16()
+    optimizer = OneBitAdam(model.parameters(), lr=3e-3, freeze_step=4, refresh_interval=8)
+    given = initialize(model=model, optimizer=optimizer, config=described)[0]
+    built = engine_of(described)
+    for engine in (given, built):
+        train(engine, 8)
+    return weights(given), weights(built)
+
+
+def switch(folder):
+    """From a checkpoint of DeepSpeed's own engine."""
+    theirs = engine_of(config(optimizer=TORCH_ADAMW))
+    train(theirs, 6)
+    theirs.save_checkpoint(folder)
+    described = config()
+    ours, fresh = engine_of(described), engine_of(described)
+    ours.load_checkpoint(folder)
+    fresh.load_checkpoint(folder, load_optimizer_states=False)
+    same = torch.equal(weights(fresh), weights(theirs))
+    for engine in (ours, fresh):
+        train(engine, 7)
+    return {
+        "stats": [ours.optimizer.stats(), fresh.optimizer.stats()],
+        "same": same,
+        "scheduled": ours.lr_scheduler.last_epoch,
+        "none": ours.load_checkpoint(folder / "absent"),
+    }
+
+
+def monitored(folder):
+    monitor = {"enabled": True, "output_path": str(folder), "job_name": "job"}
+    train(engine_of(config(csv_monitor=monitor)), 6)
+    dist.barrier()
+    with (folder / "job" / "Train_Samples_bits_per_parameter.csv").open() as file:
+        return [float(row[1]) for row in list(csv.reader(file))[1:]]
+
+
+def notices(folder):
+    def of(call):
+        with noticing() as given:
+            call()
+        return given
+
+    def evaluate_in_a_window():
+        engine = engine_of(config("ZeroOneAdam", LOCAL))
+        train(engine, 15)
+        engine.eval()
+
+    def load_a_save_that_was_cut_short():
+        engine = engine_of(config())
+        for until in (6, 8):
+            train(engine, until)
+            engine.save_checkpoint(folder, tag=until)
+        name = f"compressed_optim_rank{dist.get_rank()}.pt"
+        (folder / "8" / name).replace(folder / "6" / name)
+        engine.load_checkpoint(folder, tag="6")
+        train(engine, 7)
+
+    def forget_to_change_the_call():
+        model = network()
+        optimizer = OneBitAdam(model.parameters())
+        plain = {"train_batch_size": 32, "train_micro_batch_size_per_gpu": 8}
+        train(deepspeed.initialize(model=model, optimizer=optimizer, config=plain)[0], 2)
+
+    return {
+        "nccl": of(lambda: train(engine_of(config(params={"comm_backend_name": "nccl"})), 1)),
+        "unused": of(lambda: engine_of(config(fp16=FP16 | {"hysteresis": 2}))),
+        "replaced": of(lambda: engine_of(config(), optimizer=torch.optim.AdamW)),
+        "window": of(evaluate_in_a_window),
+        "cut short": of(load_a_save_that_was_cut_short),
+        "plain": of(forget_to_change_the_call),
+    }
+
+
+def errors():
+    def of(described, **arguments):
+        return error_from(lambda: initialize(**{"model": network()} | arguments, config=described))
+
+    model = network()
+    clipping = OneBitAdam(model.parameters(), max_grad_norm=2.0)
+    scheduler = torch.optim.lr_scheduler.StepLR(clipping, 1)
+    halves = SimpleNamespace(get_data_parallel_world_size=lambda: 1)
+    return {
+        "zero": of(config(zero_optimization={"stage": 1})),
+        "pipeline": of(config(), model=deepspeed.PipelineModule(list(network()), num_stages=2)),
+        "moe": of(config(), model=MoE(32, network(), num_experts=2)),
+        "mpu": of(config(), mpu=halves),
+        "tensor": of(config(tensor_parallel={"autotp_size": 2})),
+        "sum": of(config(gradient_allreduce_op="sum")),
+        "type": of(config("OneBitAdm")),
+        "key": of(config(gradient_cliping=1.0)),
+        "function": of(config(optimizer=TORCH_ADAMW), optimizer=OneBitAdam),
+        "scheduler": of(config(), lr_scheduler=scheduler),
+        "limits": of(config(gradient_clipping=1.0), model=model, optimizer=clipping),
+        "no config": of(None),
+    }
+
+
+def shared_configs():
+    files = sorted((ROOT.parent / "shared" / "configs").glob("*.json"))
+    return {file.stem: error_from(partial(engine_of, file)) for file in files}
+
+
+def example(folder):
+    with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()):
+        script = runpy.run_path(str(ROOT / "examples" / "deepspeed_engine.py"))
+    return weights(script["engine"]), script["loss"].item(), script["optimizer"].stats()["phase"]
+
+
+def everything(folder):
+    warnings.filterwarnings("ignore", EXPECTED, Notice)
+    os.environ["LOCAL_RANK"] = str(dist.get_rank())
+    # It would compile an all-reduce that only inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # It asks for instructions that are merely faster.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    bf16 = {"enabled": True}
+    runs = {
+        "OneBitAdam": config(),
+        "ZeroOneAdam": config("ZeroOneAdam", LOCAL),
+        "OneBitLamb": config("OneBitLamb", {"lr": 3e-2}),
+        "bf16": config(bf16=bf16),
+        "fp16": config(fp16=FP16),
+    }
+    untouched = copy.deepcopy(runs)
+    autocast = {"enabled": True, "dtype": "float16"}
+    return {
+        "runs": {name: resumed(folder / name, described) for name, described in runs.items()},
+        "configs kept": runs == untouched,
+        "local overflow": resumed(folder / "local", config("ZeroOneAdam", LOCAL, fp16=FP16), [14]),
+        "traffic": {
+            "fp32": traffic(config()),
+            "bf16": traffic(config(bf16=bf16)),
+            "DeepSpeed's": traffic(config(optimizer=TORCH_ADAMW)),
+        },
+        "clipping": {
+            "default": against_adamw(1.0),
+            "given": against_adamw(0.3, gradient_clipping=0.3),
+            "off": against_adamw(torch.inf, gradient_clipping=0),
+        },
+        "overflow": {
+            "fp32": overflow(config()),
+            "fp16": overflow(config(fp16=FP16)),
+            "fixed": overflow(config(fp16={"enabled": True, "loss_scale": 8})),
+            "autocast": overflow(config(torch_autocast=autocast)),
+        },
+        "arguments": arguments(folder),
+        "own optimizer": own_optimizer(),
+        "switch": switch(folder / "switch"),
+        "monitored": monitored(folder),
+        "notices": notices(folder / "cut"),
+        "errors": errors(),
+        "shared": shared_configs(),
+        "example": example(folder),
+    }
