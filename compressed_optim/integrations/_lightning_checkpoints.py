@@ -1,0 +1,141 @@
+"""Keeps each rank's optimizer state in a folder beside a Lightning checkpoint.
+
+In the checkpoint itself it would all pass through rank 0, and every rank would load all of it.
+The state of ``last.ckpt`` is in ``last.ckpt.ranks/<token>``. The checkpoint holds the token, which
+is new for each save, so it is never paired with the state of another save.
+"""
+
+import shutil
+import uuid
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from compressed_optim.checkpoints.team import Team
+from compressed_optim.integrations import _rank_states
+from compressed_optim.notices import notify
+from compressed_optim.optim.base import DataParallelOptimizer
+from compressed_optim.optim.compressed import CompressedOptimizer
+
+_KEY = "compressed_optim"
+_SUFFIX = ".ranks"
+_REQUEUED = "hpc_ckpt_"  # begins the name of what Lightning saves when Slurm signals
+
+
+def ours(trainer: Any) -> dict[int, DataParallelOptimizer]:
+    """By their places among the trainer's optimizers."""
+    return {n: o for n, o in enumerate(trainer.optimizers) if isinstance(o, DataParallelOptimizer)}
+
+
+class Checkpoints:
+    def __init__(self) -> None:
+        self.training = self.failed = False
+        self.entries: dict[str, Any] = {}  # for the checkpoint that is being saved
+        self._written: set[Path] = set()  # on rank 0, the checkpoints that have a folder
+
+    def take_over(self, trainer: Any) -> None:
+        """For good, because scripts also save after ``fit``."""
+        self.training = self.failed = False
+        trainer.save_checkpoint = partial(self._save, trainer)
+        trainer.strategy.remove_checkpoint = partial(self._remove, trainer.strategy)
+        trainer.strategy.load_optimizer_state_dict = partial(_load, trainer)
+
+    def synchronize(self, trainer: Any) -> None:
+        """Only in training: afterwards Lightning moves the model off its device."""
+        if self.training and not self.failed:
+            for optimizer in ours(trainer).values():
+                optimizer.synchronize()
+
+    def tidy(self) -> None:
+        """ModelCheckpoint can put a link in a checkpoint's place, and tells nobody."""
+        for path in [path for path in self._written if path.is_symlink()]:
+            self._discard(path)
+
+    def _save(
+        self,
+        trainer: Any,
+        filepath: Any,
+        weights_only: bool | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        # After an exception or a signal the other ranks may be anywhere, so none is waited for.
+        together = not (self.failed or Path(filepath).name.startswith(_REQUEUED))
+        if together:
+            self.synchronize(trainer)
+        own = _write(trainer, filepath) if together and not weights_only else None
+        self.entries = {_KEY: own} if own else {}
+        try:
+            type(trainer).save_checkpoint(trainer, filepath, weights_only, *args, **kwargs)
+        finally:
+            self.entries = {}
+        if trainer.is_global_zero and (path := _local(filepath)):
+            self._discard(path, keep=own["token"] if own else None)
+            self.tidy()
+
+    def _remove(self, strategy: Any, filepath: Any) -> None:
+        type(strategy).remove_checkpoint(strategy, filepath)
+        if strategy.is_global_zero and (path := _local(filepath)):
+            self._discard(path)
+
+    def _discard(self, path: Path, keep: str | None = None) -> None:
+        folder = _folder(path)
+        if keep:
+            self._written.add(path)
+            stale = [each for each in folder.iterdir() if each.name != keep]
+        else:
+            self._written.discard(path)
+            stale = [folder] if folder.is_dir() else []
+        for each in stale:
+            shutil.rmtree(each)
+
+
+def _write(trainer: Any, filepath: Any) -> dict[str, Any] | None:
+    """Returns what the checkpoint must hold, or None if rank 0's state is all that there is."""
+    optimizers = {n: o for n, o in ours(trainer).items() if isinstance(o, CompressedOptimizer)}
+    if not optimizers or trainer.world_size == 1:
+        return None
+    if (path := _local(filepath)) is None:
+        notify(
+            "A checkpoint that is saved to a URL holds only rank 0's optimizer state, so a resume "
+            "from it is not exact. Save to a folder that all ranks share."
+        )
+        return None
+    scaler = getattr(trainer.precision_plugin, "scaler", None)  # local steps let them differ
+    team = Team(next(iter(optimizers.values())), f"cannot save {path}")
+    everyone = team.gather([str(path), uuid.uuid4().hex, scaler and scaler.state_dict()])
+    first, token, _ = everyone[0]  # a name that holds a metric may differ between ranks
+    for number, optimizer in optimizers.items():
+        _rank_states.save(optimizer, _folder(Path(first)) / token / f"optimizer{number}")
+    return {"token": token, "optimizers": list(optimizers), "scalers": [e[2] for e in everyone]}
+
+
+def _load(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    states = list(checkpoint["optimizer_states"])
+    if own := checkpoint.get(_KEY):
+        path = Path(trainer.ckpt_path).resolve()
+        # Any folder beside it will do, so that it can be renamed or copied there.
+        folder = next(path.parent.glob(f"*{_SUFFIX}/{own['token']}"), _folder(path) / own["token"])
+        for number, optimizer in ours(trainer).items():
+            if number not in own["optimizers"]:
+                continue
+            if state := _rank_states.read(optimizer, folder / f"optimizer{number}"):
+                states[number] = state
+            else:
+                notify(
+                    f"{_folder(path)} is missing, so every rank resumes from rank 0's optimizer "
+                    "state, which is not exact. Move that folder along with its checkpoint."
+                )
+        scaler, scalers = getattr(trainer.precision_plugin, "scaler", None), own["scalers"]
+        if scaler and len(scalers) == trainer.world_size and scalers[trainer.global_rank]:
+            scaler.load_state_dict(scalers[trainer.global_rank])
+    strategy = trainer.strategy
+    type(strategy).load_optimizer_state_dict(strategy, checkpoint | {"optimizer_states": states})
+
+
+def _local(filepath: Any) -> Path | None:
+    return None if "://" in str(filepath) else Path(filepath).absolute()
+
+
+def _folder(path: Path) -> Path:
+    return path.with_name(path.name + _SUFFIX)

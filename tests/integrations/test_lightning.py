@@ -1,0 +1,150 @@
+from functools import partial
+
+import pytest
+import torch
+
+from tests.helpers import assert_identical, on_gloo
+from tests.integrations.checks import assert_traffic
+
+RUNS = [
+    *("from_config", "ZeroOneAdam", "OneBitLamb", "exact", "manual", "pytorch_lightning"),
+    *("bf16-mixed", "bf16-true", "16-mixed", "16-mixed, local"),
+]
+
+
+def work(folder):
+    from tests.integrations import lightning_runs
+
+    return lightning_runs.everything(folder)
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return on_gloo(2, partial(work, tmp_path_factory.mktemp("lightning")))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_replicas_are_identical_and_the_loss_falls(ranks, name):
+    assert_identical([rank["runs"][name]["straight"] for rank in ranks])
+    losses = ranks[0]["runs"][name]["losses"]
+    assert sum(losses[-14:]) < 0.85 * sum(losses[:14])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_resumed_run_is_the_run_that_never_stopped(ranks, name):
+    for run in (rank["runs"][name] for rank in ranks):
+        assert run["batches after resuming"] == len(run["losses"]) / 2
+        assert_identical([run["straight"], run["resumed"]])
+
+
+@pytest.mark.parametrize("name", ["16-mixed", "16-mixed, local"])
+def test_an_overflow_on_one_rank_lowers_the_scale_on_all(ranks, name):
+    assert [rank["runs"][name]["scales"] for rank in ranks] == [[128, 128], [128, 128]]
+
+
+def test_the_schedule_of_a_config_advances_once_per_step(ranks):
+    assert ranks[0]["runs"]["from_config"]["scheduled"] == [28]
+
+
+def test_lightning_sends_nothing_beyond_the_formula(ranks):
+    for traffic, notices in (rank["traffic"] for rank in ranks):
+        assert_traffic(**traffic, steps=14, refresh_interval=8)
+        assert not notices
+
+
+def test_without_the_callback_full_gradients_are_sent_and_a_notice_says_so(ranks):
+    traffic, notices = ranks[0]["no callback"]
+    assert 8 * traffic["sent"] / traffic["parameters"] / 14 > 32
+    assert any("All ranks have the same gradients" in notice for notice in notices)
+
+
+def test_exact_steps_accumulate_and_clip_as_lightning_does_for_adamw(ranks):
+    torch.testing.assert_close(ranks[0]["ours"], ranks[0]["torch"], rtol=1e-3, atol=1e-5)
+
+
+def test_traffic_is_logged_for_each_optimizer(ranks):
+    one, several = (ranks[0]["runs"][name]["logged"] for name in ("16-mixed", "manual"))
+    assert 1 < one["compressed_optim/bits_per_parameter"] < 16
+    assert one["compressed_optim/skipped_steps"] == 1
+    sent = [several.get(f"compressed_optim/{number}/bytes_sent") for number in range(3)]
+    assert sent[0] is None
+    assert sent[1] > sent[2] > 0
+
+
+def test_local_steps_end_before_validation(ranks):
+    seen = [torch.stack(rank["files"]["validated"]) for rank in ranks]
+    assert len(seen[0]) == 4
+    assert_identical(seen)
+
+
+def test_only_checkpoints_that_are_kept_have_a_folder_with_one_save_in_it(ranks):
+    files, best = ranks[0]["files"], ["score=21.ckpt", "score=21.ckpt.ranks"]
+    assert files["copy"] == (["last.ckpt", "last.ckpt.ranks", *best], 2)
+    assert files["link"] == (["last.ckpt", *best], 1)
+    assert files["after"] == (["weights.ckpt", "whole.ckpt", "whole.ckpt.ranks"], 1)
+
+
+def test_a_link_and_a_renamed_checkpoint_find_each_ranks_state(ranks):
+    resumed = [each for rank in ranks for each in rank["files"]["resumed"]]
+    assert_identical([weights for weights, _ in resumed])
+    assert not any(notices for _, notices in resumed)
+
+
+def test_a_checkpoint_without_its_folder_resumes_with_a_notice(ranks):
+    assert_identical([rank["files"]["moved"][0] for rank in ranks])
+    weights, (notice,) = ranks[0]["files"]["moved"]
+    assert "final.ckpt.ranks is missing" in notice
+    assert not torch.equal(weights, ranks[0]["files"]["resumed"][0][0])
+
+
+def test_another_number_of_ranks_resumes_with_one_notice(ranks):
+    (notice,), step = ranks[0]["one rank"]
+    assert "from 2 ranks, and the run goes on with 1 rank" in notice
+    assert step == 21
+
+
+def test_training_goes_on_after_a_search_for_the_learning_rate(ranks):
+    assert_identical([rank["tuned"][0] for rank in ranks])
+    _, rate, steps, files = ranks[0]["tuned"]
+    assert rate >= 1e-4
+    assert steps >= 14
+    assert files == ([], 0)
+
+
+def test_a_save_after_an_exception_exchanges_nothing_and_can_be_resumed(ranks):
+    result = ranks[0]["exception"]
+    assert (result["error"], result["phase"]) == ("bad batch", "local")
+    assert result["files"] == (["on_exception.ckpt"], 0)
+    assert_identical([rank["exception"]["resumed"] for rank in ranks])
+
+
+@pytest.mark.parametrize(
+    ("case", "text"),
+    [
+        ("none of ours", "Nothing will be compressed"),
+        ("by epoch", '"interval": "step"'),
+        ("url", "only rank 0's optimizer state"),
+    ],
+)
+def test_a_doubtful_set_up_gets_one_notice(ranks, case, text):
+    (notice,) = ranks[0]["notices"][case]
+    assert text in notice
+
+
+@pytest.mark.parametrize(
+    ("case", "text"),
+    [
+        ("fsdp", "cannot work under FSDPStrategy"),
+        ("deepspeed", "cannot work under DeepSpeedStrategy"),
+        ("hook", "remove ddp_comm_hook"),
+        ("value", "cannot clip by value"),
+        ("limits", "keep one"),
+    ],
+)
+def test_what_cannot_work_gets_an_error(ranks, case, text):
+    assert all(text in rank["errors"][case] for rank in ranks)
+
+
+def test_the_example_trains(ranks):
+    assert_identical([rank["example"][0] for rank in ranks])
+    assert ranks[0]["example"][1] < 0.2
