@@ -144,7 +144,8 @@ class Engine(DeepSpeedEngine):
         if isinstance(described, DataParallelOptimizer):
             optimizer = described
         else:
-            options, overrides = described["optimizer"].get("params") or {}, {}
+            options = described["optimizer"].get("params") or {}
+            overrides: dict[str, Any] = {}
             # It was DeepSpeed's default, and so is in configs for any device.
             nccl = str(options.get("comm_backend_name")).lower() == "nccl"
             if nccl and self.device.type != "cuda":

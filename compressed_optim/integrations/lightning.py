@@ -32,7 +32,7 @@ _LOGGED = "bytes_sent", "bits_per_parameter", "grad_norm", "skipped_steps"
 _own_limits: WeakKeyDictionary[DataParallelOptimizer, float] = WeakKeyDictionary()
 
 
-class CompressedOptimCallback(_lightning.Callback):  # type: ignore[misc,name-defined]
+class CompressedOptimCallback(_lightning.Callback):  # type: ignore[name-defined]
     """Hands averaging, clipping and loss scaling to the optimizers, and saves each rank's state.
 
     ``configure_optimizers`` returns one or more of this library's optimizers in any form that

@@ -83,6 +83,12 @@ class OlderName(Mirror, pytorch_lightning.LightningModule):
     pass
 
 
+class SometimesClipping(Automatic):
+    def configure_gradient_clipping(self, *args, **kwargs):
+        if self.global_step % 2:
+            super().configure_gradient_clipping(*args, **kwargs)
+
+
 class Manual(Automatic):
     def __init__(self):
         super().__init__()
@@ -173,8 +179,12 @@ def traffic(**options):
     return {"sent": sent, "parameters": weights(module).numel()}, notices
 
 
-def exact(build):
-    module = Automatic(build)
+def against_adamw(kind):
+    builds = (OneBitAdam, torch.optim.AdamW)
+    return [exact(kind(lambda m, b=b: b(m.parameters(), 3e-3, weight_decay=0))) for b in builds]
+
+
+def exact(module):
     with noticing():
         (optimizer,) = fit(module, 1).optimizers
     return weights(module), flat(optimizer.state[p]["exp_avg"] for p in module.parameters())
@@ -201,6 +211,7 @@ def files(folder):
     linking = ModelCheckpoint(folder / "link", save_last="link", **best)
     trainer = fit(Automatic(zero_one), 3, linking, validate=True)
     trainer.save_checkpoint(folder / "after" / "whole.ckpt")
+    trainer.save_checkpoint(folder / "after" / "hpc_ckpt_1.ckpt")  # as on Slurm's signal
     for weights_only in (False, True):
         trainer.save_checkpoint(folder / "after" / "weights.ckpt", weights_only)
     result = {name: listing(folder / name) for name in ("copy", "link", "after")}
@@ -313,8 +324,10 @@ def everything(folder):
         "runs": {name: resumed(folder / name, *run) for name, run in runs.items()},
         "traffic": traffic(),
         "no callback": traffic(ours=False),
-        "ours": exact(lambda m: OneBitAdam(m.parameters(), lr=3e-3)),
-        "torch": exact(lambda m: torch.optim.AdamW(m.parameters(), lr=3e-3, weight_decay=0)),
+        "clipping": {
+            "always": against_adamw(Automatic),
+            "at times": against_adamw(SometimesClipping),
+        },
         "files": files(folder / "files"),
         "one rank": on_one_rank(folder / "OneBitLamb" / "epoch=1.ckpt"),
         "exception": after_an_exception(folder / "exception"),

@@ -58,8 +58,9 @@ def test_without_the_callback_full_gradients_are_sent_and_a_notice_says_so(ranks
     assert any("All ranks have the same gradients" in notice for notice in notices)
 
 
-def test_exact_steps_accumulate_and_clip_as_lightning_does_for_adamw(ranks):
-    torch.testing.assert_close(ranks[0]["ours"], ranks[0]["torch"], rtol=1e-3, atol=1e-5)
+@pytest.mark.parametrize("when", ["always", "at times"])
+def test_exact_steps_accumulate_and_clip_as_lightning_does_for_adamw(ranks, when):
+    torch.testing.assert_close(*ranks[0]["clipping"][when], rtol=1e-3, atol=1e-5)
 
 
 def test_traffic_is_logged_for_each_optimizer(ranks):
@@ -81,7 +82,8 @@ def test_only_checkpoints_that_are_kept_have_a_folder_with_one_save_in_it(ranks)
     files, best = ranks[0]["files"], ["score=21.ckpt", "score=21.ckpt.ranks"]
     assert files["copy"] == (["last.ckpt", "last.ckpt.ranks", *best], 2)
     assert files["link"] == (["last.ckpt", *best], 1)
-    assert files["after"] == (["weights.ckpt", "whole.ckpt", "whole.ckpt.ranks"], 1)
+    bare = ["hpc_ckpt_1.ckpt", "weights.ckpt"]
+    assert files["after"] == ([*bare, "whole.ckpt", "whole.ckpt.ranks"], 1)
 
 
 def test_a_link_and_a_renamed_checkpoint_find_each_ranks_state(ranks):
