@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-Contents = dict[str, Any]  # model, optimizer, names, scheduler, scaler and extra
+Contents = dict[str, Any]  # model, optimizer, names, scheduler, scaler, extra; under FSDP, boxes
 
 
 class Stateful(Protocol):

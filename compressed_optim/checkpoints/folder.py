@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 FORMAT_VERSION = 1
+SHARDED_VERSION = 2  # whose files hold shards, and say where each lies
 MANIFEST = "checkpoint.json"
 SHARED = "shared.pt"
 NOT_SHARED = "The path must lead every rank to the same folder, on a file system that all share."
@@ -104,10 +105,10 @@ def read_manifest(path: Path) -> Manifest | None:
         raise ValueError(f"{MANIFEST} is truncated or corrupted ({error})") from None
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
         raise ValueError(f"{MANIFEST} is corrupted, or was not written by save_checkpoint")
-    if (version := manifest.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+    if (version := manifest.get("format_version")) not in range(1, SHARDED_VERSION + 1):
         raise ValueError(
             f"it has format version {version}, but this release reads versions up to "
-            f"{FORMAT_VERSION}. Upgrade compressed-optim."
+            f"{SHARDED_VERSION}. Upgrade compressed-optim."
         )
     if manifest.pop("sha256", None) != _digest(manifest):
         raise ValueError(f"{MANIFEST} is corrupted or was edited: its checksum is wrong")

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from compressed_optim.checkpoints import contents, folder, models, resizing
+from compressed_optim.checkpoints import contents, folder, models, resharding, resizing
 from compressed_optim.checkpoints.contents import Contents, Stateful
 from compressed_optim.checkpoints.folder import Manifest
 from compressed_optim.checkpoints.team import Team
 from compressed_optim.optim.base import DataParallelOptimizer
+from compressed_optim.optim.saved_format import BOXES
 
 
 def load_checkpoint(
@@ -55,7 +56,13 @@ def load_checkpoint(
         read = partial(_read, root, manifest, folder.read(root, manifest, folder.SHARED))
         saved = read(team.rank if len(manifest["places"]) == team.size else 0)
         _require_fit(saved, model, optimizer, parts)
-        if not resizing.same_ranks(manifest["places"], places, run):
+        sharded = resharding.involves_shards(saved, model, run)
+        own_shards = sharded and resharding.same_shards(saved, model, run)
+    own_shards = sharded and all(team.gather(own_shards))
+    with team.together():
+        if sharded and not own_shards:
+            saved |= resharding.reshard(read, manifest["places"], saved, model, run)
+        elif not (sharded or resizing.same_ranks(manifest["places"], places, run)):
             everyone = map(read, range(len(manifest["places"])))
             saved |= resizing.pool(everyone, saved, model, run)
         _rehearse(optimizer, saved["optimizer"])
@@ -86,7 +93,7 @@ def _require_fit(
             raise ValueError(f"it was saved with no {name}. Load it without {name}=.")
     if saved["scheduler"] and saved["scheduler"][0] != (kind := type(parts["scheduler"]).__name__):
         raise ValueError(f"its scheduler is a {saved['scheduler'][0]}, but this one is a {kind}")
-    models.require_fit(model, saved["model"])
+    models.require_fit(model, saved["model"], saved.get(BOXES, {}))
     parameters = optimizer._run.parameters
     names = models.names_of(parameters, model)
     for label, ours, theirs in zip(parameters.labels, names, saved["names"], strict=False):

@@ -4,22 +4,32 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from compressed_optim.optim import shards
 from compressed_optim.optim.parameters import Parameters
 
 
 def state_of(model: nn.Module) -> dict[str, Any]:
-    return {_plain(key): value for key, value in _unwrapped(model).state_dict().items()}
+    """With this rank's shards in place of sharded tensors."""
+    return {_plain(key): shards.local(v) for key, v in _unwrapped(model).state_dict().items()}
+
+
+def boxes_of(model: nn.Module) -> dict[str, list[Any]]:
+    """Where those shards lie."""
+    state = _unwrapped(model).state_dict().items()
+    return {_plain(key): list(shards.box_of(v)) for key, v in state if shards.is_sharded(v)}
 
 
 def load(model: nn.Module, entries: dict[str, Any]) -> None:
     """Some or all of what ``state_of`` gives."""
     model = _unwrapped(model)
     state = model.state_dict()  # for its names, and the versions of its modules
-    for key in list(state):
-        if _plain(key) in entries:
-            state[key] = entries[_plain(key)]
-        else:
+    for key, own in list(state.items()):
+        if _plain(key) not in entries:
             del state[key]
+        elif shards.is_sharded(own):
+            state[key] = shards.spread(entries[_plain(key)], shards.box_of(own), own)
+        else:
+            state[key] = entries[_plain(key)]
     model.load_state_dict(state, strict=False)
 
 
@@ -40,7 +50,7 @@ def names_of(parameters: Parameters, model: nn.Module) -> list[str]:
     return [names[tensor] for tensor in parameters.tensors]
 
 
-def require_fit(model: nn.Module, saved: dict[str, Any]) -> None:
+def require_fit(model: nn.Module, saved: dict[str, Any], boxes: dict[str, list[Any]]) -> None:
     """Buffers are left to their modules, some of which resize them as they load."""
     own = state_of(model)
     for names, problem in (
@@ -50,9 +60,12 @@ def require_fit(model: nn.Module, saved: dict[str, Any]) -> None:
         if names:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             raise ValueError(problem.format(min(names) + more))
-    for name in filter(own.__contains__, weights_of(model)):
-        ours, theirs = (f"{t.dtype} of shape {tuple(t.shape)}" for t in (own[name], saved[name]))
-        if ours != theirs:
+    for name, weight in weights_of(model).items():
+        if name not in own:
+            continue
+        shape = shards.Box(*boxes[name]).shape if name in boxes else saved[name].shape
+        ours = f"{weight.dtype} of shape {tuple(weight.shape)}"
+        if ours != (theirs := f"{saved[name].dtype} of shape {tuple(shape)}"):
             raise ValueError(f"the saved {name} is {theirs}, but this model's is {ours}")
 
 

@@ -16,7 +16,7 @@ Places = list[list[int]]  # by rank: its place among those that share out the st
 def same_ranks(saved: Places, now: Places, run: Run) -> bool:
     """Whether each rank can go on from its own file."""
     one_level = saved == [[0, 1]] * len(now)
-    return saved == now or (one_level and run.options["hierarchical"] == "auto")
+    return saved == now or (one_level and run.options.get("hierarchical") == "auto")
 
 
 def pool(everyone: Iterable[Contents], own: Contents, model: nn.Module, run: Run) -> Contents:
@@ -29,8 +29,11 @@ def pool(everyone: Iterable[Contents], own: Contents, model: nn.Module, run: Run
             for name in trained:
                 if (weight := saved["model"][name]).is_floating_point():
                     weights.add(name, weight)
-    # A master counts only where it rounds to its parameter.
-    means = {n: states.masters.values.get(trained[n], mean) for n, mean in weights.values.items()}
+    # A master counts only where it rounds to its parameter. Under FSDP it may be of a part of it.
+    means = dict(weights.values)
+    for name, mean in means.items():
+        if (master := states.masters.values.get(trained[name], mean)).shape == mean.shape:
+            means[name] = master
     return {
         "model": own["model"] | means,
         "optimizer": states.result([notice(states.header, run)]),

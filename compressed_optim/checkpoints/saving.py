@@ -11,7 +11,9 @@ from compressed_optim.checkpoints import contents, folder, models
 from compressed_optim.checkpoints.contents import Contents, Stateful
 from compressed_optim.checkpoints.team import Team
 from compressed_optim.notices import notify
+from compressed_optim.optim import saved_shards
 from compressed_optim.optim.base import DataParallelOptimizer
+from compressed_optim.optim.saved_format import BOXES
 
 
 def save_checkpoint(
@@ -30,7 +32,8 @@ def save_checkpoint(
 
     Args:
         path: A folder, on a file system that all ranks share. It is made if need be.
-        model: It must hold all the optimizer's parameters, and may be compiled or wrapped in DDP.
+        model: It must hold all the optimizer's parameters, and may be compiled, wrapped in DDP or
+            sharded by FSDP.
         extra: This rank's own, such as its place in the data or its random state. It must load
             with ``weights_only=True``.
     """
@@ -39,7 +42,12 @@ def save_checkpoint(
     with team.together():
         root = Path(path).expanduser().absolute()
         own: Contents = {"optimizer": optimizer.state_dict(), "extra": extra}
-        own |= {"names": models.names_of(run.parameters, model), "model": models.state_of(model)}
+        # In this order: FSDP may leave whole weights in modules until it is asked for their state.
+        own |= {"model": models.state_of(model), "names": models.names_of(run.parameters, model)}
+        if run.mesh:
+            own["optimizer"] = saved_shards.own_form(own["optimizer"], run)
+        if boxes := models.boxes_of(model):
+            own[BOXES] = boxes
         for name, part in contents.companions(scheduler, scaler).items():
             own[name] = None if part is None else (type(part).__name__, part.state_dict())
         contents.require_loadable(own)
@@ -59,6 +67,7 @@ def save_checkpoint(
     files = {folder.SHARED: shared} if team.rank == 0 else {}
     entries = _write(team, generation, files | {folder.rank_file(team.rank): own})
     facts = {"step": run.progress.step, "places": [place[1:] for place in places], "files": entries}
+    facts |= {"format_version": folder.SHARDED_VERSION} if boxes else {}
     with team.together():
         if team.rank == 0:
             folder.commit(generation, facts)

@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from compressed_optim.comm.connect import require_still_alone
 from compressed_optim.notices import notify
-from compressed_optim.optim import ddp, exporting, options, saved_state
+from compressed_optim.optim import ddp, exporting, options, saved_shards, saved_state
 from compressed_optim.optim.rule import Rule
 from compressed_optim.optim.run import Run
 
@@ -66,6 +66,8 @@ class DataParallelOptimizer(torch.optim.Optimizer):
 
         Call it before the first backward pass. DDP goes on averaging any other parameters.
         """
+        if self._run.mesh:
+            raise TypeError("attach() is for DistributedDataParallel; a sharded model needs none")
         ddp.attach(model, self._offer, self._run.parameters.numbers, self._run.transport)
         self._run.attached = True
 
@@ -86,14 +88,15 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             all steps), ``bits_per_parameter`` (in the last step), ``skipped_steps``, ``kernel``,
             ``hierarchical``, ``grad_norm`` (of the last mean gradient, before clipping) and
             ``repairs`` (of replicas that differed). With two levels, only what goes to other hosts
-            counts as sent.
+            counts as sent. Under FSDP so does only what goes to other replicas, and the bits are
+            per parameter of this rank's shards.
         """
         run, (sent, sizes) = self._run, self._last_step
         return {
             "step": run.progress.step,
             "phase": self._current_rule().phase(),
             "bytes_sent": run.progress.bytes_sent,
-            "bits_per_parameter": 8 * sent / int(sizes.sum()) if len(sizes) else 0.0,
+            "bits_per_parameter": 8 * sent / int(sizes.sum()) if sizes.any() else 0.0,
             "skipped_steps": run.progress.skipped_steps,
             "kernel": run.kernels.name,
             "hierarchical": run.share.ranks_per_host > 1,
@@ -118,6 +121,8 @@ class DataParallelOptimizer(torch.optim.Optimizer):
 
         def annotate(_: object, saved: dict[str, Any]) -> None:
             saved_state.annotate(saved, self._run)
+            if self._run.mesh:
+                saved |= saved_shards.common_form(saved, self._run)
 
         self._run.parameters.require_unchanged(self.param_groups)
         self._run.has_saved = True
@@ -125,14 +130,17 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from a ``state_dict()``. One that does not fit raises, and changes nothing."""
+        """Go on from a ``state_dict()``. One that does not fit raises, and changes nothing.
+
+        If the model is sharded, every rank must call it at the same time.
+        """
         restored: saved_state.Restored
         run = self._run
 
         def take_over(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             nonlocal restored
             with self._working() as rule:
-                restored = rule.restore(saved)
+                restored = rule.restore(saved_shards.opened(saved, run))
             for group, own in zip(restored.groups, self.param_groups, strict=True):
                 self._check_group(group | {"params": own["params"]})
             # Torch would cast the state to each parameter's type, so it gets only the groups.

@@ -55,7 +55,8 @@ class Drift:
         """Compare every rank's checksums, and act on a difference. Returns whether it repaired."""
         self._next = step + self._interval
         parameters, numbers = self._parameters, indices(self._watched)
-        finite = all(bool(parameters.tensors[number].isfinite().all()) for number in numbers)
+        broken = sum(not parameters.local[number].isfinite().all() for number in numbers)
+        finite = not parameters.summed_over_shards(torch.tensor([broken], device=parameters.device))
         reports = gather_json(self._transport, [finite, self._sums()], parameters.device)
         sums = [own for _, own in reports]
         source = self._most_trusted(sums, [rank for rank, (ok, _) in enumerate(reports) if ok])
@@ -90,13 +91,15 @@ class Drift:
         """One per watched tensor. Sums of integers are the same in any order, on any device."""
         copies = [self._parameters.copies(number) for number in indices(self._watched)]
         sums = [torch.stack([_sum_of_bits(t) for t in tensors]).sum() for tensors in copies]
-        values: list[int] = torch.stack(sums).cpu().tolist() if sums else []
+        if not sums:
+            return []
+        values: list[int] = self._parameters.summed_over_shards(torch.stack(sums)).cpu().tolist()
         return values
 
 
 def _hand_out(tensors: list[Tensor], source: int, transport: Transport) -> None:
     """Transports broadcast only from rank 0. A sum of bytes and zeros is exact from any rank."""
-    for tensor in tensors:
+    for tensor in filter(Tensor.numel, tensors):
         own = tensor.detach().contiguous().view(-1).view(torch.uint8)
         values = own.float().mul_(transport.rank == source)
         transport.all_reduce(values).wait()

@@ -86,7 +86,7 @@ class ExactUpdate:
         max_norm = self._run.options["max_grad_norm"] if clip is None else 0.0
         folded = 1.0 if clip is None else clip
         if share.peers.world_size == 1:
-            factor = clip_factor(survey.sum_of_squares.sum() + float(others), max_norm)
+            factor = clip_factor(survey.mean_squared_norm + float(others), max_norm)
             if factor >= SMALLEST_FOLDED_CLIP:
                 return None, iter([Slices.whole(grads.sizes, present)]), folded * factor
         if self._sum is None or not np.array_equal(self._sum.present, present):

@@ -11,8 +11,8 @@ from compressed_optim.comm.fusing import fuse
 from compressed_optim.comm.slicing import bounds
 from compressed_optim.comm.transport import gather_json
 from compressed_optim.notices import notify
-from compressed_optim.optim import live_state
-from compressed_optim.optim.parameters import State
+from compressed_optim.optim import live_state, saved_shards, shards
+from compressed_optim.optim.parameters import Hyperparameters, State
 from compressed_optim.optim.run import Run
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
@@ -27,7 +27,9 @@ def to_adamw(run: Run) -> dict[str, Any]:
     steps = _steps(run)
     numbers = steps.nonzero()[0].tolist()
     published = run.options.get("rule") == "deepspeed"
-    if run.share.ranks_per_host > 1 or (run.progress.compressing and not published):
+    if run.mesh:
+        states = {n: _of_shards(run, n, hyper) for n in numbers}
+    elif run.share.ranks_per_host > 1 or (run.progress.compressing and not published):
         states = _averaged(run, numbers)
     else:
         states = {n: _copied(run.state[parameters.tensors[n]]) for n in numbers}
@@ -70,6 +72,16 @@ def _steps(run: Run) -> np.ndarray:
 
 def _copied(state: State) -> State:
     return {key: state[key].clone() for key in (*_MOMENTS, "max_exp_avg_sq") if key in state}
+
+
+def _of_shards(run: Run, number: int, hyper: Hyperparameters) -> State:
+    """Sharded as the parameter is."""
+    tensor = run.parameters.tensors[number]
+    own = _copied(saved_shards.complete(run, number, run.state.get(tensor, {}), hyper))
+    state = saved_shards.spread(run, tensor, own)
+    if shards.is_sharded(tensor):
+        return state
+    return {key: value.full_tensor().view(tensor.shape) for key, value in state.items()}
 
 
 def _averaged(run: Run, numbers: list[int]) -> dict[int, State]:

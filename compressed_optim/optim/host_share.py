@@ -22,14 +22,43 @@ from compressed_optim.optim.share import Share
 from compressed_optim.optim.survey import Claims, Extras, Survey, report_on
 
 
-class HostShare(Share):
-    _floats: FloatSlices | None = None
-    _bits: BitSlices | None = None
+class TwoLevelShare(Share):
+    """One of the shares of a peer that has several ranks."""
 
     def __init__(self, parameters: Parameters, kernels: Kernels, levels: Levels) -> None:
         super().__init__(parameters, kernels, levels.between)
         self._host = levels.within
         self.local_rank, self.ranks_per_host = self._host.rank, self._host.world_size
+
+    def of_every_share(self, values: Tensor) -> Tensor:
+        stacked = values.new_empty(self.ranks_per_host, *values.shape)
+        self._host.all_gather(stacked, values).wait()
+        return stacked
+
+    def _survey_all(
+        self,
+        grads: Column,
+        held: Flags,
+        step: int,
+        claims: Claims,
+        extras: Extras | None,
+        *,
+        alone: bool,
+    ) -> Survey:
+        seed = step * self.ranks_per_host + self.local_rank  # shares need signs of their own
+        report = report_on(grads, held, seed, claims, extras, self.kernels)
+        if not alone:
+            self.peers.all_reduce(report).wait()
+        peers = 1 if alone else self.peers.world_size
+        return Survey.read(self.of_every_share(report), self.local_rank, peers, claims, self.sizes)
+
+
+class HostShare(TwoLevelShare):
+    _floats: FloatSlices | None = None
+    _bits: BitSlices | None = None
+
+    def __init__(self, parameters: Parameters, kernels: Kernels, levels: Levels) -> None:
+        super().__init__(parameters, kernels, levels)
         self._starts = self._counts = np.zeros(0, np.int64)
         self._known: set[int] = set()  # the tensors that all hosts know to have had a gradient
 
@@ -56,15 +85,9 @@ class HostShare(Share):
         # Asking first which tensors have gradients would cost every step a wait. So this averages
         # those that have had one, and starts again in the rare step that brings another.
         floats = self._floats_for(np.zeros_like(own.held))
-        seed = step * self.ranks_per_host + self.local_rank  # slices need signs of their own
         while True:
             grads = floats.average(own)
-            report = report_on(grads, own.held, seed, claims, extras, self.kernels)
-            if not alone:
-                self.peers.all_reduce(report).wait()
-            peers = 1 if alone else self.peers.world_size
-            reports = self.of_every_share(report)
-            survey = Survey.read(reports, self.local_rank, peers, claims, self.sizes)
+            survey = self._survey_all(grads, own.held, step, claims, extras, alone=alone)
             if alone:
                 done = not (survey.stepping & ~floats.members).any()
             else:  # all hosts must go round equally often
@@ -78,11 +101,6 @@ class HostShare(Share):
         sizes = self.parameters.sizes
         members = np.isin(np.arange(len(sizes)), numbers)
         return FloatSlices(sizes, members, self._host, self.kernels, self.device).average
-
-    def of_every_share(self, values: Tensor) -> Tensor:
-        stacked = values.new_empty(self.ranks_per_host, *values.shape)
-        self._host.all_gather(stacked, values).wait()
-        return stacked
 
     def reading(self, chosen: Flags) -> Column:
         return self._own_slices(self.parameters.reading(chosen))

@@ -1,5 +1,6 @@
 """Turns the state dict of torch's Adam or AdamW, or of DeepSpeed's 1-bit optimizers, into ours."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,10 @@ _UNUSED = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight
 _UNUSED |= {"bias_correction", "max_grad_norm", "exp_avg_mask"}
 
 
-def as_ours(saved: Saved, run: Run) -> Saved:
-    """``saved`` itself, if it is ours. Nothing is changed."""
+def as_ours(
+    saved: Saved, run: Run, cut: Callable[[State, Tensor], State] = lambda state, _: dict(state)
+) -> Saved:
+    """``saved`` itself, if it is ours. Nothing is changed. ``cut`` gives a shard's state."""
     saved = fp16_wrappers.unwrapped(saved, run.groups)
     first = (saved.get("param_groups") or [{}])[0] if "state" in saved else {}
     if saved_format.KEY in first:
@@ -35,11 +38,11 @@ def as_ours(saved: Saved, run: Run) -> Saved:
     states: dict[Tensor, State] = {}
     masters: dict[Tensor, Tensor] = {}
     for tensor, index in indices.items():
-        entry = dict(saved["state"].get(index, {}))
+        entry, number = cut(saved["state"].get(index, {}), tensor), run.parameters.numbers[tensor]
         if (master := entry.pop(MASTER, None)) is not None and tensor.element_size() == 2:
             masters[tensor] = master
-        if entry and tensor.numel():
-            _check(entry, tensor, run.parameters.labels[run.parameters.numbers[tensor]])
+        if entry and run.parameters.sizes[number]:
+            _check(entry, run.parameters.local[number], run.parameters.labels[number])
             # DeepSpeed spends its first count on setting up.
             if (step := int(entry["step"]) - (source != "torch")) > 0:
                 states[tensor] = entry | {"step": step}

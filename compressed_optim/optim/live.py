@@ -29,7 +29,7 @@ class LiveRule(Rule):
         self.trust = Trust(run.share) if "max_coeff" in run.options else None
         self._exact, self._one_bit = ExactUpdate(run, self.trust), OneBitUpdate(run)
         self._early = EarlySum(run)
-        self._can_compress = run.transport.world_size > 1
+        self._can_compress = run.share.peers.world_size > 1
         self._kept_exact: Flags = np.zeros(0, np.bool_)
 
     def step(self) -> Flags:

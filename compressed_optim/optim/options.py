@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compressed_optim.optim.shards import is_sharded
+
 # Group keys that mean something to torch or DeepSpeed, with their value where they have no use.
 _FIXED = {
     "amsgrad": False,
@@ -110,6 +112,8 @@ def check_group(group: dict[str, Any], allowed: Container[str], options: dict[st
 def _check_mask(mask: object, params: list[Tensor], *, binary: bool) -> None:
     if not isinstance(mask, Tensor):
         raise TypeError(f"exp_avg_mask must be a tensor, not {type(mask).__name__}")
+    if is_sharded(mask):
+        raise TypeError("exp_avg_mask is sharded, but must be whole: pass its full_tensor()")
     for p in params:
         try:
             mask.expand(p.shape)

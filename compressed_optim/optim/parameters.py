@@ -27,6 +27,7 @@ from compressed_optim.kernels.tables import (
 from compressed_optim.kernels.wire import Ints
 from compressed_optim.optim import masters, replaced
 from compressed_optim.optim.float_copies import FloatCopies
+from compressed_optim.optim.shards import Box
 
 State = dict[str, Any]
 Floats = NDArray[np.float64]
@@ -78,6 +79,7 @@ class Parameters:
         """``options`` are the optimizer's."""
         self.device, self.options = device, options
         self.tensors: list[Tensor] = []
+        self.local: list[Tensor] = []  # what this rank holds of each: here, the tensor itself
         self.orders: list[Order] = []
         self.sizes: Ints = np.zeros(0, np.int64)
         self.doubles: Flags = np.zeros(0, np.bool_)  # the float64 ones that can be trained
@@ -105,16 +107,17 @@ class Parameters:
         require_agreement(transport, facts, self.device)
         exact = "rule" not in self.options  # only the exact optimizers train float64
         doubles = [exact and p.dtype is torch.float64 for p in added]
-        for (tensor, (_, label)), double in zip(added.items(), doubles, strict=True):
-            self._check(tensor, label, trained=tensor.requires_grad and not double)
-        _require_distinct_memory([*self.tensors, *added])
+        local = [self._local_of(tensor) for tensor in added]
+        for (tensor, (_, label)), own, double in zip(added.items(), local, doubles, strict=True):
+            self._check(own, label, trained=tensor.requires_grad and not double)
+        trained = (p for p in (*self.tensors, *added) if p.requires_grad)
+        _require_distinct_memory(map(self._local_of, trained))
 
-        orders = gather_json(transport, [_memory_order(p) for p in added], self.device)[0]
-        broadcast(added, transport)
+        self.orders += self._hand_out(list(added), transport)
         self.numbers |= {tensor: number for number, tensor in enumerate(added, start=len(self))}
         self.tensors += added
-        self.orders += [order and tuple(order) for order in orders]
-        self.sizes = np.append(self.sizes, np.array([p.numel() for p in added], np.int64))
+        self.local += local
+        self.sizes = np.append(self.sizes, np.array([p.numel() for p in local], np.int64))
         self.doubles = np.append(self.doubles, np.array(doubles, np.bool_))
         self._listed += [list(group["params"]) for group in groups.values()]
         self._groups += [number for number, _ in added.values()]
@@ -137,6 +140,21 @@ class Parameters:
         table = np.array([[*Hyperparameters.of_group(g, self.options).values()] for g in groups])
         return Hyperparameters(*table[self._groups].T)
 
+    def box(self, tensor: Tensor) -> Box:
+        """Where ``local`` lies in a parameter."""
+        return Box.of(tensor.shape)
+
+    def summed_over_shards(self, values: Tensor) -> Tensor:
+        """Given integers that describe ``local``, those that describe whole parameters."""
+        return values
+
+    def unsharded(self, orders: list[Order]) -> "Parameters":
+        """A stand-in that lays out the state of whole parameters in these orders."""
+        whole = Parameters(self.device, self.options)
+        whole.tensors, whole.local, whole.orders = self.tensors, self.tensors, orders
+        whole.sizes = np.array([tensor.numel() for tensor in self.tensors], np.int64)
+        return whole
+
     def arranged(self, number: int, tensor: Tensor) -> Tensor:
         """A view of a tensor of this parameter's shape, with dimensions in the agreed order."""
         order = self.orders[number]
@@ -144,7 +162,7 @@ class Parameters:
 
     def zeros(self, number: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """New state of this parameter's shape, which lies in memory in the agreed order."""
-        shape = self.tensors[number].shape
+        shape = self.local[number].shape
         order = self.orders[number] or tuple(range(len(shape)))
         return torch.empty_permuted(shape, order, dtype=dtype, device=self.device).zero_()
 
@@ -153,7 +171,7 @@ class Parameters:
 
         A master follows changes to its parameter only in ``reading`` and ``writing``.
         """
-        tensor, master = self.tensors[number], self.masters.get(number)
+        tensor, master = self.local[number], self.masters.get(number)
         if tensor.dtype not in NARROW_DTYPES:
             if master is not None:
                 self.require_as_added(number)
@@ -168,8 +186,8 @@ class Parameters:
 
     def copies(self, number: int) -> list[Tensor]:
         """What replicas must agree on: the parameter, and its master if it has or needs one."""
-        tensor = self.tensors[number]
-        if not (tensor.requires_grad or number in self.masters):
+        tensor = self.local[number]
+        if not (self.tensors[number].requires_grad or number in self.masters):
             return [tensor]
         if (master := self.precise(number)) is tensor:
             return [tensor]
@@ -182,7 +200,7 @@ class Parameters:
 
     def saved_masters(self) -> dict[int, Tensor]:
         """The masters, with any changes to their parameters. It changes and sends nothing."""
-        return {n: masters.current(self.masters[n], self.tensors[n]) for n in sorted(self.masters)}
+        return {n: masters.current(self.masters[n], self.local[n]) for n in sorted(self.masters)}
 
     def load_masters(self, saved: dict[int, Tensor]) -> None:
         """Replace all masters with copies of these. Set ``orders`` first.
@@ -190,13 +208,13 @@ class Parameters:
         They meet the weights only in the next step, so those may be loaded before or after.
         """
         for number, master in saved.items():
-            if not 0 <= number < len(self) or master.shape != self.tensors[number].shape:
+            if not 0 <= number < len(self) or master.shape != self.local[number].shape:
                 raise ValueError(f"the saved master of tensor {number} fits no parameter")
         with torch.inference_mode(False):
             self.masters = {n: self.zeros(n).copy_(master.detach()) for n, master in saved.items()}
 
     def require_as_added(self, number: int) -> None:
-        tensor, label = self.tensors[number], self.labels[number]
+        tensor, label = self.local[number], self.labels[number]
         self._check(tensor, label, trained=not self.doubles[number])
         if self.doubles[number] and tensor.dtype is not torch.float64:
             raise TypeError(
@@ -225,7 +243,7 @@ class Parameters:
     def gradients(self, kernels: Kernels) -> Column:
         """Without their scale. Each ``.grad`` stays as it is."""
         self._require_not_replaced()
-        grads = [tensor.grad for tensor in self.tensors]
+        grads = self._gradients()
         for number in self._withheld:
             grads[number] = None
         for number, (grad, order) in enumerate(zip(grads, self.orders, strict=True)):
@@ -285,6 +303,18 @@ class Parameters:
     def _kernels(self) -> Kernels:
         return select(self.device)
 
+    def _local_of(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _hand_out(self, added: list[Tensor], transport: Transport) -> list[Order]:
+        """Give new parameters rank 0's values. Returns their orders."""
+        orders = gather_json(transport, [_memory_order(p) for p in added], self.device)[0]
+        broadcast(added, transport)
+        return [order and tuple(order) for order in orders]
+
+    def _gradients(self) -> list[Tensor | None]:
+        return [tensor.grad for tensor in self.tensors]
+
     def _open(
         self, numbers: list[int]
     ) -> tuple[Column, Mirror | None, list[tuple[Tensor, Tensor]]]:
@@ -293,7 +323,7 @@ class Parameters:
         tensors: list[Tensor | None] = [None] * len(self)
         copies = []
         for number in numbers:
-            tensors[number] = view = self.arranged(number, self.tensors[number])
+            tensors[number] = view = self.arranged(number, self.local[number])
             if not view.is_contiguous():
                 tensors[number] = dense = view.contiguous()
                 copies.append((view, dense))
@@ -334,7 +364,7 @@ class Parameters:
         try:
             yield
         except ValueError as error:
-            for number, (tensor, label) in enumerate(zip(self.tensors, self.labels, strict=True)):
+            for number, (tensor, label) in enumerate(zip(self.local, self.labels, strict=True)):
                 self._check(tensor, label, trained=used[number] is not None)
                 if tensor.numel() != self.sizes[number]:
                     raise ValueError(
@@ -357,7 +387,10 @@ class Parameters:
                 "before they are built."
             )
         if tensor.layout is not torch.strided or hasattr(tensor, "__tensor_flatten__"):
-            raise TypeError(f"{label} is sparse, sharded or wrapped; only plain tensors will do")
+            raise TypeError(
+                f"{label} is sparse, sharded or wrapped; only plain tensors will do, and those of "
+                "fully_shard if the optimizer was built with some"
+            )
 
 
 def indices(chosen: Flags) -> list[int]:
@@ -374,7 +407,7 @@ def _memory_order(tensor: Tensor) -> Order:
 
 def _require_distinct_memory(tensors: Iterable[Tensor]) -> None:
     """Two threads that stepped the same memory would race, and replicas would drift apart."""
-    pointers = [p.data_ptr() for p in tensors if p.requires_grad and p.numel()]
+    pointers = [p.data_ptr() for p in tensors if p.numel()]
     if len(set(pointers)) < len(pointers):
         raise ValueError(
             "two different parameters share their memory. Tie weights by sharing the parameter "

@@ -1,6 +1,5 @@
 """Pools the states that all ranks saved into one, from which any ranks can go on."""
 
-import copy
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -74,8 +73,7 @@ class Pool:
             share = self._means.counts[place, tensor, key] / peers
             self._places[place][tensor][key] = mean * share if key == "travel" else mean
         slices: list[dict[Tensor, State]] = [self._places[p] for p in sorted(self._places)]
-        target = copy.copy(run.parameters)
-        target.orders = [order and tuple(order) for order in header["dim_orders"]]
+        target = run.parameters.unsharded([o and tuple(o) for o in header["dim_orders"]])
         states = slices[0] if len(slices) == 1 else saved_slices.join(slices, target)
 
         new_peers = run.new_share(sliced=True).peers.world_size

@@ -20,7 +20,7 @@ def prime(
     run: Run,
     peers: int,
 ) -> None:
-    """``states`` are of whole tensors, and lie in memory as ``parameters`` orders them."""
+    """``states`` are of whole tensors or shards, in memory as ``parameters`` orders them."""
     directions: list[Tensor | None] = [None] * len(parameters)
     # Not by tensor: a run of our own may have one that is yet to be measured, and must not change.
     unmeasured = not any("local_power" in state for state in states.values())
@@ -41,7 +41,7 @@ def prime(
             directions[number] = parameters.arranged(number, direction).contiguous()
     if any(direction is not None for direction in directions):
         column = Column(directions, parameters.sizes, torch.float32, parameters.device)
-        rows = run.kernels.survey(column, 0).tolist()
+        rows = run.kernels.survey(column, run.share.local_rank if run.mesh else 0).tolist()
         for number in indices(column.held):
             sketch, power = rows[number][:SKETCH], rows[number][SKETCH]
             states[parameters.tensors[number]] |= {"update_sketch": sketch, "update_power": power}

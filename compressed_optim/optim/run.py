@@ -12,15 +12,18 @@ from torch import Tensor
 from compressed_optim import kernels
 from compressed_optim.comm.connect import connect
 from compressed_optim.comm.fusing import broadcast
+from compressed_optim.comm.grid import Grid
 from compressed_optim.comm.hosts import Levels, two_levels
 from compressed_optim.comm.transport import gather_json, require_agreement
 from compressed_optim.comm.watched import LostRankError, Watched
 from compressed_optim.kernels.tables import Column, Flags
 from compressed_optim.notices import notify
-from compressed_optim.optim import drift, masks
+from compressed_optim.optim import drift, masks, mesh, shards
 from compressed_optim.optim.host_share import HostShare
+from compressed_optim.optim.mesh_share import MeshShare
 from compressed_optim.optim.parameters import Hyperparameters, Parameters, State, indices
 from compressed_optim.optim.progress import Progress
+from compressed_optim.optim.sharded_parameters import ShardedParameters
 from compressed_optim.optim.share import Share
 from compressed_optim.optim.survey import Claims, Extras, Survey
 
@@ -41,13 +44,22 @@ class Run:
             raise ValueError("optimizer got an empty parameter list")
         self.name, self.groups, self.options = name, groups, options
         self.device = device = tensors[0].device
-        self.parameters = Parameters(device, options)
+        if (sharded := next(filter(shards.is_sharded, tensors), None)) is not None:
+            mesh.require_supported(options, device)
         backend, cuda_aware = options["comm_backend_name"], options["cuda_aware"]
         self.transport = connect(process_group, backend, device, cuda_aware=cuda_aware).inner
+        self.mesh: Levels | None = None  # the shards and the replicas, if FSDP has made them
+        if sharded is None:
+            self.parameters = Parameters(device, options)
+        else:
+            levels = mesh.levels_of(sharded, self.transport, device)
+            self.transport, self.mesh = Grid(levels), self._watching(levels)
+            self.parameters = ShardedParameters(device, options, sharded, self.mesh)
         self.watched = Watched(self.transport, options["timeout"])  # for steps
         self.kernels = kernels.select(device)
         self.progress = Progress()
-        self.drift = drift.Drift(self.parameters, self.watched, options)
+        replicas = self.mesh.between if self.mesh else self.watched
+        self.drift = drift.Drift(self.parameters, replicas, options)
         self.has_saved = False
         self.attached = False  # to a DDP model, which offers gradients as it finishes them
         # Of the last step:
@@ -57,15 +69,17 @@ class Run:
         self._local_streak = 0  # of steps that this rank has skipped alone
         self._noticed: set[str] = set()
         self.join(dict(enumerate(groups)))
-        self.levels: Levels | None = two_levels(
-            self.transport, options.get("hierarchical", False), device
-        )
+        hierarchical = sharded is None and options.get("hierarchical", False)
+        self.levels: Levels | None = two_levels(self.transport, hierarchical, device)
         self.share = self.new_share(sliced=True)
+        if sharded is not None and (remark := mesh.remark(sharded, levels, options)):
+            self.notify_once("identical", remark)  # the survey would find the same, and know less
 
     def new_share(self, *, sliced: bool) -> Share:
+        if self.mesh:
+            return MeshShare(self.parameters, self.kernels, self.mesh)
         if sliced and self.levels:
-            levels = Levels(*(Watched(level, self.options["timeout"]) for level in self.levels))
-            return HostShare(self.parameters, self.kernels, levels)
+            return HostShare(self.parameters, self.kernels, self._watching(self.levels))
         return Share(self.parameters, self.kernels, self.watched)
 
     def join(self, groups: dict[int, dict[str, Any]]) -> None:
@@ -105,7 +119,7 @@ class Run:
             self._heed_claims(survey)
             self.drift.watch(survey.stepping)
         if gradients:
-            whole = alone or self.transport.world_size == 1
+            whole = alone or self.share.peers.world_size == 1
             self.grad_norm = (survey.mean_squared_norm if whole else survey.squared_norm) ** 0.5
             self.stepped_alone = alone
         if not survey.finite.all():
@@ -177,13 +191,18 @@ class Run:
             self._noticed.add(topic)
             notify(message)
 
+    def _watching(self, levels: Levels) -> Levels:
+        return Levels(*(Watched(level, self.options["timeout"]) for level in levels))
+
     def _drift_check_due(self) -> bool:
         return not self.progress.local_steps and self.drift.due(self.progress.step)
 
     def _give_up(self, number: int, streak: int, *, alone: bool) -> None:
         broken = False
         if (grad := self.parameters.tensors[number].grad) is not None:
-            values = grad.to_dense().to(torch.promote_types(grad.dtype, torch.float32))
+            values = (
+                shards.local(grad).to_dense().to(torch.promote_types(grad.dtype, torch.float32))
+            )
             broken = not (values / self.parameters.grad_scale).square().sum().isfinite()
         flags = [] if alone else gather_json(self.watched, broken, self.device)
         ranks = [self.transport.rank] if alone else [r for r, flag in enumerate(flags) if flag]
@@ -205,7 +224,13 @@ class Run:
                 self.progress.repairs += self.drift.settle(
                     self.progress.step, self.share, self.state
                 )
-        if survey.only_some_saved and self.share.ranks_per_host > 1:
+        if survey.only_some_saved and self.mesh:
+            self.notify_once(
+                "slices",
+                "Only some ranks called state_dict(), but each holds just its shard of the "
+                "optimizer's state. Use save_checkpoint or torch.distributed.checkpoint.",
+            )
+        elif survey.only_some_saved and self.share.ranks_per_host > 1:
             self.notify_once(
                 "slices",
                 "Only some ranks called state_dict(), but with two levels each holds just a slice "

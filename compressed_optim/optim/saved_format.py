@@ -18,6 +18,8 @@ from compressed_optim.optim.progress import Progress
 from compressed_optim.optim.run import Run
 
 FORMAT_VERSION = 2
+SHARDED_VERSION = 3  # whose tensors are shards, and whose header says where each lies
+BOXES = "boxes"
 KEY = "compressed_optim"
 MASTER = "master"
 # A header that is made while loading has this too: what the user is to be told.
@@ -51,8 +53,28 @@ def write(saved: Saved, run: Run) -> None:
         if state or (tensor.requires_grad and run.share.ranks_per_host > 1):
             states[index] = state
     saved["state"] = states
+    saved["param_groups"][0][KEY] = new_header(run, run.progress) | place_of(run)
+
+
+def place_of(run: Run) -> Header:
+    """Which part of the state this rank keeps."""
     place = {"local_rank": run.share.local_rank, "ranks_per_host": run.share.ranks_per_host}
-    saved["param_groups"][0][KEY] = new_header(run, run.progress) | place
+    if not run.mesh:
+        return place
+    boxes = [list(run.parameters.box(tensor)) for tensor in run.parameters.tensors]
+    return place | {"format_version": SHARDED_VERSION, BOXES: boxes}
+
+
+def has_our_shards(header: Header, run: Run) -> bool:
+    """Or none, if the run has none."""
+    return header.get(BOXES) == place_of(run).get(BOXES)
+
+
+def is_own(header: Header, run: Run) -> bool:
+    """Whether this rank saved it, from the same place on the same mesh."""
+    here = run.transport.rank, run.transport.world_size, run.share.ranks_per_host
+    there = header["rank"], header["world_size"], header["ranks_per_host"]
+    return here == there and has_our_shards(header, run)
 
 
 def new_header(run: Run, progress: Progress) -> Header:
@@ -73,10 +95,10 @@ def new_header(run: Run, progress: Progress) -> Header:
 def read_header(saved: Saved) -> Header:
     """As the current version has it."""
     header: Header = saved["param_groups"][0][KEY]
-    if (version := header.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+    if (version := header.get("format_version")) not in range(1, SHARDED_VERSION + 1):
         raise ValueError(
             f"the state has format version {version}, but this release reads versions up to "
-            f"{FORMAT_VERSION}. Upgrade compressed-optim."
+            f"{SHARDED_VERSION}. Upgrade compressed-optim."
         )
     if version == 1:
         header = _NEW_IN_VERSION_2 | header

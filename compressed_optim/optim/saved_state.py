@@ -56,6 +56,11 @@ def read(saved: Saved, run: Run) -> tuple[Header, Restored]:
             f"the state was saved under the {header['rule']} rule, and means nothing to the {rule} "
             f"rule. Load it into an optimizer with rule={header['rule']!r}."
         )
+    if not saved_format.has_our_shards(header, run):
+        raise ValueError(
+            "the state is of other shards than this rank holds. To change the mesh, use "
+            "save_checkpoint or torch.distributed.checkpoint."
+        )
     orders = [order and tuple(order) for order in header["dim_orders"]]
     progress, share = saved_format.progress_of(header), run.new_share(sliced=True)
     restored = Restored([], {}, orders, progress, share, [*header.get(saved_format.NOTICES, ())])
@@ -80,7 +85,7 @@ def read(saved: Saved, run: Run) -> tuple[Header, Restored]:
         if MASTER in entry:
             restored.masters[number] = master = entry.pop(MASTER)
             saved_format.require_shape(
-                master, tensor, f"{MASTER} of {run.parameters.labels[number]}"
+                master, run.parameters.local[number], f"{MASTER} of {run.parameters.labels[number]}"
             )
         if entry:
             restored.states[tensor] = entry
@@ -100,9 +105,9 @@ def restore(saved: Saved, run: Run, *, can_compress: bool) -> Restored:
     target = copy.copy(run.parameters)
     target.orders = restored.orders
     place = header["local_rank"], header["ranks_per_host"]
-    sizes = None if place[1] == 1 else bounds(target.sizes, place[1])[1][place[0]]
+    sizes = None if run.mesh or place[1] == 1 else bounds(target.sizes, place[1])[1][place[0]]
     _copy_states(restored, target, sizes, run)
-    if progress.compressing and not can_compress and transport.world_size > 1:
+    if progress.compressing and not can_compress and restored.share.peers.world_size > 1:
         raise ValueError(
             "the state was saved during compressed steps, when each rank keeps its own variance, "
             "so exact steps on several ranks cannot go on from it. Load it into OneBitAdam, and "
