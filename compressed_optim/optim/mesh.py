@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from compressed_optim.comm.hosts import Levels, ranks_by_host
 from compressed_optim.comm.torch_distributed import TorchTransport
 from compressed_optim.comm.transport import Solo, Transport, gather_json
-from compressed_optim.optim.shards import axis_of
+from compressed_optim.optim.shards import axis_of, is_sharded
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -18,6 +19,12 @@ _THE_LINE = (
     "Import fully_shard from compressed_optim.integrations.fsdp, or call torch's with "
     'mesh=mesh["shard"].'
 )
+
+
+def widest(tensors: list[Tensor]) -> "DTensor | None":
+    """The sharded one with the largest mesh, so that a 2-D one among the others is noticed."""
+    sharded = [tensor for tensor in tensors if is_sharded(tensor)]
+    return max(sharded, key=lambda tensor: tensor.device_mesh.size(), default=None)
 
 
 def require_supported(options: dict[str, Any], device: torch.device) -> None:

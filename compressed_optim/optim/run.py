@@ -44,7 +44,7 @@ class Run:
             raise ValueError("optimizer got an empty parameter list")
         self.name, self.groups, self.options = name, groups, options
         self.device = device = tensors[0].device
-        if (sharded := next(filter(shards.is_sharded, tensors), None)) is not None:
+        if (sharded := mesh.widest(tensors)) is not None:
             mesh.require_supported(options, device)
         backend, cuda_aware = options["comm_backend_name"], options["cuda_aware"]
         self.transport = connect(process_group, backend, device, cuda_aware=cuda_aware).inner

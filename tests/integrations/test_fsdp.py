@@ -588,6 +588,7 @@ def refusals(world):
     }
     with noticing() as notices:
         Job(world.line)
+        OneBitAdam([*job.params, *fsdp.fully_shard(nn.Linear(2, 2), mesh=mesh).parameters()])
     return {problem: error_from(call) for problem, call in calls.items()}, notices
 
 
@@ -596,9 +597,10 @@ def test_what_cannot_work_is_refused_on_every_rank(results):
         assert {problem: text for problem, text in errors.items() if problem not in text} == {}
 
 
-def test_shards_that_span_hosts_get_a_notice(results):
-    for _, (notice,) in results["refusals"]:
-        assert "shards span 2 hosts" in notice
+def test_shards_that_span_hosts_and_one_layer_on_a_2d_mesh_get_a_notice_each(results):
+    for _, (spanning, forgotten) in results["refusals"]:
+        assert "shards span 2 hosts" in spanning
+        assert "sharded on a 2-D mesh" in forgotten
 
 
 @scenario
