@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PEER := .venv-deepspeed
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: help setup train test gpu-check lint format reference bench bench-deepspeed bench-convergence bench-family bench-hosts campaign clean
+.PHONY: help setup train test gpu-check lint format reference bench bench-race bench-fine-tuning bench-deepspeed bench-convergence bench-family bench-hosts campaign clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
@@ -55,8 +55,14 @@ bench: setup ## Measure step time, kernel bandwidth, traffic and state
 $(PEER)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(PEER)
 	$(PEER)/bin/pip install --quiet '$(TORCH)' setuptools
-	DS_ACCELERATOR=cpu $(PEER)/bin/pip install --quiet deepspeed==0.19.6 --editable .
+	DS_ACCELERATOR=cpu $(PEER)/bin/pip install --quiet deepspeed==0.19.6 --editable '.[plot]'
 	touch $@
+
+bench-race: setup $(PEER)/.installed ## Race every peer on four simulated links; ARGS adds options
+	$(PEER)/bin/python -m benchmarks.race $(ARGS)
+
+bench-fine-tuning: setup ## Fine-tune distilgpt2 through the Trainer, beside AdamW (long)
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 -m benchmarks.fine_tuning $(ARGS)
 
 bench-deepspeed: setup $(PEER)/.installed ## Time a step beside DeepSpeed's, in an environment of its own
 	$(PEER)/bin/python -m benchmarks.versus_deepspeed
@@ -67,7 +73,7 @@ bench-convergence: setup ## Compare final losses with AdamW's (long); ARGS adds 
 bench-family: setup ## The same for ZeroOneAdam, OneBitLamb and a short warm-up (long)
 	$(BIN)/python -m benchmarks.family $(ARGS)
 
-bench-hosts: setup ## Measure traffic and loss between hosts in network namespaces (needs root)
+bench-hosts: setup ## Measure traffic and loss between hosts in network namespaces
 	$(BIN)/python -m benchmarks.two_levels
 
 clean: ## Remove environments and build output, but not runs/

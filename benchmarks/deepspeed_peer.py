@@ -1,13 +1,13 @@
-"""DeepSpeed 0.19.6's OneBitAdam on CPU ranks, without its engine.
+"""DeepSpeed 0.19.6's optimizers on CPU ranks, without its engine.
 
-Its optimizer and its "compressed" back end run unedited. It has no bit-packing kernel for CPUs, so
+They and the "compressed" back end run unedited. DeepSpeed has no bit-packing kernel for CPUs, so
 NumPy supplies one, and torch.distributed stands in for ``deepspeed.comm``.
 """
 
 import contextlib
+import importlib.metadata
 import io
 import os
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -40,31 +40,45 @@ class Collectives:
         dist.all_gather(gathered, own.view_as(gathered[0]), group)
 
 
-def compressing_optimizer(
-    model: nn.Module, lr: float, backward: Callable[[], None]
-) -> torch.optim.Optimizer:
-    """The optimizer, past its warm-up. ``backward()`` gives the model fresh gradients."""
-    os.environ["DS_ACCELERATOR"] = "cpu"
-    import deepspeed
-    from deepspeed.runtime.comm import compressed
-    from deepspeed.runtime.fp16.onebit import adam
+def installed() -> bool:
+    return any(d.version == VERSION for d in importlib.metadata.distributions(name="deepspeed"))
 
-    if deepspeed.__version__ != VERSION:
-        raise SystemExit(f"This needs deepspeed=={VERSION}; `make bench-deepspeed` installs it.")
-    adam.dist = compressed.dist = Collectives()
-    compressed.PackbitsBuilder = lambda: SimpleNamespace(load=Packer)
-    engine = SimpleNamespace(mpu=None, local_rank=0, enable_backward_allreduce=True)
-    optimizer: torch.optim.Optimizer = adam.OnebitAdam(
-        model.parameters(), engine, lr, 5, weight_decay=0.01, comm_backend_name="compressed"
-    )
-    # Its first step only sets up. The engine averages gradients until it is told to stop.
-    for _ in range(8):
-        backward()
-        for p in model.parameters():
-            if p.grad is not None and engine.enable_backward_allreduce:
-                dist.all_reduce(p.grad.div_(dist.get_world_size()))
+
+class Peer:
+    """One of the optimizers, with the part that its engine plays in a step."""
+
+    def __init__(self, name: str, model: nn.Module, **options: Any) -> None:
+        if not installed():
+            raise SystemExit(f"This needs deepspeed=={VERSION}; the make targets install it.")
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        from deepspeed.runtime.comm import compressed
+        from deepspeed.runtime.fp16.onebit import adam, lamb, zoadam
+
+        adam.dist = lamb.dist = zoadam.dist = compressed.dist = Collectives()
+        compressed.PackbitsBuilder = lambda: SimpleNamespace(load=Packer)
+        kinds = {
+            "OneBitAdam": adam.OnebitAdam,
+            "OneBitLamb": lamb.OnebitLamb,
+            "ZeroOneAdam": zoadam.ZeroOneAdam,
+        }
+        self._engine = SimpleNamespace(mpu=None, local_rank=0, enable_backward_allreduce=False)
+        self._params = list(model.parameters())
+        self.optimizer = kinds[name](
+            self._params, self._engine, comm_backend_name="compressed", **options
+        )
+        for p in self._params:
+            p.grad = torch.zeros_like(p)
+        self.step()  # the first only sets up
+        self._engine.enable_backward_allreduce = True
+        model.zero_grad()
+
+    @property
+    def compressing(self) -> bool:
+        return not self._engine.enable_backward_allreduce
+
+    def step(self) -> None:
+        for p in [] if self.compressing else self._params:
+            assert p.grad is not None
+            dist.all_reduce(p.grad.div_(dist.get_world_size()))
         with contextlib.redirect_stdout(io.StringIO()):
-            optimizer.step()
-    if engine.enable_backward_allreduce:
-        raise RuntimeError("DeepSpeed has not begun to compress")
-    return optimizer
+            self.optimizer.step()

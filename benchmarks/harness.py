@@ -28,7 +28,8 @@ class Transformer(nn.Module):
 
     def __init__(self, seed: int = 0) -> None:
         super().__init__()
-        self.layers = nn.Sequential(
+        torch.manual_seed(0)  # all ranks start from the same weights
+        self.layers: nn.Module = nn.Sequential(
             *(
                 nn.TransformerEncoderLayer(WIDTH, 8, 4 * WIDTH, 0.0, "gelu", batch_first=True)
                 for _ in range(LAYERS)
@@ -117,7 +118,7 @@ def _rank(rank: int, work: Callable[[], None], world_size: int, folder: str) -> 
     dist.destroy_process_group()
 
 
-def save(name: str, results: dict[str, Any]) -> None:
+def save(name: str, results: dict[str, Any]) -> Path:
     machine = {
         "platform": platform.machine(),
         "cores": os.cpu_count(),
@@ -128,3 +129,4 @@ def save(name: str, results: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"machine": machine, **results}, indent=2))
     print(f"\nWrote {path}")
+    return path

@@ -8,7 +8,7 @@ from collections import defaultdict
 import torch
 import torch.distributed as dist
 
-from benchmarks.deepspeed_peer import compressing_optimizer
+from benchmarks.entrants import Step, deepspeed_step
 from benchmarks.harness import (
     Stopwatch,
     Transformer,
@@ -29,18 +29,18 @@ TARGET = 10
 def measure() -> None:
     models = {name: Transformer(dist.get_rank()) for name in ("OneBitAdam", "DeepSpeed", "fused")}
     link, theirs = Stopwatch(TorchTransport(None, torch.device("cpu"))), models["DeepSpeed"]
-    optimizers = {
-        "DeepSpeed": compressing_optimizer(theirs, 1e-5, theirs.backward),
-        "OneBitAdam": steady_optimizer(models["OneBitAdam"], link),
-        "fused": torch.optim.AdamW(models["fused"].parameters(), lr=1e-5, fused=True),
+    steps: dict[str, Step] = {
+        "DeepSpeed": deepspeed_step("OneBitAdam", theirs, freeze_step=5),
+        "OneBitAdam": steady_optimizer(models["OneBitAdam"], link).step,
+        "fused": torch.optim.AdamW(models["fused"].parameters(), lr=1e-5, fused=True).step,
     }
     times: dict[str, list[float]] = defaultdict(list)
     for _ in range(ROUNDS):
         link.waited = 0.0
-        for name, optimizer in optimizers.items():
+        for name, step in steps.items():
             models[name].backward()
             dist.barrier()
-            times[name].append(milliseconds(optimizer.step))
+            times[name].append(milliseconds(step))
         times["own"].append(times["OneBitAdam"][-1] - link.waited)
     if not all(p.isfinite().all() for model in models.values() for p in model.parameters()):
         raise RuntimeError("a model diverged, so its timings mean nothing")

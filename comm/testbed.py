@@ -90,7 +90,7 @@ def build(args: argparse.Namespace) -> None:
     segments = 1 if args.frames else packet // FRAME
     burst = max(2 * packet, int(125 * (args.mbit or 0)))
     shape = f"root tbf rate {args.mbit}mbit burst {burst} latency {QUEUE_MS}ms"
-    far_ends = {}
+    far_ends: dict[int, int] = {}
     run("mount -t tmpfs tmpfs /run")
     run("ip link add switch up type bridge")
     for host in range(args.hosts):
