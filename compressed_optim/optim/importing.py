@@ -15,7 +15,7 @@ from compressed_optim.optim.run import Run
 from compressed_optim.optim.saved_format import MASTER, Saved
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
-_TORCH_STATE = {"step", *_MOMENTS, "max_exp_avg_sq"}
+_TORCH_STATE = {"step", *_MOMENTS, "max_exp_avg_sq", MASTER}
 # Keys of groups that choose among torch's implementations, or that DeepSpeed never reads.
 _UNUSED = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
 _UNUSED |= {"bias_correction", "max_grad_norm", "exp_avg_mask"}

@@ -112,6 +112,9 @@ class Parameters:
             self._check(own, label, trained=tensor.requires_grad and not double)
         trained = (p for p in (*self.tensors, *added) if p.requires_grad)
         _require_distinct_memory(map(self._local_of, trained))
+        for own in local:
+            if own.data_ptr() % own.element_size():  # as a view of a safetensors file can be
+                own.data = own.data.clone()
 
         self.orders += self._hand_out(list(added), transport)
         self.numbers |= {tensor: number for number, tensor in enumerate(added, start=len(self))}

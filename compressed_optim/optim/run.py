@@ -18,7 +18,7 @@ from compressed_optim.comm.transport import gather_json, require_agreement
 from compressed_optim.comm.watched import LostRankError, Watched
 from compressed_optim.kernels.tables import Column, Flags
 from compressed_optim.notices import notify
-from compressed_optim.optim import drift, masks, mesh, shards
+from compressed_optim.optim import averaged, drift, masks, mesh, shards
 from compressed_optim.optim.host_share import HostShare
 from compressed_optim.optim.mesh_share import MeshShare
 from compressed_optim.optim.parameters import Hyperparameters, Parameters, State, indices
@@ -125,12 +125,7 @@ class Run:
         if not survey.finite.all():
             self.count_skip(survey.finite, alone=alone)
         elif not alone and survey.peers_look_identical(self.share.peers.world_size):
-            self.notify_once(
-                "identical",
-                "All ranks have the same gradients. If the model is wrapped in "
-                "DistributedDataParallel, call optimizer.attach(model), or DDP will go on sending "
-                "them in full. Otherwise, check that each rank gets its own data.",
-            )
+            self.notify_once("identical", averaged.notice())
         return grads, survey
 
     @contextmanager

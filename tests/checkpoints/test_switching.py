@@ -250,3 +250,15 @@ def test_the_published_rule_exports_what_the_live_one_would_import(stop):
 def test_an_export_says_what_adamw_lacks():
     with pytest.warns(Notice, match="AdamW has no trust ratio"):
         to_adamw(Job(kind="lamb").train(1).optimizer._run)
+
+
+def test_adamws_state_loads_from_inside_deepspeeds_fp16_wrapper():
+    master = torch.nn.Parameter(torch.linspace(1, 2, 6))
+    adamw = torch.optim.AdamW([master])
+    master.grad = torch.arange(6.0)
+    adamw.step()
+    weight = torch.nn.Parameter(master.detach().bfloat16().view(2, 3))
+    ours = compressed_optim.AdamW([weight])
+    ours.load_state_dict({"optimizer_state_dict": adamw.state_dict(), "fp32_groups_flat": [master]})
+    assert torch.equal(ours.state[weight]["exp_avg"].view(-1), adamw.state[master]["exp_avg"])
+    assert torch.equal(ours._run.parameters.masters[0].view(-1), master)

@@ -191,3 +191,18 @@ def test_float64_is_refused_by_name():
     for call in (optimizer.step, lambda: OneBitAdam(model.named_parameters())):
         with pytest.raises(TypeError, match=f"parameter weight of group 0 is {dtype}"):
             call()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_that_start_at_any_byte_of_a_file_train_like_others(dtype):
+    def train(transport, offset):
+        values = parameters([(40, 50)])[0].detach().to(dtype)
+        file = bytearray(offset) + values.view(torch.uint8).numpy().tobytes()
+        params = [nn.Parameter(torch.frombuffer(file, dtype=dtype, offset=offset).view(40, 50))]
+        optimizer = OneBitAdam(params, freeze_step=2, process_group=transport)
+        for step in range(4):
+            params[0].grad = gradient((40, 50), 0, step, transport.rank).to(dtype)
+            optimizer.step()
+        return flat(params).float()
+
+    assert_identical([w for offset in (0, 1) for w in simulate(2, lambda t, o=offset: train(t, o))])
