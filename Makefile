@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PEER := .venv-deepspeed
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: help setup train test gpu-check lint format reference bench bench-race bench-fine-tuning bench-deepspeed bench-convergence bench-family bench-hosts campaign clean
+.PHONY: help setup train test gpu-check lint format reference bench bench-race bench-scaling bench-fine-tuning bench-deepspeed bench-convergence bench-family bench-hosts campaign clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
@@ -60,6 +60,9 @@ $(PEER)/.installed: pyproject.toml
 
 bench-race: setup $(PEER)/.installed ## Race every peer on four simulated links; ARGS adds options
 	$(PEER)/bin/python -m benchmarks.race $(ARGS)
+
+bench-scaling: setup ## Measure a step on up to 16 ranks and 250M parameters, and fit a model
+	$(BIN)/python -m benchmarks.scaling
 
 bench-fine-tuning: setup ## Fine-tune distilgpt2 through the Trainer, beside AdamW (long)
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 -m benchmarks.fine_tuning $(ARGS)

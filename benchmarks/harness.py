@@ -46,11 +46,11 @@ class Transformer(nn.Module):
 
 
 class Stopwatch(Transport):
-    """Adds up the milliseconds spent inside a transport."""
+    """Counts a transport's collectives, and adds up the milliseconds spent inside it."""
 
     def __init__(self, inner: Transport) -> None:
         self.name, self.rank, self.world_size = inner.name, inner.rank, inner.world_size
-        self.inner, self.waited = inner, 0.0
+        self.inner, self.waited, self.collectives = inner, 0.0, 0
 
     def all_reduce(self, values: Tensor) -> Pending:
         return self._start(self.inner.all_reduce, values)
@@ -65,6 +65,7 @@ class Stopwatch(Transport):
         return self._start(self.inner.broadcast, values)
 
     def _start(self, collective: Callable[..., Pending], *tensors: Tensor) -> Pending:
+        self.collectives += 1
         start = time.perf_counter()
         pending = _TimedWait(self, collective(*tensors))
         # Starting a real collective counts as computation. Simulated ones move their bytes here.

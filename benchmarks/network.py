@@ -1,4 +1,4 @@
-"""Runs a function on the hosts of comm/testbed.py."""
+"""Runs a function on the hosts of comm/testbed.py, or on those of a launcher."""
 
 import json
 import pickle
@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+
+from compressed_optim.comm.launchers import Launch
+from compressed_optim.launch.meeting import meet
 
 ROOT = Path(__file__).parent.parent
 TESTBED = [sys.executable, str(ROOT / "comm" / "testbed.py")]
@@ -45,6 +48,17 @@ def on_hosts(
         )
         ranks = range(count * ranks_per_host)
         return [json.loads(Path(folder, str(rank)).read_text()) for rank in ranks]
+
+
+def on_own_link(work: Callable[[], Any], launch: Launch) -> Any:
+    """Run ``work`` over Gloo, as the rank that a launcher has started."""
+    meeting = meet(launch)
+    place: dict[str, Any] = {"rank": launch.rank, "world_size": launch.world_size}
+    dist.init_process_group("gloo", store=meeting.store(), **place)
+    result = work()
+    meeting.leave()
+    dist.destroy_process_group()
+    return result
 
 
 def _rank(folder: Path) -> None:

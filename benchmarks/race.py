@@ -19,7 +19,6 @@ from benchmarks.entrants import DDP, NO_COMMUNICATION, Entrant, Step, entrants
 from benchmarks.harness import Transformer, ratio, save, spread
 from benchmarks.race_plot import plot
 from compressed_optim.comm.launchers import detect
-from compressed_optim.launch.meeting import meet
 
 LINKS = {
     "unshaped": [],
@@ -121,12 +120,7 @@ def main() -> None:
     if launch := detect():
         if args.links:
             parser.error("under a launcher, the race is on the ranks' own link; drop --links")
-        meeting = meet(launch)
-        place: dict[str, Any] = {"rank": launch.rank, "world_size": launch.world_size}
-        dist.init_process_group("gloo", store=meeting.store(), **place)
-        links["this cluster"] = work()
-        meeting.leave()
-        dist.destroy_process_group()
+        links["this cluster"] = network.on_own_link(work, launch)
         if launch.rank:
             return
         show(*next(iter(links.items())))

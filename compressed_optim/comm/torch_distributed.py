@@ -2,6 +2,9 @@
 
 Under NCCL nothing here blocks the host or copies to it. A collective starts after the work that is
 on the current stream, and ``wait`` makes that stream wait for it.
+
+Gloo's all-reduce and all-gather go round a ring, and each hop costs a round trip. Its all-to-all
+costs one in all, so gathers and small sums are made of that.
 """
 
 import weakref
@@ -13,14 +16,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import (
-    AllgatherOptions,
     AllreduceOptions,
     AllToAllOptions,
     BroadcastOptions,
     PrefixStore,
 )
 
-from compressed_optim.comm.transport import Pending, Transport
+from compressed_optim.comm.transport import Pending, SumInParts, SumOnArrival, Transport
+
+SMALL_SUM_BYTES = 2**18
 
 # Each NCCL communicator takes seconds and GPU memory, so the optimizers of a group share them.
 _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, "_Collectives"]]
@@ -35,6 +39,8 @@ class _Collectives(Transport):
         self.rank, self.world_size = group.rank(), group.size()
 
     def all_reduce(self, values: Tensor) -> Pending:
+        if self.name == "gloo" and self.world_size > 1 and 0 < values.nbytes <= SMALL_SUM_BYTES:
+            return self._small_sum(values.view(-1))
         work = self.group.allreduce([values], self._options(AllreduceOptions))
         # NCCL takes no limit for one collective, but can wait for one on the host. Every step
         # does that for its survey anyway, which is queued behind all earlier collectives.
@@ -50,9 +56,8 @@ class _Collectives(Transport):
     def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
         if self.name == "nccl":  # given a list, it would gather elsewhere and copy each row
             return cast(Pending, self.group._allgather_base(received, sent))
-        return cast(
-            Pending, self.group.allgather([list(received)], [sent], self._options(AllgatherOptions))
-        )
+        copies = sent.reshape(1, sent.numel()).repeat(self.world_size, 1)
+        return self.all_to_all(received.view_as(copies), copies)
 
     def reduce_scatter(self, received: Tensor, sent: Tensor) -> Pending:
         if self.name == "nccl":
@@ -64,6 +69,12 @@ class _Collectives(Transport):
 
     def limited(self, seconds: float) -> Transport:
         return _Collectives(self.group, self.name, timedelta(seconds=seconds))
+
+    def _small_sum(self, values: Tensor) -> Pending:
+        if self.world_size > 2:
+            return SumInParts(self, values, values.dtype)
+        both = values.new_empty(2, len(values))
+        return SumOnArrival(self.all_gather(both, values), both, values)
 
     def _options(self, kind: Any) -> Any:
         options = kind()

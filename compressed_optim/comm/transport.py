@@ -24,7 +24,7 @@ class Done:
 
 
 @dataclass
-class _SumOnArrival:
+class SumOnArrival:
     pending: Pending
     rows: Tensor
     total: Tensor
@@ -38,7 +38,10 @@ class _SumOnArrival:
 
 
 class Transport(ABC):
-    """Non-blocking collectives on contiguous tensors. All ranks call them in the same order."""
+    """Non-blocking collectives on contiguous tensors.
+
+    All ranks start them, and wait for them, in the same order.
+    """
 
     name: str
     rank: int
@@ -66,7 +69,7 @@ class Transport(ABC):
         """Fill ``received`` on rank ``i`` with the sum over ranks of row ``i`` of ``sent``."""
         # Gloo's own sends twice as much, and this adds in rank order on every transport.
         rows = torch.empty_like(sent)
-        return _SumOnArrival(self.all_to_all(rows, sent), rows, received)
+        return SumOnArrival(self.all_to_all(rows, sent), rows, received)
 
     def split(self, ranks: list[int]) -> "Transport":
         """A transport among these ascending ranks, of which this is one.
@@ -88,7 +91,7 @@ class SumInParts:
     """
 
     def __init__(self, transport: Transport, values: Tensor, dtype: torch.dtype) -> None:
-        self._transport, self._values = transport, values
+        self._transport, self._values, self._added = transport, values, False
         ranks, count = transport.world_size, len(values)
         self._parts = values.new_empty(ranks, -(-count // ranks), dtype=dtype)
         flat = self._parts.view(-1)
@@ -97,7 +100,8 @@ class SumInParts:
         self._pending = transport.all_to_all(_as_bytes(self._received), _as_bytes(self._parts))
 
     def add_own_part(self) -> None:
-        """Call it once, before ``wait``."""
+        """Start the second collective, which ``wait`` does otherwise."""
+        self._added = True
         self._pending.wait()
         own = self._received[0]
         total = own.to(self._values.dtype)
@@ -107,6 +111,8 @@ class SumInParts:
         self._pending = self._transport.all_gather(_as_bytes(self._parts), _as_bytes(own))
 
     def wait(self) -> None:
+        if not self._added:
+            self.add_own_part()
         self._pending.wait()
         self._values.copy_(self._parts.view(-1)[: len(self._values)])
 

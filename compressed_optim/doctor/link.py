@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from compressed_optim.comm.transport import Transport, gather_json
-from compressed_optim.doctor.model import Link, sent_bits
+from compressed_optim.doctor.model import Link
 
 PINGS, PING_BUDGET = 40, 0.5
 FEWEST_BYTES, MOST_BYTES = 2**14, 2**26
@@ -27,24 +27,26 @@ def measure_link(
         # All ranks must choose alike whether to go on. It also lines them up for the next timing.
         return float(max(gather_json(everyone, seconds, device)))
 
-    def all_reduce(values: torch.Tensor) -> float:
-        return seconds_taken(lambda: link.all_reduce(values).wait(), device)
+    def all_to_all(size: int) -> float:
+        """Of about so many bytes to the others. Unlike a ring, it takes one round trip."""
+        sent = torch.zeros(link.world_size, size // others + 1, dtype=torch.uint8, device=device)
+        received = torch.zeros_like(sent)
+        return seconds_taken(lambda: link.all_to_all(received, sent).wait(), device)
 
-    ping = torch.zeros(link.world_size, device=device)
-    all_reduce(ping)  # the first call may set up connections
-    pings = min(max(int(PING_BUDGET / slowest(all_reduce(ping))), REPEATS), PINGS)
-    latency = slowest(statistics.median(all_reduce(ping) for _ in range(pings)))
+    others = link.world_size - 1
+    all_to_all(0)  # the first call may set up connections
+    pings = min(max(int(PING_BUDGET / slowest(all_to_all(0))), REPEATS), PINGS)
+    latency = slowest(statistics.median(all_to_all(0) for _ in range(pings)))
 
     def transfer(size: int) -> float:
-        values = torch.zeros(size // 4, device=device)
-        return slowest(all_reduce(values))
+        return slowest(all_to_all(size))
 
     size = FEWEST_BYTES
     # Twice, so that one stall on a busy host does not pass for a slow link.
     while size < MOST_BYTES and any(transfer(size) - latency < LONG_ENOUGH for _ in range(2)):
         size *= 2
     seconds = statistics.median(transfer(size) for _ in range(REPEATS))
-    bits = sharers * size * sent_bits(link.world_size, 8)
+    bits = 8 * sharers * size
     return Link(link.world_size, latency, bits / max(seconds - latency, seconds / 2))
 
 

@@ -11,7 +11,7 @@ SIGN_BITS = 1 + 32 / 1024  # a sign, and a share of its block's float32 scale
 REFRESH_BITS = 16
 STEADY_INTERVAL = 128
 EXACT_ROUNDS = 1
-COMPRESSED_ROUNDS = 3  # the survey, the all-to-all and the all-gather; refreshes travel beside them
+EXCHANGE_ROUNDS = 2  # the all-to-all and the all-gather; refreshes travel beside them
 BACKWARD_SHARE = 2 / 3  # of the forward and backward passes together
 WORTHWHILE = 1.05  # the model cannot tell a smaller gain from none
 
@@ -19,12 +19,17 @@ WORTHWHILE = 1.05  # the model cannot tell a smaller gain from none
 @dataclass(frozen=True)
 class Link:
     peers: int
-    latency: float  # of one small collective
+    latency: float  # of one small all-to-all
     bandwidth: float  # bits per second that each peer sends, while all do
 
     def seconds(self, parameters: int, bits: float, rounds: int) -> float:
         """To average ``parameters`` values of ``bits`` each, in ``rounds`` collectives."""
         return rounds * self.latency + parameters * sent_bits(self.peers, bits) / self.bandwidth
+
+    def compressed_seconds(self, parameters: int, refresh_interval: int = STEADY_INTERVAL) -> float:
+        survey_rounds = 1 if self.peers == 2 else 2
+        bits = compressed_bits(refresh_interval)
+        return self.seconds(parameters, bits, survey_rounds + EXCHANGE_ROUNDS)
 
 
 class StepCosts(NamedTuple):
@@ -69,7 +74,7 @@ def forecast(
     """
     local = within_host.seconds(parameters, EXACT_BITS, EXACT_ROUNDS) if within_host else 0.0
     exact = local + link.seconds(parameters, EXACT_BITS, EXACT_ROUNDS)
-    bits = local + link.seconds(parameters, compressed_bits(refresh_interval), COMPRESSED_ROUNDS)
+    bits = local + link.compressed_seconds(parameters, refresh_interval)
     return Forecast(
         exact=compute + costs.exact + exact,
         overlapped=compute + costs.exact + max(exact - BACKWARD_SHARE * compute, 0.0),

@@ -34,6 +34,10 @@ def collectives(transport, device=CPU):
     assert part.tolist() == [sum(10 * other + rank for other in range(ranks))] * 4
     assert first.tolist() == [7] * 5
     assert transport.bytes_sent == 2 * (ranks - 1) * 8 // ranks + (ranks - 1) * (4 + 4 + 16)
+    for shape in [(0,), (1,), (5, 3), (2**16,), (2**16 + 1,)]:  # Gloo has two ways to add
+        ramp = torch.ones(shape, device=device).cumsum(0)
+        transport.all_reduce(total := ramp * (rank + 1)).wait()
+        assert torch.equal(total, ramp * (ranks * (ranks + 1) // 2))
     assert gather_json(transport, "é" * rank, device) == ["é" * other for other in range(ranks)]
 
 

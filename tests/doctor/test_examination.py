@@ -56,8 +56,8 @@ def test_a_link_is_measured_in_seconds_however_slow_it_is(monkeypatch, latency, 
     """The clock is simulated: each collective takes what it would on such a link."""
 
     class Shaped(Metered):
-        def all_reduce(self, values):
-            before, pending = self.bytes_sent, super().all_reduce(values)
+        def all_to_all(self, received, sent):
+            before, pending = self.bytes_sent, super().all_to_all(received, sent)
             if self.rank == 0:
                 clock.now += latency + 8 * (self.bytes_sent - before) / bandwidth
             return pending

@@ -21,6 +21,10 @@ def test_a_forecast_worked_by_hand():
     assert nested == pytest.approx([seconds + 0.048 for seconds in times])
 
 
+def test_more_peers_cost_one_more_round_trip_however_many_they_are():
+    assert [Link(peers, 1.0, 1e9).compressed_seconds(0) for peers in (2, 3, 512)] == [3, 4, 4]
+
+
 @pytest.mark.parametrize(
     ("size", "latency", "bandwidth", "pays"),
     [
