@@ -33,23 +33,51 @@ def same_shards(saved: Contents, model: nn.Module, run: Run) -> bool:
 def reshard(read: Read, places: Places, own: Contents, model: nn.Module, run: Run) -> Contents:
     """This rank's part of the model and of the optimizer, from one saved shard at a time."""
     header = saved_format.read_header(own["optimizer"])
-    current, boxes = models.state_of(model), models.boxes_of(model)
-    names = current.keys() & {*models.weights_of(model), *boxes, *own.get(BOXES, ())}
-    weights = {name: torch.empty_like(current[name], device="cpu") for name in names}
+    weights = _Weights(model, own)
     states: defaultdict[Any, State] = defaultdict(dict)
     for part in _shards(read, places, header, model, run):
-        for name, weight in weights.items():
-            saved = part["model"][name]
-            _box(boxes, name, weight).fill(weight, _box(part.get(BOXES, {}), name, saved), saved)
+        weights.add(part)
         _add_moments(states, part["optimizer"], run)
+    # Weights that this optimizer does not train may have been cut into more shards than its own.
+    for rank in range(len(places)):
+        if weights.incomplete():
+            weights.add(read(rank))
+    if names := weights.incomplete():
+        raise ValueError(
+            f"some shards of {min(names)} were on ranks outside the optimizer's, so it loads only "
+            "on the mesh that saved it"
+        )
     for tensor, index in saved_format.indexed(own["optimizer"], run):
         size = int(run.parameters.sizes[run.parameters.numbers[tensor]])
         states[index] = saved_shards.in_use(states[index], size)
     groups, notices = own["optimizer"]["param_groups"], [_notice(header, run)]
     return {
-        "model": own["model"] | weights,
+        "model": own["model"] | weights.values,
         "optimizer": saved_shards.fitted(dict(states), groups, header, run, notices),
     }
+
+
+class _Weights:
+    """This rank's part of each weight. The first copy of a saved shard counts."""
+
+    def __init__(self, model: nn.Module, own: Contents) -> None:
+        current, self._boxes = models.state_of(model), models.boxes_of(model)
+        names = current.keys() & {*models.weights_of(model), *self._boxes, *own.get(BOXES, ())}
+        self.values = {name: torch.empty_like(current[name], device="cpu") for name in names}
+        self._seen: set[tuple[str, int]] = set()
+        self._rows_left: dict[str, int] = {}
+
+    def add(self, part: Contents) -> None:
+        for name, weight in self.values.items():
+            theirs = _box(part.get(BOXES, {}), name, saved := part["model"][name])
+            if (name, theirs.start) not in self._seen:
+                self._seen.add((name, theirs.start))
+                left = self._rows_left.get(name, theirs.shape[theirs.dim])
+                self._rows_left[name] = left - theirs.length
+                _box(self._boxes, name, weight).fill(weight, theirs, saved)
+
+    def incomplete(self) -> list[str]:
+        return [name for name, left in self._rows_left.items() if left]
 
 
 def _shards(

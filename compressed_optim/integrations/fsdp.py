@@ -6,6 +6,8 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
+from compressed_optim.integrations import _unaveraged
+
 __all__ = ["fully_shard"]
 
 
@@ -14,7 +16,7 @@ def fully_shard(module: nn.Module | list[nn.Module], *, mesh: DeviceMesh, **opti
 
     Given a 2-D mesh, torch's would all-reduce full gradients over the first dimension. This shards
     over the second alone, and the optimizer finds the replicas by itself. With one of torch's
-    optimizers, nothing would average them.
+    optimizers nothing would average them, so its first step raises.
 
     Example::
 
@@ -32,5 +34,7 @@ def fully_shard(module: nn.Module | list[nn.Module], *, mesh: DeviceMesh, **opti
                 f"the mesh must have two named dimensions, the replicas and the shards, but is "
                 f'{mesh}. Build it with mesh_dim_names=("replicate", "shard").'
             )
-        mesh = mesh[mesh.mesh_dim_names[1]]
+        replicas, mesh = mesh.size(0), mesh[mesh.mesh_dim_names[1]]
+        if replicas > 1:
+            _unaveraged.watch(module if isinstance(module, list) else [module], mesh)
     return fsdp.fully_shard(module, mesh=mesh, **options)

@@ -41,7 +41,7 @@ def common_form(own: Saved, run: Run) -> Saved:
         number, state = run.parameters.numbers[tensor], own["state"].get(index, {})
         common = complete(run, number, state, hyper) if tensor.requires_grad else {}
         rest[number] = {
-            key: None if key in SHAPED and value is common.get(key) else value
+            key: None if key in SHAPED and value is common.get(key) else _on_host(value)
             for key, value in state.items()
         }
         if common:
@@ -74,6 +74,7 @@ def opened(saved: Saved, run: Run) -> Saved:
     if run.mesh and all(gather_json(run.watched, fits, run.device)):
         return own_form(saved, run)
     if not header:
+        _require_not_flattened(saved)
         saved = importing.as_ours(saved, run, lambda state, tensor: _cut(state, tensor, run))
         header = saved_format.read_header(saved)
         return fitted(saved["state"], saved["param_groups"], header, run, header[NOTICES])
@@ -156,6 +157,21 @@ def spread(run: Run, tensor: Tensor, state: State) -> State:
 def in_use(state: State, size: int) -> State:
     """A tensor that is empty here, or has taken no step, keeps only its master."""
     return state if size and state.get("step") else {k: state[k] for k in state.keys() & {MASTER}}
+
+
+def _on_host(value: Any) -> Any:
+    """torch.distributed.checkpoint unpickles one rank's on all, and each would fill that GPU."""
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _require_not_flattened(saved: Saved) -> None:
+    """torch puts an empty dict for each key of a running optimizer that it finds no value for."""
+    states = saved.get("state", {}).values()
+    if any(isinstance(value, dict) for state in states for value in state.values()):
+        raise ValueError(
+            "the state lacks its header, which flatten_optimizer_state_dict drops. Save and load "
+            "without that option."
+        )
 
 
 def _own_moments(saved: Saved, header: Header, run: Run) -> dict[Any, State]:

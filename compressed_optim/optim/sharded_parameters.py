@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from compressed_optim.comm.hosts import Levels
 from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.tables import Column, Flags
 from compressed_optim.optim import mesh, shards
+from compressed_optim.optim.leftover_clipping import ClippingCheck
 from compressed_optim.optim.parameters import Hyperparameters, Order, Parameters
 from compressed_optim.optim.shards import Box, is_sharded
 
@@ -35,6 +36,7 @@ class ShardedParameters(Parameters):
         super().__init__(device, options)
         self._like, (self._within, self._between) = like, levels
         self._plain: list[int] = []
+        self._clipping: ClippingCheck | None = None
 
     def add(self, groups: dict[int, dict[str, Any]], transport: Transport) -> None:
         fellows = mesh.fellows_of(self._like)
@@ -54,6 +56,14 @@ class ShardedParameters(Parameters):
         super().add(groups, transport)
         self.doubles[:] = False
         self._plain = [n for n, tensor in enumerate(self.tensors) if not is_sharded(tensor)]
+        # On a 2-D mesh FSDP has averaged the replicas, and clipping its gradients is right.
+        if not self._clipping and self._between.world_size > 1 and self._like.device_mesh.ndim == 1:
+            trained = [
+                (size, number)
+                for number, (p, size) in enumerate(zip(self.tensors, self.sizes, strict=True))
+                if size and p.requires_grad and is_sharded(p)
+            ]
+            self._clipping = ClippingCheck(self.tensors[min(trained)[1]]) if trained else None
 
     def require_unchanged(self, groups: list[dict[str, Any]]) -> None:
         super().require_unchanged(groups)
@@ -72,7 +82,9 @@ class ShardedParameters(Parameters):
 
     def spread(self, tensor: Tensor, own: Tensor) -> "DTensor":
         """State of this rank's shard of a parameter, as a part of that of all shards."""
-        return shards.spread(own, self.box(tensor), tensor if is_sharded(tensor) else self._like)
+        whole = shards.spread(own, self.box(tensor), tensor if is_sharded(tensor) else self._like)
+        # torch has moved it to the mesh's device, which under CPU offload has no room for all.
+        return cast("DTensor", whole.to(own.device))
 
     def summed_over_shards(self, values: Tensor) -> Tensor:
         stacked = values.new_empty(self._within.world_size, *values.shape)
@@ -87,7 +99,15 @@ class ShardedParameters(Parameters):
             self._pass_round(batch)
 
     def _local_of(self, tensor: Tensor) -> Tensor:
-        return shards.local(tensor) if is_sharded(tensor) else self.box(tensor).cut(tensor.detach())
+        if is_sharded(tensor):
+            return shards.local(tensor)
+        if tensor.numel() and not tensor.untyped_storage().nbytes():
+            raise RuntimeError(
+                "the optimizer holds a whole copy of a parameter, which FSDP had gathered for a "
+                "forward pass and has freed since. Build the optimizer before the first forward "
+                "pass, or call model.reshard() first."
+            )
+        return self.box(tensor).cut(tensor.detach())
 
     def _hand_out(self, added: list[Tensor], transport: Transport) -> list[Order]:
         broadcast([shards.local(tensor) for tensor in added], self._between)
@@ -95,6 +115,8 @@ class ShardedParameters(Parameters):
         return [None] * len(added)
 
     def _gradients(self) -> list[Tensor | None]:
+        if self._clipping:
+            self._clipping.before_step()
         grads = [shards.local(p.grad) if is_sharded(p.grad) else None for p in self.tensors]
         trained = [n for n in self._plain if self.tensors[n].requires_grad]
         for batch in fuse({n: 4 * self.tensors[n].numel() for n in trained}):
