@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 from deepspeed import DeepSpeedEngine, PipelineModule
+from deepspeed.checkpoint.constants import CHECKPOINT_PARALLEL_DIMS
 from deepspeed.moe.layer import MoE
 from torch import nn
 
@@ -18,6 +19,9 @@ from compressed_optim.optim.saved_format import read_header
 from compressed_optim.optim.scaler import GradScaler
 
 _SCALERS = "compressed_optim_scalers"  # in each checkpoint that has the ranks' own files
+# Scripts save the client_state that they loaded, which has these. The engine refuses the second,
+# and would save the first in place of the present state.
+_NOT_THE_CLIENTS = "optimizer", CHECKPOINT_PARALLEL_DIMS
 
 
 def require_data_parallel(model: nn.Module, config: Any, mesh_param: object) -> None:
@@ -52,6 +56,8 @@ class Engine(DeepSpeedEngine):
         self._plan = plan
         given = isinstance(plan.optimizer, DataParallelOptimizer)
         super().__init__(optimizer=plan.optimizer if given else self._build, **arguments)
+        if not given:  # so that optimizer_name() is the config's type
+            self.client_optimizer = None
         self.enable_backward_allreduce = False
         self._configure_python_gc()
 
@@ -86,10 +92,13 @@ class Engine(DeepSpeedEngine):
             raise ValueError(f"save_dir must name a folder, but is {save_dir!r}")
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
         self.optimizer.synchronize()
-        _rank_states.save(self.optimizer, Path(save_dir, tag))  # before "latest" names the tag
         scaler = self.torch_autocast_z0_gradscaler  # local steps let the ranks' scalers differ
-        scalers = Team(self.optimizer, "cannot save").gather(scaler and scaler.state_dict())
-        extra = (client_state or {}) | {_SCALERS: scalers}
+        own = [tag, scaler and scaler.state_dict()]
+        tags, scalers = zip(*Team(self.optimizer, "cannot save").gather(own), strict=True)
+        # A tag may hold a rank's own loss. This comes before "latest" names rank 0's.
+        _rank_states.save(self.optimizer, Path(save_dir, tags[0]))
+        extra = {k: v for k, v in (client_state or {}).items() if k not in _NOT_THE_CLIENTS}
+        extra[_SCALERS] = list(scalers)
         return super().save_checkpoint(save_dir, tag, extra, *args, **kwargs)
 
     def save_16bit_model(self, *args: Any, **kwargs: Any) -> Any:
@@ -158,6 +167,14 @@ class Engine(DeepSpeedEngine):
                 f"the engine has {self.dp_world_size} ranks, but the optimizer has "
                 f"{optimizer._run.transport.world_size}. Build it after "
                 "deepspeed.init_distributed(), with no process_group."
+            )
+        held = optimizer._run.parameters.numbers
+        if rest := [
+            name for p, name in self.param_names.items() if p.requires_grad and p not in held
+        ]:
+            notes.append(
+                f"Nothing averages the gradients of {len(rest)} tensor(s) that the optimizer does "
+                f"not have, such as {rest[0]}. Give them to it, or call requires_grad_(False)."
             )
         if notes:
             notify(" ".join(notes))

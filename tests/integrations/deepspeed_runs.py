@@ -159,6 +159,7 @@ def arguments(folder):
     old = {"sparse_gradients": False, "amp": {"enabled": False}, "zero_optimization": {"stage": 0}}
     file.write_text(json.dumps(config(params={"comm_backend_name": "compressed"}, **old)))
     model = network()
+    model[2].requires_grad_(False)
     groups = [{"params": model[0].parameters(), "lr": 0.5}, {"params": []}]
     engine, optimizer, loader, scheduler = initialize(
         argparse.Namespace(deepspeed_config=str(file)),
@@ -174,6 +175,7 @@ def arguments(folder):
         "engine": isinstance(engine, deepspeed.DeepSpeedEngine),
         "kinds": [type(each).__name__ for each in (optimizer, loader, scheduler)],
         "rates": engine.get_lr(),
+        "name": engine.optimizer_name(),
         "torch's scheduler": type(
             initialize(model=network(), config_params=config(scheduler=step_lr))[3]
         ).__name__,
@@ -212,6 +214,19 @@ def switch(folder):
     }
 
 
+def as_in_the_tutorial(folder):
+    """DeepSpeed's names a checkpoint by the loss, and saves the client state that it loaded."""
+    client = {}
+    for until in (6, 8, None):
+        engine = engine_of(config())
+        if client:
+            _, client = engine.load_checkpoint(folder)
+        if until:
+            client["step"] = until
+            engine.save_checkpoint(folder, train(engine, until)[-1], client)
+    return client["step"], engine.optimizer.stats()["step"]
+
+
 def monitored(folder):
     monitor = {"enabled": True, "output_path": str(folder), "job_name": "job"}
     train(engine_of(config(csv_monitor=monitor)), 6)
@@ -241,6 +256,10 @@ def notices(folder):
         engine.load_checkpoint(folder, tag="6")
         train(engine, 7)
 
+    def leave_out_a_layer():
+        model = network()
+        initialize(model=model, model_parameters=model[0].parameters(), config=config())
+
     def forget_to_change_the_call():
         model = network()
         optimizer = OneBitAdam(model.parameters())
@@ -253,6 +272,7 @@ def notices(folder):
         "replaced": of(lambda: engine_of(config(), optimizer=torch.optim.AdamW)),
         "window": of(evaluate_in_a_window),
         "cut short": of(load_a_save_that_was_cut_short),
+        "left out": of(leave_out_a_layer),
         "plain": of(forget_to_change_the_call),
     }
 
@@ -332,6 +352,7 @@ def everything(folder):
         "arguments": arguments(folder),
         "own optimizer": own_optimizer(),
         "switch": switch(folder / "switch"),
+        "tutorial": as_in_the_tutorial(folder / "tutorial"),
         "monitored": monitored(folder),
         "notices": notices(folder / "cut"),
         "errors": errors(),

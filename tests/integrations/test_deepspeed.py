@@ -85,6 +85,7 @@ def test_it_takes_deepspeeds_arguments_and_returns_its_four_results(ranks):
         "engine": True,
         "kinds": ["OneBitAdam", "DeepSpeedDataLoader", "StepLR"],
         "rates": [0.125],
+        "name": "OneBitAdam",
         "torch's scheduler": "StepLR",
     }
     assert ranks[0]["configs kept"]
@@ -103,6 +104,10 @@ def test_a_checkpoint_of_deepspeeds_own_engine_loads_with_no_new_warm_up(ranks):
     assert switch["none"] == (None, None)
 
 
+def test_tags_may_differ_by_rank_and_a_loaded_client_state_can_be_saved_again(ranks):
+    assert [rank["tutorial"] for rank in ranks] == [(8, 8), (8, 8)]
+
+
 def test_traffic_goes_to_the_engines_monitors(ranks):
     bits = ranks[0]["monitored"]
     assert len(bits) == 6
@@ -117,6 +122,7 @@ def test_traffic_goes_to_the_engines_monitors(ranks):
         ("replaced", "Nothing will be compressed"),
         ("window", "optimizer.synchronize()"),
         ("cut short", "lacks the files that each rank saved"),
+        ("left out", "gradients of 2 tensor(s) that the optimizer does not have, such as 2.weight"),
         ("plain", "All ranks have the same gradients"),
     ],
 )
