@@ -7,9 +7,12 @@ is new for each save, so it is never paired with the state of another save.
 
 import shutil
 import uuid
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch.distributed as dist
 
 from compressed_optim.checkpoints.team import Team
 from compressed_optim.integrations import _rank_states
@@ -19,6 +22,7 @@ from compressed_optim.optim.compressed import CompressedOptimizer
 
 _KEY = "compressed_optim"
 _SUFFIX = ".ranks"
+_TOKENS = "[0-9a-f]" * 32  # a pattern for glob
 _REQUEUED = "hpc_ckpt_"  # begins the name of what Lightning saves when Slurm signals
 
 
@@ -61,6 +65,7 @@ class Checkpoints:
     ) -> None:
         # After an exception or a signal the other ranks may be anywhere, so none is waited for.
         together = not (self.failed or Path(filepath).name.startswith(_REQUEUED))
+        together &= trainer.world_size == 1 or dist.is_initialized()  # or rank 0 goes on alone
         if together:
             self.synchronize(trainer)
         own = _write(trainer, filepath) if together and not weights_only else None
@@ -79,15 +84,15 @@ class Checkpoints:
             self._discard(path)
 
     def _discard(self, path: Path, keep: str | None = None) -> None:
-        folder = _folder(path)
+        for save in list(_folder(path).glob(_TOKENS)):
+            if save.name != keep:
+                shutil.rmtree(save)
         if keep:
             self._written.add(path)
-            stale = [each for each in folder.iterdir() if each.name != keep]
         else:
             self._written.discard(path)
-            stale = [folder] if folder.is_dir() else []
-        for each in stale:
-            shutil.rmtree(each)
+            with suppress(OSError):  # there is none, or it has files that are not ours
+                _folder(path).rmdir()
 
 
 def _write(trainer: Any, filepath: Any) -> dict[str, Any] | None:
@@ -111,9 +116,11 @@ def _write(trainer: Any, filepath: Any) -> dict[str, Any] | None:
 
 
 def _load(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    for optimizer in ours(trainer).values():
+        _adopt_groups(optimizer)
     states = list(checkpoint["optimizer_states"])
     if own := checkpoint.get(_KEY):
-        path = Path(trainer.ckpt_path).resolve()
+        path = Path(trainer.ckpt_path).expanduser().resolve()
         # Any folder beside it will do, so that it can be renamed or copied there.
         folder = next(path.parent.glob(f"*{_SUFFIX}/{own['token']}"), _folder(path) / own["token"])
         for number, optimizer in ours(trainer).items():
@@ -133,8 +140,17 @@ def _load(trainer: Any, checkpoint: dict[str, Any]) -> None:
     type(strategy).load_optimizer_state_dict(strategy, checkpoint | {"optimizer_states": states})
 
 
+def _adopt_groups(optimizer: DataParallelOptimizer) -> None:
+    """On a resume, BaseFinetuning restores the groups that it had added by assigning them."""
+    groups, known = optimizer.param_groups, len(optimizer._run.groups)
+    if added := groups[known:]:
+        optimizer.param_groups = groups[:known]
+        for group in added:
+            optimizer.add_param_group(group)
+
+
 def _local(filepath: Any) -> Path | None:
-    return None if "://" in str(filepath) else Path(filepath).absolute()
+    return None if "://" in str(filepath) else Path(filepath).expanduser().absolute()
 
 
 def _folder(path: Path) -> Path:

@@ -7,12 +7,18 @@ import os
 import runpy
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch as pl
 import pytorch_lightning
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    LearningRateFinder,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+)
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy
@@ -108,6 +114,17 @@ class Manual(Automatic):
             OneBitAdam([first.weight], **EARLY),
             ZeroOneAdam([last.weight], **EARLY, **LOCAL),
         ]
+
+
+class Unfreezing(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.layers[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.layers[0], optimizer)
+        elif epoch > 1:  # Lightning leaves it frozen after a resume
+            self.make_trainable(module.layers[0])
 
 
 def weights(module):
@@ -214,7 +231,17 @@ def files(folder):
     trainer.save_checkpoint(folder / "after" / "hpc_ckpt_1.ckpt")  # as on Slurm's signal
     for weights_only in (False, True):
         trainer.save_checkpoint(folder / "after" / "weights.ckpt", weights_only)
+    with mock.patch.object(dist, "is_initialized", return_value=False):  # as once it is destroyed
+        if trainer.is_global_zero:
+            trainer.save_checkpoint(folder / "after" / "alone.ckpt")
     result = {name: listing(folder / name) for name in ("copy", "link", "after")}
+
+    trainer.save_checkpoint(shared := folder / "shared" / "last.ckpt")
+    on_rank_0(lambda: (folder / "shared/last.ckpt.ranks/notes").mkdir())
+    on_rank_0(lambda: (folder / "shared/last.ckpt.ranks/.DS_Store").touch())
+    for weights_only in (False, True):
+        trainer.save_checkpoint(shared, weights_only)
+    result["not ours"] = listing(folder / "shared/last.ckpt.ranks")[0]
 
     def go_on(path):
         with noticing() as notices:
@@ -222,10 +249,24 @@ def files(folder):
         return weights(module), notices
 
     result["resumed"] = [go_on(folder / name / "last.ckpt") for name in ("copy", "link")]
+    with contextlib.chdir(folder), mock.patch.dict(os.environ, HOME=str(folder / "home")):
+        trainer.save_checkpoint("~/last.ckpt")
+        result["resumed"].append(go_on("~/last.ckpt"))
+    result["home"] = listing(folder / "home")
     on_rank_0(lambda: (folder / "copy/last.ckpt").rename(folder / "copy/final.ckpt"))
     result["resumed"].append(go_on(folder / "copy/final.ckpt"))
     on_rank_0(lambda: (folder / "copy/final.ckpt").rename(folder / "final.ckpt"))
     return result | {"moved": go_on(folder / "final.ckpt"), "validated": module.validated}
+
+
+def unfrozen(folder):
+    def head(module):
+        return OneBitAdam(module.layers[2].parameters(), **EARLY)
+
+    straight, again = Automatic(head), Automatic(head)
+    fit(straight, 3, Unfreezing(), ModelCheckpoint(folder, "{epoch}", save_top_k=-1))
+    fit(again, 3, Unfreezing(), ckpt_path=folder / "epoch=1.ckpt")
+    return weights(straight), weights(again)
 
 
 def on_one_rank(checkpoint):
@@ -329,6 +370,7 @@ def everything(folder):
             "at times": against_adamw(SometimesClipping),
         },
         "files": files(folder / "files"),
+        "unfrozen": unfrozen(folder / "unfrozen"),
         "one rank": on_one_rank(folder / "OneBitLamb" / "epoch=1.ckpt"),
         "exception": after_an_exception(folder / "exception"),
         "tuned": tuned(folder / "tuned"),

@@ -82,8 +82,20 @@ def test_only_checkpoints_that_are_kept_have_a_folder_with_one_save_in_it(ranks)
     files, best = ranks[0]["files"], ["score=21.ckpt", "score=21.ckpt.ranks"]
     assert files["copy"] == (["last.ckpt", "last.ckpt.ranks", *best], 2)
     assert files["link"] == (["last.ckpt", *best], 1)
-    bare = ["hpc_ckpt_1.ckpt", "weights.ckpt"]
+    bare = ["alone.ckpt", "hpc_ckpt_1.ckpt", "weights.ckpt"]
     assert files["after"] == ([*bare, "whole.ckpt", "whole.ckpt.ranks"], 1)
+
+
+def test_only_saves_are_removed_from_a_checkpoints_folder(ranks):
+    assert ranks[0]["files"]["not ours"] == [".DS_Store", "notes"]
+
+
+def test_a_tilde_means_the_home_folder_as_it_does_to_lightning(ranks):
+    assert ranks[0]["files"]["home"] == (["last.ckpt", "last.ckpt.ranks"], 1)
+
+
+def test_a_run_resumes_with_the_groups_that_a_finetuning_callback_added(ranks):
+    assert_identical([each for rank in ranks for each in rank["unfrozen"]])
 
 
 def test_a_link_and_a_renamed_checkpoint_find_each_ranks_state(ranks):
