@@ -128,9 +128,11 @@ def _files(source: Path | None) -> Iterator[Path]:
     if source is None:
         yield from Path(sysconfig.get_path("stdlib")).glob("*.py")
     elif source.is_dir():
+        # The trainer's own metrics and tokenizers, which would change the text before a resume.
+        runs = {path.parents[1] for path in source.glob("*/**/checkpoints/trainer.json")}
         for path in source.rglob("*"):
             hidden = any(part.startswith(".") for part in path.relative_to(source).parts)
-            if path.is_file() and not hidden:
+            if path.is_file() and not hidden and runs.isdisjoint(path.parents):
                 yield path
     elif source.is_file():
         yield source

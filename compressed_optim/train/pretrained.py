@@ -138,6 +138,7 @@ def _network(name: str, local_files_only: bool = False) -> tuple[Any, dict[str, 
             trust_remote_code=False,
             attn_implementation=None,  # a config can name code on the Hub for these, too
             experts_implementation=None,
+            output_attentions=False,  # or, after all the training, the config would refuse to save
             local_files_only=local_files_only,
             output_loading_info=True,
         )

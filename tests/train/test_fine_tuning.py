@@ -25,6 +25,7 @@ from compressed_optim.comm.connect import connect
 from compressed_optim.launch.task import World
 from compressed_optim.notices import Notice
 from compressed_optim.train import folder, job
+from compressed_optim.train.board import Board
 from compressed_optim.train.command import Training
 from compressed_optim.train.learner import Learner
 from tests.conftest import ROOT
@@ -79,6 +80,7 @@ def home(tmp_path_factory):
         config.write_text(json.dumps(json.loads(config.read_text()) | changes))
 
     copy("moved")
+    copy("attentive", output_attentions=True)
     copy("mute", without="tokenizer*")
     copy("hollow", without="*.safetensors")
     copy("steady", attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
@@ -186,6 +188,21 @@ def test_tensorboard_has_each_step_of_each_optimizer_once(home, runs):
         assert list(values) == pytest.approx(own)
 
 
+def test_events_that_another_program_wrote_are_kept(tmp_path):
+    (theirs := tmp_path / "events.out.tfevents.1.host.2.0").touch()
+    for _ in range(2):
+        Board(tmp_path, []).close()
+    assert theirs.exists()
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_run_within_the_folder_of_the_text_is_no_part_of_the_text(home, runs, tmp_path):
+    shutil.copy(home / "text", tmp_path)
+    shutil.copytree(home / "undropped", tmp_path / "runs" / "earlier")
+    corpus = job.prepare(None, tmp_path, None, 1, 2, 0, False, model="tiny").corpus
+    assert corpus.digest() == prepare().corpus.digest()
+
+
 def test_the_result_loads_and_has_the_reported_loss_without_dropout(home, runs):
     model = transformers.AutoModelForCausalLM.from_pretrained("whole/model")
     assert model.dtype == torch.float32
@@ -234,6 +251,11 @@ def test_the_defaults_are_those_of_the_example_and_fit_the_model():
     assert json.loads((ROOT / "configs" / "fine_tuning.json").read_text()) == job.FINE_TUNING_CONFIG
     prepared = job.prepare(None, TEXT, None, 1, 2, 0, False, model="tiny")
     assert (prepared.config.params.lr, prepared.corpus.context) == (5e-5, POSITIONS)
+
+
+def test_a_model_whose_config_asks_for_attentions_can_be_saved(tmp_path):
+    prepare(model="attentive").pretrained.load().save(tmp_path)
+    assert (tmp_path / "model.safetensors").exists()
 
 
 def test_a_model_that_can_do_without_its_own_code_does():
