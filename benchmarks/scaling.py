@@ -108,12 +108,12 @@ def show(name: str, link: dict[str, Any]) -> None:
     print(
         f"\n{name}: fitted {link['latency'] * 1e3:.2f} ms and {link['bandwidth'] / 1e6:.0f} Mbit/s"
     )
-    print("ranks  parameters   bits  collectives  own ms  step ms  modelled ms")
+    print("ranks  parameters   bits  collectives   own ms  step ms  modelled ms")
     for row in link["runs"]:
         print(
             f"{row['ranks']:5}{row['parameters']:12,}{row['bits']:7.3f}{row['collectives']:13.0f}"
-            f"{row['computation'] * 1e3:8.1f}{row['seconds'] * 1e3:9.1f}{row['modelled'] * 1e3:9.1f}"
-            f" {row['modelled'] / row['seconds'] - 1:+.0%}{' (fitted)' * row['fitted']}",
+            + "".join(f"{row[key] * 1e3:9.1f}" for key in ("computation", "seconds", "modelled"))
+            + f" {row['modelled'] / row['seconds'] - 1:+.0%}{' (fitted)' * row['fitted']}",
             flush=True,
         )
     errors = [
