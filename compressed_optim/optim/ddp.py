@@ -43,6 +43,10 @@ class _Claims:
                 offer(own)
             finished = [p for p in finished if p not in parameters]
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of the model lists its hooks, but calls none. A process group cannot be copied."""
+        return tuple, ()
+
 
 # DDP takes a single hook, which all the optimizers of a model share.
 _claims: WeakKeyDictionary[nn.Module, _Claims] = WeakKeyDictionary()

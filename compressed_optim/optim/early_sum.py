@@ -99,6 +99,8 @@ class EarlySum:
             pending.wait()
             self._verdict = None
             self._judge(missed=bool(changed))
+        else:  # a step that raised may have left its sum behind
+            self._discard()
         self._armed = False
         self._send_the_rest()
         assert self._sum

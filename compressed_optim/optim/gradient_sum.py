@@ -72,6 +72,7 @@ class GradientSum:
             sum_of_squares: The survey's, which saves float16 a pass and a wait.
             others: The squared norm of the sum of any other gradients that count in the norm.
         """
+        self.discard()  # what a step that raised has left behind would be applied twice
         gains = self._float16_gains(grads, sum_of_squares) if self._dtype is torch.float16 else None
         for index in range(len(self._buckets)):
             self.send(index, grads, gains)

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import io
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -137,9 +139,50 @@ def with_buffers():
     return flat([*model.parameters(), model.module[1].running_mean])
 
 
+def copied():
+    """As for a moving average of the weights. Returns the gradients of the model and its copies."""
+    model = DistributedDataParallel(nn.Linear(4, 4))
+    optimizer = OneBitAdam(model.parameters())
+    optimizer.attach(model)
+    torch.save(model, file := io.BytesIO())
+    file.seek(0)
+    models = model, copy.deepcopy(model), torch.load(file, weights_only=False)
+    for each in models:
+        each(gradient((4,), 0, 0, dist.get_rank())).sum().backward()
+    return [each.module.weight.grad for each in models]
+
+
+def interrupted(wrap):
+    """Between backward() and step(), while an all-reduce is on its way."""
+    rank, network = dist.get_rank(), Network(1)
+    model = DistributedDataParallel(network, bucket_cap_mb=1) if wrap else network
+    optimizer = AdamW(network.parameters())
+    if wrap:
+        optimizer.attach(model)
+    for step in range(12):
+        model(gradient((8, 16), 0, step, rank)).backward()
+        if step == 1:  # an evaluation, and a save on one rank
+            with torch.no_grad():
+                dist.all_reduce(model(torch.ones(16)))
+            rank or optimizer.state_dict()
+        if step == 3:
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        if step == 5:
+            optimizer.add_param_group({"params": [nn.Parameter(torch.ones(3))]})
+        if step == 9:
+            failing = mock.patch.object(optimizer._run.share, "writing", side_effect=MemoryError)
+            with failing, contextlib.suppress(MemoryError):
+                optimizer.step()
+        elif step != 7:
+            optimizer.step()
+        optimizer.zero_grad()
+    return flat(network.parameters())
+
+
 def everything():
     warnings.filterwarnings("ignore", "Unlike in DeepSpeed")
-    results = {"buffers": with_buffers()}
+    results = {"buffers": with_buffers(), "copied": copied()}
+    results["interrupted"] = interrupted(wrap=True), interrupted(wrap=False)
     for name, (ddp, arguments) in SCENARIOS.items():
         bare = results["plain"][1] if name in SAME_AS_PLAIN else train(**arguments)
         results[name] = train(ddp, **arguments), bare
@@ -197,6 +240,14 @@ def test_a_script_that_always_changes_its_gradients_is_told_once_and_pays_no_mor
 
 def test_an_overflow_on_one_rank_skips_the_step_on_both(ranks):
     assert [rank["scaled"][0]["stats"]["skipped_steps"] for rank in ranks] == [2, 2]
+
+
+def test_what_comes_between_backward_and_step_or_fails_a_step_leaves_no_stale_sum(ranks):
+    assert_identical([weights for rank in ranks for weights in rank["interrupted"]])
+
+
+def test_an_attached_model_can_be_copied_and_saved_and_the_copies_average_again(ranks):
+    assert list(map(torch.equal, *(rank["copied"] for rank in ranks))) == [False, True, True]
 
 
 def test_ddp_still_shares_buffers(ranks):
