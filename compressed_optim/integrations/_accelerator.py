@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -19,6 +19,7 @@ from compressed_optim.schedules.base import Schedule
 
 with needing("accelerate"):
     from accelerate import Accelerator, DDPCommunicationHookType
+    from accelerate.optimizer import AcceleratedOptimizer
 
 _REDUCERS = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
 
@@ -48,28 +49,35 @@ def take_over(accelerator: Accelerator) -> None:
             "DistributedDataParallelKwargs; communication_dtype makes exact steps send 16 bits."
         )
     extend(accelerator, _Overrides)
-    accelerator._replicas = WeakSet()
+    accelerator._replicas = WeakKeyDictionary()
     accelerator.register_load_state_pre_hook(accelerator._note_checkpoint)
     if accelerator.scaler is not None:
         accelerator.scaler.__class__ = GradScaler  # which keeps the script's settings
 
 
 class _Overrides(Accelerator):
-    _replicas: WeakSet[nn.Module]  # DDP's wrappers, which Accelerate does not keep
+    # DDP's wrappers, which Accelerate does not keep, and the parameters that each leaves local.
+    _replicas: WeakKeyDictionary[nn.Module, set[Tensor]]
     _checked = False
 
     def prepare_model(self, *args: Any, **kwargs: Any) -> Any:
         model = super().prepare_model(*args, **kwargs)
         if isinstance(replica := getattr(model, "_orig_mod", model), DistributedDataParallel):
-            self._replicas.add(replica)
+            for old in [r for r in self._replicas if r.module is replica.module]:
+                if old is not replica:
+                    del self._replicas[old]
+            self._replicas.setdefault(replica, set())
             self._attach([replica], self._ours())
         return model
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
-        if not isinstance(optimizer, DataParallelOptimizer):
+        # The Trainer prepares it again, with a new DDP wrapper, after running out of memory.
+        inner = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+        if not isinstance(inner, DataParallelOptimizer):
+            self._require_averaged(inner)
             return super().prepare_optimizer(optimizer, device_placement)
         placing = self.device_placement if device_placement is None else device_placement
-        if placing and (device := optimizer._run.device).type != self.device.type:
+        if placing and (device := inner._run.device).type != self.device.type:
             raise ValueError(
                 f"the optimizer was built on {device}, and cannot follow the model to "
                 f"{self.device}. Call model.to({str(self.device)!r}) before building it."
@@ -77,7 +85,7 @@ class _Overrides(Accelerator):
         # Placing would save and load the state, which is where it belongs already.
         wrapper = super().prepare_optimizer(optimizer, device_placement=False)
         prepared = Prepared.of(wrapper)
-        wrapper.stats, wrapper.synchronize = optimizer.stats, prepared.synchronize
+        wrapper.stats, wrapper.synchronize = inner.stats, prepared.synchronize
         self._attach(self._replicas, [prepared])
         return wrapper
 
@@ -170,10 +178,19 @@ class _Overrides(Accelerator):
     def _attach(self, replicas: Iterable[nn.Module], optimizers: list[Prepared]) -> None:
         for replica in replicas:
             for prepared in optimizers:
-                if any(
-                    p in prepared.optimizer._run.parameters.numbers for p in replica.parameters()
-                ):
+                if own := prepared.optimizer._run.parameters.numbers.keys() & replica.parameters():
                     prepared.optimizer.attach(replica)
+                    self._replicas[replica] |= own
+
+    def _require_averaged(self, optimizer: Any) -> None:
+        given = {p for group in optimizer.param_groups for p in group["params"]}
+        if any(given & local for local in self._replicas.values()):
+            raise ValueError(
+                f"nothing would average this {type(optimizer).__name__}'s gradients: DDP leaves "
+                "them to one of compressed-optim's optimizers. To change over, call "
+                "accelerator.free_memory(), and then prepare(accelerator.unwrap_model(model), "
+                "optimizer)."
+            )
 
     def _synchronize(self) -> None:
         for prepared in self._ours():

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from compressed_optim.checkpoints.team import Team
 from compressed_optim.config.constructors import build_optimizer, build_scheduler
 from compressed_optim.config.loading import Source
 from compressed_optim.config.remarks import announce, remarks
@@ -13,10 +14,12 @@ from compressed_optim.integrations import _rank_states
 from compressed_optim.integrations._extras import needing
 from compressed_optim.integrations._prepared import Prepared
 from compressed_optim.integrations._training_arguments import complete, displaced
+from compressed_optim.notices import notify
 from compressed_optim.optim.base import DataParallelOptimizer
 
 with needing("transformers"):
     from transformers import Trainer
+    from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
     from compressed_optim.integrations._accelerator import extend, refuse, take_over
 
@@ -82,11 +85,31 @@ def _take_over_accelerator(trainer: Trainer, config: Source | None) -> None:
     scaler.load_state_dict(scaler.state_dict() | settings)
 
 
+def _check_files(optimizer: DataParallelOptimizer, checkpoint: str) -> None:
+    """A rank that lacks one loads nothing, in silence, and the others would wait for it."""
+    names = OPTIMIZER_NAME, SCHEDULER_NAME
+    own = all(Path(checkpoint, name).is_file() for name in names)
+    found = Team(optimizer, f"cannot look into {checkpoint}").gather(own)
+    lacks = f"{checkpoint} lacks {' or '.join(names)}"
+    if not any(found):
+        notify(
+            f"{lacks}, as after save_only_model or DeepSpeed. So the optimizer starts afresh, with "
+            "its exact steps, and so does the learning rate's schedule."
+        )
+    elif not all(found):
+        raise OSError(
+            f"{lacks} on rank {found.index(False)}. Copy them to its host, and train with "
+            "save_on_each_node=True."
+        )
+
+
 class _Configured(Optimizer):
     """Stands for the config's class: the Trainer hands its groups only to an Optimizer's."""
 
     def __new__(cls, groups: list[dict[str, Any]], config: Source, trainer: Trainer) -> Any:
-        return build_optimizer(groups, complete(config, trainer.args))
+        optimizer = build_optimizer(groups, complete(config, trainer.args))
+        vars(optimizer)["_configured"] = True
+        return optimizer
 
 
 class _Overrides(Trainer):
@@ -102,6 +125,13 @@ class _Overrides(Trainer):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         super().create_optimizer(*args, **kwargs)
         optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # in a second train()
+        if self._compression is not None and not hasattr(optimizer, "_configured"):
+            raise ValueError(
+                f"the Trainer has made its own {type(optimizer).__name__}, not the config's "
+                "optimizer. In your create_optimizer(), take the class and its arguments from "
+                "self.optimizer_cls_and_kwargs; or build one of compressed-optim's, and call "
+                "setup(trainer) with no config."
+            )
         if not isinstance(optimizer, DataParallelOptimizer):
             raise ValueError(
                 f"the Trainer's optimizer is {type(optimizer).__module__}."
@@ -149,6 +179,7 @@ class _Overrides(Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         prepared = Prepared.of(self.optimizer)
+        _check_files(prepared.optimizer, checkpoint)
         prepared.checkpoint = Path(checkpoint)
         try:
             super()._load_optimizer_and_scheduler(checkpoint)

@@ -77,8 +77,9 @@ class Loop:
                         norm = accelerator.clip_grad_norm_(self.model.parameters(), self.max_norm)
                         early = norm.item()
                     self.optimizer.step()
+                    if accelerator.sync_gradients or accelerator.step_scheduler_with_optimizer:
+                        self.scheduler.step()
                     self.optimizer.zero_grad()
-            self.scheduler.step()
             self.losses.append(loss.item())
             self.norms.append((early, norm.item()))
             self.skips.append(accelerator.optimizer_step_was_skipped)
@@ -217,6 +218,18 @@ def three_optimizers():
     return run(range(8)), run(range(5, 8), load=True)
 
 
+def changed_over():
+    """To torch's optimizer, in the way that the refusal gives."""
+    loop = Loop(one_bit).run(range(1))
+    accelerator, theirs = loop.accelerator, torch.optim.SGD(loop.model.parameters(), lr=0.1)
+    refusal = error_from(lambda: accelerator.prepare(theirs))
+    accelerator.free_memory()
+    model, theirs = accelerator.prepare(accelerator.unwrap_model(loop.model), theirs)
+    accelerator.backward(model(torch.ones(16) * accelerator.process_index).sum())
+    theirs.step()
+    return {"refusal": refusal, "weights": flat(model.parameters())}
+
+
 def wrong_set_ups():
     with notices() as without_setup:
         Loop(one_bit, with_setup=False).run(range(2))
@@ -275,7 +288,7 @@ def of_example(names, printed):
 
 TOGETHER = [
     *(traffic, against_adamw, resumes, overflow, local_overflow, saved_by_one, overwritten),
-    *(three_optimizers, wrong_set_ups),
+    *(three_optimizers, changed_over, wrong_set_ups),
 ]
 ALONE = [shrunk], [refusals]
 TOGETHER_AGAIN = []

@@ -68,6 +68,11 @@ def test_several_optimizers_train_and_resume_in_any_order_of_preparing(ranks):
     assert_identical([weights for rank in ranks for weights, _ in rank["three_optimizers"]])
 
 
+def test_torchs_optimizer_takes_over_from_ours_only_with_a_new_wrapper(ranks):
+    assert "nothing would average this SGD's gradients" in ranks[0]["changed_over"]["refusal"]
+    assert_identical([rank["changed_over"]["weights"] for rank in ranks])
+
+
 def test_a_run_resumes_on_one_rank(ranks):
     run = ranks[0]["shrunk"]
     (notice,) = run["said"]

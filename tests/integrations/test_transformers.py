@@ -92,6 +92,25 @@ def test_a_checkpoint_that_lacks_a_ranks_file_is_refused_on_all_ranks(ranks):
     assert all("compressed_optim_rank1.pt is missing" in rank["lost_file"] for rank in ranks)
 
 
+def test_a_checkpoint_without_the_trainers_state_gets_a_notice_or_on_some_ranks_an_error(ranks):
+    for run in (rank["lost_state"] for rank in ranks):
+        assert "lacks optimizer.pt or scheduler.pt on rank 1" in run["refusal"]
+        (notice,) = run["said"]
+        assert "the optimizer starts afresh" in notice
+        assert run["stats"]["step"] == 4
+
+
+def test_gradients_stay_local_when_the_trainer_starts_over_with_smaller_batches(ranks):
+    first, second = (rank["out_of_memory"] for rank in ranks)
+    assert list(map(torch.equal, first["grads"], second["grads"])) == [False] * (2 + 4)
+    assert_identical([first["weights"], second["weights"]])
+
+
+def test_a_frozen_base_with_activation_checkpointing_trains_and_resumes(ranks):
+    assert_identical([run["weights"] for rank in ranks for run in rank["adapter"]])
+    assert ranks[0]["adapter"][1]["stats"]["phase"] == "compressed"
+
+
 @pytest.mark.parametrize("moment", ["evaluated", "end"])
 def test_local_steps_end_before_an_evaluation_and_with_the_run(ranks, moment):
     assert ranks[0]["local_steps"]["phases"][6] == "local"
@@ -161,6 +180,7 @@ def test_arguments_that_the_config_displaces_get_a_notice(ranks):
         ("precision", "bf16.enabled is True, but bf16 is False"),
         ("auto", '"auto" for optimizer.params.freeze_step'),
         ("nothing", "AdamW, so nothing would be compressed. Call setup(trainer, config)"),
+        ("passed over", "its own OneBitLamb, not the config's optimizer"),
         ("both", "has an optimizer already"),
         ("two limits", "max_grad_norm is 0.5, but that of the TrainingArguments is 1.0"),
         ("deepspeed", "Remove deepspeed="),

@@ -1,9 +1,11 @@
 """What the ranks of test_transformers.py do."""
 
 import json
+import shutil
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -245,6 +247,51 @@ def lost_file():
     return "no error"
 
 
+def lost_state():
+    """The Trainer's own file: first on one rank, then on both."""
+
+    def resume():
+        return trained("lost", RESUMED["AdamScale"][0], resume=own)
+
+    own = shutil.copytree("AdamScale/checkpoint-6", f"own-{dist.get_rank()}")
+    if dist.get_rank() == 1:
+        Path(own, "optimizer.pt").unlink()
+    with pytest.raises(OSError, match="lacks") as refusal:
+        resume()
+    Path(own, "optimizer.pt").unlink(missing_ok=True)
+    with notices() as said:
+        return outcome(resume()) | {"refusal": str(refusal.value), "said": said}
+
+
+def out_of_memory():
+    """The Trainer then wraps the model anew, and keeps the optimizer."""
+    failures, grads = [RuntimeError("CUDA out of memory.")], []
+
+    def fail_once(step):
+        if step == 2 and failures:
+            raise failures.pop()
+
+    trainer = new_trainer("memory", auto_find_batch_size=True, max_steps=4)
+    setup(trainer, ONE_BIT)
+    weight = trainer.model.lm_head.weight
+    trainer.add_callback(on("on_step_begin", fail_once))
+    trainer.add_callback(on("on_pre_optimizer_step", lambda _: grads.append(weight.grad.clone())))
+    trainer.train()
+    return outcome(trainer) | {"grads": grads}
+
+
+def adapter():
+    """One matrix is trained, so the Trainer's group without weight decay is empty."""
+
+    def run(name, resume=None):
+        model = new_model().requires_grad_(False)
+        model.transformer.h[0].mlp.c_fc.weight.requires_grad_(True)
+        steps = {"save_strategy": "steps", "save_steps": 4, "max_steps": 6}
+        return outcome(trained(name, ONE_BIT, model, resume, gradient_checkpointing=True, **steps))
+
+    return run("adapter"), run("adapter-2", "adapter/checkpoint-4")
+
+
 def _resized(name, checkpoint):
     source, common = RESUMED["OneBitAdam"]
     trainer = new_trainer(name, warmup_steps=2, **common)
@@ -300,6 +347,10 @@ def refusals():
         with mock.patch.multiple(trainer.args, **setting):
             return error_from(lambda: setup(trainer, ONE_BIT))
 
+    class Stubborn(Trainer):
+        def create_optimizer(self):
+            self.optimizer = OneBitLamb(self.model.parameters())
+
     model, late = new_model(), new_trainer("refused", max_steps=1)
     ours = {"optimizers": (OneBitAdam(model.parameters(), max_grad_norm=0.5), None)}
     late.train()
@@ -314,6 +365,7 @@ def refusals():
         "precision": refused(ONE_BIT | {"bf16": {"enabled": True}}),
         "auto": refused(config({"freeze_step": "auto"})),
         "nothing": refused(None),
+        "passed over": refused(ONE_BIT, kind=Stubborn),
         "both": refused(ONE_BIT, model=model, parts=ours),
         "two limits": refused(None, model=model, parts=ours),
         "deepspeed": launched_with(deepspeed="ds.json"),
@@ -327,7 +379,7 @@ def of_example(names, _):
 
 TOGETHER = [
     *(traffic, against_adamw, resumes, local_steps, own_optimizer, search, best_model, overflow),
-    *(without_setup, lost_file),
+    *(without_setup, lost_file, lost_state, out_of_memory, adapter),
 ]
 ALONE = [shrunk, sample, displaced, fixed_scale], [refusals]
 TOGETHER_AGAIN = [grown]
