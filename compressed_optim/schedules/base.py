@@ -99,6 +99,10 @@ class DeepSpeedSchedule(Schedule):
         self.first_iteration = whole("last_batch_iteration", last_batch_iteration, low=-1)
         super().__init__(optimizer)
 
+    @property
+    def last_batch_iteration(self) -> int:
+        return self.first_iteration + self.last_epoch
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The state may also be that of DeepSpeed's class, which holds only the position."""
         if set(state_dict) != {"last_batch_iteration"}:

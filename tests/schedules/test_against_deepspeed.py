@@ -87,3 +87,4 @@ def test_a_run_goes_on_from_deepspeeds_saved_state(theirs, name, required, posit
     after.load_state_dict(before.state_dict())
     expected = rates(first, before, 3, with_betas)
     torch.testing.assert_close(rates(second, after, 3, with_betas), expected, rtol=1e-12, atol=0)
+    assert after.last_batch_iteration == before.last_batch_iteration > position
