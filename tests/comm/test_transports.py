@@ -75,7 +75,7 @@ def test_device_buffers_are_staged_unless_mpi_is_cuda_aware(mpi):
     staged, buffers, finishes = mpi[0]["staged"]
     direct, sums, direct_finishes = mpi[0]["cuda_aware"]
     assert_identical([staged, direct, mpi[0]["means"][4]])
-    assert sums == 2  # the contract's all-reduce, on all the ranks and on a part of them
+    assert sums == 12  # the contract's six all-reduces, on all the ranks and on a part of them
     assert buffers > finishes == direct_finishes > sums
 
 
