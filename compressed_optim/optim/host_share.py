@@ -19,7 +19,7 @@ from compressed_optim.kernels.tables import Coefficients, Column, Flags, Mirror,
 from compressed_optim.kernels.wire import Ints
 from compressed_optim.optim.parameters import Floats, Parameters, indices
 from compressed_optim.optim.share import Share
-from compressed_optim.optim.survey import Claims, Extras, Survey, report_on
+from compressed_optim.optim.survey import Claims, Extras, Survey
 
 
 class TwoLevelShare(Share):
@@ -34,23 +34,6 @@ class TwoLevelShare(Share):
         stacked = values.new_empty(self.ranks_per_host, *values.shape)
         self._host.all_gather(stacked, values).wait()
         return stacked
-
-    def _survey_all(
-        self,
-        grads: Column,
-        held: Flags,
-        step: int,
-        claims: Claims,
-        extras: Extras | None,
-        *,
-        alone: bool,
-    ) -> Survey:
-        seed = step * self.ranks_per_host + self.local_rank  # shares need signs of their own
-        report = report_on(grads, held, seed, claims, extras, self.kernels)
-        if not alone:
-            self.peers.all_reduce(report).wait()
-        peers = 1 if alone else self.peers.world_size
-        return Survey.read(self.of_every_share(report), self.local_rank, peers, claims, self.sizes)
 
 
 class HostShare(TwoLevelShare):

@@ -2,9 +2,7 @@
 
 from torch import Tensor
 
-from compressed_optim.kernels.tables import Column
 from compressed_optim.optim.host_share import TwoLevelShare
-from compressed_optim.optim.survey import Claims, Extras, Survey
 
 
 class MeshShare(TwoLevelShare):
@@ -12,8 +10,3 @@ class MeshShare(TwoLevelShare):
 
     def own_part(self, number: int, whole: Tensor) -> Tensor:
         return self.parameters.box(self.parameters.tensors[number]).cut(whole).reshape(-1)
-
-    def survey(
-        self, own: Column, step: int, claims: Claims, extras: Extras | None, *, alone: bool
-    ) -> tuple[Column, Survey]:
-        return own, self._survey_all(own, own.held, step, claims, extras, alone=alone)

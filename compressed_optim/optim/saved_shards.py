@@ -14,6 +14,7 @@ from torch import Tensor
 
 from compressed_optim.comm.transport import gather_json
 from compressed_optim.optim import importing, live_state, saved_format, shards
+from compressed_optim.optim.exact import MAXIMUM, MOMENTS
 from compressed_optim.optim.parameters import Hyperparameters, Order, State
 from compressed_optim.optim.progress import Progress
 from compressed_optim.optim.run import Run
@@ -21,9 +22,7 @@ from compressed_optim.optim.saved_format import BOXES, KEY, MASTER, NOTICES, Hea
 from compressed_optim.optim.sharded_parameters import ShardedParameters
 
 OWN = "own"
-_MOMENTS = "exp_avg", "exp_avg_sq"
-_MAXIMUM = "max_exp_avg_sq"
-SHAPED = (*_MOMENTS, _MAXIMUM, MASTER)
+SHAPED = (*MOMENTS, MAXIMUM, MASTER)
 _KEPT = "step", "skipped_steps", "bytes_sent", "skip_streak", "repairs", "rebuilt_at"
 
 FROM_COMMON = (
@@ -141,7 +140,7 @@ def moments(state: State, order: Order, number: int, hyper: Hyperparameters) -> 
 def complete(run: Run, number: int, state: State, hyper: Hyperparameters) -> State:
     """The ``moments`` of this rank's shard, with zeros for those that it has yet to get."""
     common = moments(state, None, number, hyper)
-    for key in (*_MOMENTS, *[_MAXIMUM] * bool(hyper.amsgrad[number])):
+    for key in (*MOMENTS, *[MAXIMUM] * bool(hyper.amsgrad[number])):
         if key not in common:
             common[key] = run.parameters.zeros(number)
     # An empty shard counts no steps, and its zero must not be the one that is kept for all.

@@ -68,11 +68,7 @@ class Share:
         self, own: Column, step: int, claims: Claims, extras: Extras | None, *, alone: bool
     ) -> tuple[Column, Survey]:
         """Given this rank's gradients: this peer's, and what all peers, or it alone, know."""
-        report = report_on(own, own.held, step, claims, extras, self.kernels)
-        if not alone:
-            self.peers.all_reduce(report).wait()
-        peers = 1 if alone else self.peers.world_size
-        return own, Survey.read(report[None], 0, peers, claims, self.sizes)
+        return own, self._survey_all(own, own.held, step, claims, extras, alone=alone)
 
     def averager(self, numbers: list[int]) -> Callable[[Column], Column]:
         """What turns this rank's gradients of these tensors into this peer's."""
@@ -95,3 +91,20 @@ class Share:
     ) -> AbstractContextManager[Column]:
         """The same, where the only change is ``apply_update`` with these bits and scalars."""
         return self.writing(survey, fused=True)
+
+    def _survey_all(
+        self,
+        grads: Column,
+        held: Flags,
+        step: int,
+        claims: Claims,
+        extras: Extras | None,
+        *,
+        alone: bool,
+    ) -> Survey:
+        seed = step * self.ranks_per_host + self.local_rank  # shares need signs of their own
+        report = report_on(grads, held, seed, claims, extras, self.kernels)
+        if not alone:
+            self.peers.all_reduce(report).wait()
+        peers = 1 if alone else self.peers.world_size
+        return Survey.read(self.of_every_share(report), self.local_rank, peers, claims, self.sizes)
