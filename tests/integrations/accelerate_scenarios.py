@@ -19,7 +19,8 @@ from compressed_optim import AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam
 from compressed_optim.integrations.accelerate import setup
 from compressed_optim.schedules import WarmupDecayLR
 from tests.helpers import error_from, flat
-from tests.integrations.hugging_face import forget_accelerators, notices
+from tests.integrations.checks import noticing
+from tests.integrations.hugging_face import forget_accelerators
 
 
 def one_bit(params):
@@ -175,7 +176,7 @@ def saved_by_one():
         loop.accelerator.save_state("main")
     dist.barrier()
     resumed = Loop(one_bit)
-    with notices() as said:
+    with noticing() as said:
         resumed.accelerator.load_state("main")
     return resumed.run(range(6, 8)).outcome() | {"said": said}
 
@@ -231,20 +232,20 @@ def changed_over():
 
 
 def wrong_set_ups():
-    with notices() as without_setup:
+    with noticing() as without_setup:
         Loop(one_bit, with_setup=False).run(range(2))
-    with notices() as without_ours:
+    with noticing() as without_ours:
         Loop(torch.optim.AdamW).run(range(2))
     loop = Loop(one_bit).run(range(1))
     loop.accelerator.backward(loop.model(torch.ones(16)).sum())
-    with notices() as by_value:
+    with noticing() as by_value:
         loop.accelerator.clip_grad_value_(loop.model.parameters(), 1.0)
     return {"without setup": without_setup, "without ours": without_ours, "by value": by_value}
 
 
 def shrunk():
     loop = Loop(one_bit, gradient_accumulation_steps=2)
-    with notices() as said:
+    with noticing() as said:
         loop.accelerator.load_state("OneBitAdam/checkpoints/checkpoint_1")
     return loop.run(range(6, 10)).outcome() | {"said": said}
 

@@ -1,6 +1,23 @@
 """What every integration must show."""
 
+import contextlib
+import warnings
+
 import pytest
+
+from compressed_optim.notices import Notice
+
+
+@contextlib.contextmanager
+def noticing(ignored=None):
+    """Yields a list, which has the notices' texts once the block ends. ``ignored`` is a pattern."""
+    texts = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", Notice)
+        if ignored:
+            warnings.filterwarnings("ignore", ignored, Notice)
+        yield texts
+    texts += [str(warning.message) for warning in caught if warning.category is Notice]
 
 
 def formula_bits(peers, refresh_interval):

@@ -24,6 +24,7 @@ from compressed_optim import OneBitAdam
 from compressed_optim.integrations.deepspeed import initialize
 from compressed_optim.notices import Notice
 from tests.helpers import error_from, flat
+from tests.integrations.checks import noticing
 
 ROOT = Path(__file__).parents[2]
 EXPECTED = ".*Unlike in DeepSpeed, var_freeze_step"
@@ -74,16 +75,6 @@ def train(engine, until, overflows=()):
 
 def weights(model):
     return flat(model.parameters()).float()
-
-
-@contextlib.contextmanager
-def noticing():
-    notices = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        warnings.filterwarnings("ignore", EXPECTED, Notice)
-        yield notices
-    notices += [str(w.message) for w in caught if w.category is Notice]
 
 
 def resumed(folder, described, overflows=()):
@@ -143,7 +134,7 @@ def overflow(described):
     engine = engine_of(described)
     train(engine, 6)
     before, scale = weights(engine), engine.optimizer.cur_scale
-    with noticing():
+    with noticing(EXPECTED):
         train(engine, 7, overflows=[6])
     return {
         "moved": not torch.equal(before, weights(engine)),
@@ -237,7 +228,7 @@ def monitored(folder):
 
 def notices(folder):
     def of(call):
-        with noticing() as given:
+        with noticing(EXPECTED) as given:
             call()
         return given
 

@@ -26,11 +26,11 @@ from compressed_optim import (
 )
 from compressed_optim.integrations.fsdp import fully_shard
 from tests.helpers import error_from, flat
+from tests.integrations.checks import noticing
 from tests.integrations.fsdp_runs import OPTIONS, STOP, Job, whole
 from tests.integrations.fsdp_world import (
     CLIP,
     END,
-    noticing,
     other_layouts,
     state_of,
     unsharded,

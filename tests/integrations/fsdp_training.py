@@ -31,13 +31,13 @@ from compressed_optim import (
 from compressed_optim.comm.hosts import OVERRIDE
 from compressed_optim.integrations.fsdp import fully_shard
 from tests.helpers import error_from, flat
+from tests.integrations.checks import noticing
 from tests.integrations.fsdp_runs import STOP, Job, whole
 from tests.integrations.fsdp_world import (
     CLIP,
     END,
     KINDS,
     NAMES,
-    noticing,
     other_layouts,
     state_of,
     unsharded,

@@ -1,6 +1,5 @@
 """The 2x2 mesh on which the scenarios run, and what they share."""
 
-import contextlib
 import os
 import warnings
 from types import SimpleNamespace
@@ -23,21 +22,11 @@ from compressed_optim import (
     ZeroOneAdam,
 )
 from compressed_optim.comm.hosts import OVERRIDE
-from compressed_optim.notices import Notice
 from tests.integrations.fsdp_runs import Job
 
 KINDS = Adam, AdamW, AdamScale, OneBitAdam, OneBitLamb, ZeroOneAdam
 END, CLIP = 10, 0.3
 NAMES = "replicate", "shard"
-
-
-@contextlib.contextmanager
-def noticing():
-    texts = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", Notice)
-        yield texts
-    texts += [str(warning.message) for warning in caught if warning.category is Notice]
 
 
 def unsharded(kind, **options):

@@ -25,16 +25,6 @@ def launch(module, example, folder):
     return on_gloo(2, partial(_rank, module, example, folder))
 
 
-@contextlib.contextmanager
-def notices():
-    """Yields a list, which has their texts once the block ends."""
-    texts = []
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always", Notice)
-        yield texts
-    texts += [str(warning.message) for warning in seen if warning.category is Notice]
-
-
 def forget_accelerators():
     from accelerate.state import AcceleratorState, GradientState
 

@@ -31,6 +31,7 @@ from compressed_optim import AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam, from_co
 from compressed_optim.integrations.lightning import CompressedOptimCallback
 from compressed_optim.notices import Notice
 from tests.helpers import error_from, flat
+from tests.integrations.checks import noticing
 
 ROOT = Path(__file__).parents[2]
 EARLY = {"lr": 3e-3, "freeze_step": 4, "refresh_interval": 8}
@@ -151,16 +152,6 @@ def fit(module, epochs, *callbacks, ckpt_path=None, validate=False, ours=True, *
     return trainer
 
 
-@contextlib.contextmanager
-def noticing():
-    notices = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        warnings.filterwarnings("ignore", EXPECTED, Notice)
-        yield notices
-    notices += [str(w.message) for w in caught if w.category is Notice]
-
-
 def resumed(folder, new, options=dict):
     straight, again = new(), new()
     library = pytorch_lightning if isinstance(straight, OlderName) else pl
@@ -190,7 +181,7 @@ def fp16():
 
 def traffic(**options):
     module = Automatic(width=4096)
-    with noticing() as notices:
+    with noticing(EXPECTED) as notices:
         fit(module, 4, **options)
     sent = module.sent[3] - module.sent[1]
     return {"sent": sent, "parameters": weights(module).numel()}, notices
@@ -202,7 +193,7 @@ def against_adamw(kind):
 
 
 def exact(module):
-    with noticing():
+    with noticing(EXPECTED):
         (optimizer,) = fit(module, 1).optimizers
     return weights(module), flat(optimizer.state[p]["exp_avg"] for p in module.parameters())
 
@@ -244,7 +235,7 @@ def files(folder):
     result["not ours"] = listing(folder / "shared/last.ckpt.ranks")[0]
 
     def go_on(path):
-        with noticing() as notices:
+        with noticing(EXPECTED) as notices:
             fit(module := Automatic(zero_one), 4, ckpt_path=path)
         return weights(module), notices
 
@@ -273,7 +264,7 @@ def on_one_rank(checkpoint):
     group, _ = dist.new_subgroups(1)
     module = Automatic(lambda m: OneBitLamb(m.parameters(), **EARLY, process_group=group))
     alone = {"devices": 1, "strategy": "auto", "plugins": [LightningEnvironment()]}
-    with noticing() as notices:
+    with noticing(EXPECTED) as notices:
         trainer = fit(module, 3, ckpt_path=checkpoint, **alone)
     return notices, trainer.optimizers[0].stats()["step"]
 
@@ -287,7 +278,7 @@ def after_an_exception(folder):
     module, again = Failing(zero_one), Automatic(zero_one)
     error = error_from(lambda: fit(module, 3, OnExceptionCheckpoint(folder)))
     phase = module.trainer.optimizers[0].stats()["phase"]
-    with noticing():
+    with noticing(EXPECTED):
         fit(again, 3, ckpt_path=folder / "on_exception.ckpt")
     return {"error": error, "phase": phase, "files": listing(folder), "resumed": weights(again)}
 
@@ -304,7 +295,7 @@ def tuned(folder):
 
 def notices():
     def of(call):
-        with noticing() as given:
+        with noticing(EXPECTED) as given:
             call()
         return given
 

@@ -25,7 +25,8 @@ from compressed_optim.integrations.transformers import setup
 from tests.config.helpers import config
 from tests.conftest import ROOT
 from tests.helpers import error_from, flat
-from tests.integrations.hugging_face import forget_accelerators, notices
+from tests.integrations.checks import noticing
+from tests.integrations.hugging_face import forget_accelerators
 
 TEXTS = [{"input_ids": t, "labels": t} for t in (torch.arange(64)[:, None] + torch.arange(8)) % 64]
 ONE_BIT = config({"freeze_step": 3})
@@ -231,7 +232,7 @@ def overflow():
 def without_setup():
     model = new_model()
     parts = {"optimizers": (OneBitAdam(model.parameters()), None)}
-    with notices() as said:
+    with noticing() as said:
         new_trainer("without", model, parts=parts, max_steps=2).train()
     return said
 
@@ -259,7 +260,7 @@ def lost_state():
     with pytest.raises(OSError, match="lacks") as refusal:
         resume()
     Path(own, "optimizer.pt").unlink(missing_ok=True)
-    with notices() as said:
+    with noticing() as said:
         return outcome(resume()) | {"refusal": str(refusal.value), "said": said}
 
 
@@ -299,7 +300,7 @@ def _resized(name, checkpoint):
     trainer.add_callback(
         on("on_step_end", lambda step: setattr(trainer.control, "should_save", step == 8))
     )
-    with notices() as said:
+    with noticing() as said:
         trainer.train(checkpoint)
     return outcome(trainer) | {"said": said}
 
@@ -316,14 +317,14 @@ def sample():
     if not (file := ROOT.parent / "shared/configs/auto.json").exists():
         return None
     changes = {"weight_decay": 0.1, "adam_beta2": 0.99, "warmup_steps": 50, "max_steps": 2}
-    with notices() as said:
+    with noticing() as said:
         trainer = trained("sample", file, **changes)
     groups = [{k: v for k, v in g.items() if k != "params"} for g in trainer.optimizer.param_groups]
     return {"groups": groups, "top": trainer.lr_scheduler.state_dict(), "said": said}
 
 
 def displaced():
-    with notices() as said:
+    with noticing() as said:
         source = ONE_BIT | {"scheduler": {"type": "WarmupLR"}}
         changes = {"optim": "sgd", "lr_scheduler_type": "cosine", "warmup_steps": 2}
         trained("displaced", source, max_steps=4, **changes)
