@@ -16,7 +16,7 @@ class Received(NamedTuple):
     """What the other ranks sent for the slices that this rank owns."""
 
     messages: Tensor  # a row per rank
-    rank: int  # this rank's own row, which is not read
+    rank: int  # this rank's own row, which only ``average`` reads
 
 
 class Kernels(ABC):
@@ -155,6 +155,10 @@ class Kernels(ABC):
         """
 
     @abstractmethod
+    def average(self, slices: Slices, residual: Column, out: Tensor, received: Received) -> None:
+        """``pack`` what this rank's own row stands for. The residual is float16."""
+
+    @abstractmethod
     def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
         """Decode a message into ``values``."""
 
@@ -200,4 +204,4 @@ class Kernels(ABC):
 
     @abstractmethod
     def store(self, slices: Slices, values: Column, message: Tensor) -> None:
-        """Copy a message into ``values``. Both are float32, or both bfloat16."""
+        """Copy a message into ``values``. Both are float32, bfloat16, or in the one-bit format."""

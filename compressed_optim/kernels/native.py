@@ -45,6 +45,8 @@ class Operation(IntEnum):
     PACK_DRIFT = 15
     FOLLOW = 16
     REFLECT = 17
+    AVERAGE = 18
+    STORE_BITS = 19
 
 
 class _Slot(NamedTuple):
@@ -73,15 +75,18 @@ _SIGNATURES = {
     Operation.AVERAGE_VARIANCE: (BFLOAT16, []),
     Operation.STORE_BFLOAT16: (BFLOAT16, [_BFLOATS]),
     Operation.STORE_FLOAT: (FLOAT32, [_FLOATS]),
+    Operation.STORE_BITS: (ONE_BIT, [_BITS]),
     Operation.COLLECT: (FLOAT32, [_SOME_GRADS]),
     Operation.SURVEY: (REPORTS, [_GRADS]),
     Operation.SURVEY_ADAMW: (REPORTS, [_FLOATS, _GRADS, _FLOATS, _FLOATS]),
     Operation.SURVEY_UPDATE: (REPORTS, [_GRADS, _FLOATS, _BFLOATS]),
     Operation.LOCAL_STEP: (ONE_BIT, [_PARAMS, _GRADS, _FLOATS, _BFLOATS, _FLOATS]),
     Operation.PACK_DRIFT: (ONE_BIT, [_FLOATS, _FLOATS, _HALVES]),
+    Operation.AVERAGE: (ONE_BIT, [_HALVES]),
     Operation.FOLLOW: (ONE_BIT, [_PARAMS]),
     Operation.REFLECT: (ONE_BIT, [_PARAMS]),
 }
+_STORES = {BF16: Operation.STORE_BFLOAT16, BITS: Operation.STORE_BITS}
 
 
 class Job(NamedTuple):
@@ -205,6 +210,9 @@ class NativeKernels(Kernels):
         columns = [param, anchor, residual]
         self._run(Operation.PACK_DRIFT, slices, columns, table, output=out, received=received)
 
+    def average(self, slices: Slices, residual: Column, out: Tensor, received: Received) -> None:
+        self._run(Operation.AVERAGE, slices, [residual], output=out, received=received)
+
     def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
         self._run(Operation.UNPACK, slices, [values], input=message)
 
@@ -242,7 +250,7 @@ class NativeKernels(Kernels):
         self._run(Operation.REFLECT, slices, [param])
 
     def store(self, slices: Slices, values: Column, message: Tensor) -> None:
-        operation = Operation.STORE_BFLOAT16 if values.dtype is BF16 else Operation.STORE_FLOAT
+        operation = _STORES.get(values.dtype, Operation.STORE_FLOAT)
         self._run(operation, slices, [values], input=message)
 
     def _run(

@@ -155,6 +155,11 @@ class ReferenceKernels(Kernels):
             drift = run.of(anchor).mul(c.decay) - run.of(param)
             _send(run, drift.mul(c.momentum_gain), run.of(residual), out, received)
 
+    def average(self, slices: Slices, residual: Column, out: Tensor, received: Received) -> None:
+        for run in _runs(slices):
+            own = wire.decode(run.within(received.messages[received.rank]), run.count)
+            _send(run, own, run.of(residual), out, received)
+
     def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
         for run in _runs(slices):
             run.of(values).copy_(wire.decode(run.within(message), run.count))

@@ -27,6 +27,8 @@ enum Operation : int64_t {
   kPackDrift,
   kFollow,
   kReflect,
+  kAverage,
+  kStoreBits,
 };
 
 // One tensor of a column whose types vary.

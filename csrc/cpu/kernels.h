@@ -166,6 +166,14 @@ void pack_drift(const Span& s) {
   });
 }
 
+void average(const Span& s) {
+  compress<Half>(s, 0, [](const Span& block) INLINE {
+    const Packed own(block.input(block.job.rank));
+    const Half* const residual = block.elements<Half>(0);
+    return [=](auto at) INLINE { return own.decode(at) + at.load(residual); };
+  });
+}
+
 void unpack(const Span& s) {
   for (int number = 0; number < s.blocks(); ++number) {
     const Span block = s.block(number);
@@ -238,6 +246,8 @@ template <class T>
 void store(const Span& s) {
   __builtin_memcpy(s.elements<T>(0), s.input(), s.count * sizeof(T));
 }
+
+void store_bits(const Span& s) { __builtin_memcpy(s.packed(0), s.input(), s.packed_bytes()); }
 
 }  // namespace
 }  // namespace compressed_optim

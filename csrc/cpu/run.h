@@ -59,10 +59,12 @@ void run(const Job& job) {
     case kAverageVariance: return for_spans(job, average_variance, kHalves);
     case kStoreBFloat16: return for_spans(job, store<BFloat16>, kHalves);
     case kStoreFloat: return for_spans(job, store<float>, kTile * sizeof(float));
+    case kStoreBits: return for_spans(job, store_bits, kBits);
     case kSurveyAdamW: return for_spans(job, survey_adamw, kReport, kTile);
     case kSurveyUpdate: return for_spans(job, survey_update, kReport, kTile);
     case kLocalStep: return for_spans(job, local_step, 0);
     case kPackDrift: return for_spans(job, pack_drift, kBits);
+    case kAverage: return for_spans(job, average, kBits);
     case kCollect: return for_spans(job, collect, kTile * sizeof(float));
     case kFollow:
     case kReflect: return for_spans(job, [](const Span&) {}, 0);  // see convert_around

@@ -157,6 +157,14 @@ BLOCK_KERNEL(pack_drift, 3) {
   compress(b, x, residual);
 }
 
+BLOCK_KERNEL(average, 4) {
+  const auto residual = b.elements<Half>(0);
+  const auto lost = residual.load();
+  Values x = Packed::load<InMessage>(b.input(b.job.rank), b.count).decode();
+  FOR_VALUES(i) x[i] += lost[i];
+  compress(b, x, residual);
+}
+
 BLOCK_KERNEL(unpack, 6) {
   const auto values = b.elements<Float32>(0);
   values.store(Packed::load<InMessage>(b.input(), b.count).decode());
@@ -232,5 +240,9 @@ DEVICE void store(const Block& b) {
 
 BLOCK_KERNEL(store_bfloat16, 6) { store<BFloat16>(b); }
 BLOCK_KERNEL(store_float, 6) { store<Float32>(b); }
+
+BLOCK_KERNEL(store_bits, 6) {
+  Packed::load<InMessage>(b.input(), b.count).store<InColumn>(b.packed(0), b.count);
+}
 
 }  // namespace compressed_optim

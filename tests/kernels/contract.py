@@ -175,6 +175,11 @@ def pack_update(k, i, peers):
         k.pack_update(i.bits, i.table, grad, *state, i.column(F16), i.out(i.bits), received)
 
 
+def average(k, i, peers):
+    for received in filter(None, i.roles(peers)):
+        k.average(i.bits, i.column(F16), i.out(i.bits), received)
+
+
 def unpack(k, i, peers):
     k.unpack(i.bits, i.column(), i.message())
 
@@ -215,6 +220,7 @@ def collect(k, i, peers):
 def store(k, i, peers):
     k.store(i.floats, i.column(BF16), i.float_message())
     k.store(i.exact, i.column(), i.float_message(F32))
+    k.store(i.bits, i.packed_column(), i.message())
 
 
 OPERATIONS = [
@@ -224,6 +230,7 @@ OPERATIONS = [
     local_steps,
     pack,
     pack_update,
+    average,
     unpack,
     apply_update,
     mirrored_steps,
