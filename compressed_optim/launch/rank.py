@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from compressed_optim.launch.task import Task, Wishes, World
 from compressed_optim.notices import Notice, notify
 
 USAGE_ERROR, INTERRUPTED, TERMINATED = 2, 130, 143
+FORWARDING_SECONDS = 1.0
 BAD_INPUT = (ValueError, OSError, ImportError)
 T = TypeVar("T")
 
@@ -56,6 +58,7 @@ def run_rank(
 def _abort(status: int) -> NoReturn:
     """End the job. An orderly exit would wait for collectives that will never finish."""
     if mpi := sys.modules.get("mpi4py.MPI"):  # importing it would start MPI
+        time.sleep(FORWARDING_SECONDS)  # mpiexec drops whatever output it has yet to pass on
         mpi.COMM_WORLD.Abort(status)  # MPICH's may return
     os._exit(status)
 
