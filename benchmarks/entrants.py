@@ -23,6 +23,7 @@ LOCAL_STEPS = 4  # ZeroOneAdam's default
 STEPS_BEFORE = 2000  # where our optimizers resume, so that refreshes have their steady interval
 SAMPLES = 4
 NO_COMMUNICATION, DDP, WARM_UP = "No communication", "DDP", "OneBitAdam, warm-up"
+OVERLAP = "OneBitAdam, overlap"
 
 Step = Callable[[], object]
 
@@ -33,6 +34,7 @@ class Entrant(NamedTuple):
     settings: dict[str, Callable[[Transformer], Step]]
     period: int = 1  # steps per exchange
     ours: bool = False
+    background: bool = False  # a step leaves an exchange running
 
 
 def entrants() -> dict[str, Entrant]:
@@ -51,6 +53,7 @@ def entrants() -> dict[str, Entrant]:
         "Post-local SGD": Entrant(only(_post_local), LOCAL_STEPS),
         WARM_UP: Entrant(only(_warming_up), ours=True),
         "OneBitAdam": Entrant(only(_ours, OneBitAdam), ours=True),
+        OVERLAP: Entrant(only(_ours, OneBitAdam, overlap=True), ours=True, background=True),
         "OneBitLamb": Entrant(only(_ours, OneBitLamb), ours=True),
         "ZeroOneAdam": Entrant(only(_ours, ZeroOneAdam), LOCAL_STEPS, ours=True),
     }
@@ -109,8 +112,8 @@ def _warming_up(model: Transformer) -> Step:
     return optimizer.step
 
 
-def _ours(kind: Callable[..., Any], model: Transformer) -> Step:
-    optimizer = kind(model.parameters(), **OPTIONS)
+def _ours(kind: Callable[..., Any], model: Transformer, **options: Any) -> Step:
+    optimizer = kind(model.parameters(), **OPTIONS, **options)
     with warnings.catch_warnings(action="ignore", category=Notice):
         optimizer.load_state_dict(_late_state(model))
     model.backward()

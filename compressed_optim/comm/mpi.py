@@ -23,6 +23,7 @@ except ImportError as error:
 
 # Libraries older than MPI 4 count in 32 bits. Only a broadcast can be that many bytes.
 BROADCAST_BYTES = 2**30
+BACKGROUND_PAUSE = 2e-4  # seconds
 
 
 class MpiTransport(Transport):
@@ -30,6 +31,7 @@ class MpiTransport(Transport):
 
     name = "mpi"
     timeout = 1800.0  # seconds, as for Gloo. MPI itself would wait for ever.
+    pause = 0.0  # between looks at a collective
 
     def __init__(self, communicator: MPI.Intracomm, cuda_aware: bool = False) -> None:
         self.communicator, self.cuda_aware = communicator, cuda_aware
@@ -59,6 +61,16 @@ class MpiTransport(Transport):
         part = self.communicator.Split(color=ranks[0], key=self.rank)
         return MpiTransport(MPI.Intracomm(part), self.cuda_aware)
 
+    def duplicate(self) -> Transport:
+        if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+            raise ValueError(
+                "overlap calls MPI from a second thread, but MPI was not started with "
+                "MPI_THREAD_MULTIPLE. Leave mpi4py.rc.thread_level at its default, or drop overlap."
+            )
+        duplicate = MpiTransport(self.communicator.Dup(), self.cuda_aware)
+        duplicate.pause = BACKGROUND_PAUSE  # or it would take a core, and the GIL, from the model
+        return duplicate
+
     def limited(self, seconds: float) -> Transport:
         limited = copy.copy(self)
         limited.timeout = seconds
@@ -85,6 +97,7 @@ class MpiTransport(Transport):
             arrival,
             departure,
             self.timeout,
+            self.pause,
         )
 
 
@@ -95,6 +108,7 @@ class _InFlight:
     arrival: Tensor
     departure: Tensor  # held while MPI reads it
     timeout: float
+    pause: float
 
     def wait(self) -> None:
         # MPI's own wait spins, which starves ranks that share a core, and is deaf to Ctrl-C.
@@ -103,7 +117,10 @@ class _InFlight:
             if time.monotonic() > deadline:
                 set_abort_status(1)  # an orderly exit would wait for the missing rank too
                 raise RuntimeError(f"an MPI collective timed out after {self.timeout:g} s")
-            os.sched_yield()
+            if self.pause:
+                time.sleep(self.pause)
+            else:
+                os.sched_yield()
         if self.arrival is not self.received:
             self.received.copy_(self.arrival, non_blocking=True)
 

@@ -20,6 +20,7 @@ from torch._C._distributed_c10d import (
     AllToAllOptions,
     BroadcastOptions,
     PrefixStore,
+    Store,
 )
 
 from compressed_optim.comm.transport import Pending, SumInParts, SumOnArrival, Transport
@@ -27,7 +28,7 @@ from compressed_optim.comm.transport import Pending, SumInParts, SumOnArrival, T
 SMALL_SUM_BYTES = 2**18
 
 # Each NCCL communicator takes seconds and GPU memory, so the optimizers of a group share them.
-_subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, "_Collectives"]]
+_subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, "_Subgroup"]]
 _subgroups = weakref.WeakKeyDictionary()
 
 
@@ -92,6 +93,27 @@ class _OnHost:
         self.work.wait(self.timeout)
 
 
+class _Subgroup(_Collectives):
+    """A bare back end, whose ranks meet through ``store``."""
+
+    def __init__(self, name: str, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+        backend: Any
+        if name == "gloo":
+            backend = dist.ProcessGroupGloo(store, rank, size, timeout)
+        else:
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = timeout
+            backend = dist.ProcessGroupNCCL(store, rank, size, options)
+        super().__init__(backend, name)
+        self._store, self._patience, self._duplicates = store, timeout, 0
+        weakref.finalize(self, _shut_down, backend)
+
+    def duplicate(self) -> Transport:
+        self._duplicates += 1
+        store = PrefixStore(f"duplicate-{self._duplicates}", self._store)
+        return _Subgroup(self.name, store, self.rank, self.world_size, self._patience)
+
+
 class TorchTransport(_Collectives):
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
         # Such as "cpu:gloo,cuda:nccl".
@@ -114,17 +136,11 @@ class TorchTransport(_Collectives):
         if key not in known:
             store = PrefixStore(key, self.group.get_group_store())
             timeout = self.group._get_backend(self._device).options._timeout
-            place = store, ranks.index(self.rank), len(ranks)
-            backend: Any
-            if self.name == "gloo":
-                backend = dist.ProcessGroupGloo(*place, timeout)
-            else:
-                options = dist.ProcessGroupNCCL.Options()
-                options._timeout = timeout
-                backend = dist.ProcessGroupNCCL(*place, options)
-            known[key] = subgroup = _Collectives(backend, self.name)
-            weakref.finalize(subgroup, _shut_down, backend)
+            known[key] = _Subgroup(self.name, store, ranks.index(self.rank), len(ranks), timeout)
         return known[key]
+
+    def duplicate(self) -> Transport:
+        return super().duplicate().duplicate()  # the first is shared with other optimizers
 
 
 def _shut_down(backend: Any) -> None:

@@ -78,6 +78,10 @@ class Transport(ABC):
         """
         raise NotImplementedError(f"the {self.name} transport cannot be split")
 
+    def duplicate(self) -> "Transport":
+        """The same ranks, for collectives that another thread starts. Every rank calls it."""
+        return self.split(list(range(self.world_size)))
+
     def limited(self, seconds: float) -> "Transport":
         """The same ranks, with collectives that raise RuntimeError once they have taken so long."""
         return self
@@ -173,6 +177,9 @@ class Metered(Transport):
 
     def split(self, ranks: list[int]) -> Transport:
         return self.inner.split(ranks)
+
+    def duplicate(self) -> Transport:
+        return self.inner.duplicate()
 
 
 def gather_json(transport: Transport, value: object, device: torch.device) -> list[Any]:

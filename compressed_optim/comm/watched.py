@@ -12,7 +12,7 @@ class LostRankError(RuntimeError):
 
 
 class Watched(Transport):
-    """Holds every wait to the timeout. What ``split`` gives is not watched."""
+    """Holds every wait to the timeout. What ``split`` and ``duplicate`` give is not watched."""
 
     def __init__(self, inner: Transport, timeout: float | None) -> None:
         self.inner = inner if timeout is None else inner.limited(timeout)
@@ -36,6 +36,9 @@ class Watched(Transport):
 
     def split(self, ranks: list[int]) -> Transport:
         return self._whole.split(ranks)
+
+    def duplicate(self) -> Transport:
+        return self._whole.duplicate()
 
 
 @dataclass(slots=True)

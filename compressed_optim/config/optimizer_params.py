@@ -108,7 +108,7 @@ _FLAG_OR_AUTO = BeforeValidator(
 )
 
 
-class OneBitAdamParams(SharedParams):
+class CompressedParams(SharedParams):
     amsgrad: Literal[False] | None = optional("Only the exact optimizers have it")
     rule: Annotated[Literal["live", "deepspeed"], any_case("live", "deepspeed")] | None = optional(
         "`live` keeps updating the variance; `deepspeed` is the published rule, step for step"
@@ -125,7 +125,13 @@ class OneBitAdamParams(SharedParams):
     eps_inside_sqrt: bool | None = optional("Add `eps` to the variance, under the root")
 
 
-class ZeroOneAdamParams(OneBitAdamParams):
+class OneBitAdamParams(CompressedParams):
+    overlap: bool | None = optional(
+        "Exchange during the next forward and backward passes, and apply each update one step late"
+    )
+
+
+class ZeroOneAdamParams(CompressedParams):
     var_freeze_step: Count | None = optional(
         "No step is local until after this one. Rule `deepspeed` also freezes the variance there."
     )

@@ -74,7 +74,8 @@ class DataParallelOptimizer(torch.optim.Optimizer):
     def synchronize(self) -> None:
         """Make replicas agree, before evaluating or saving. Every rank must call it.
 
-        Only ZeroOneAdam's local steps let them differ. Otherwise this does nothing.
+        Only ZeroOneAdam's local steps let them differ. With ``overlap``, this applies the last
+        step's update. Otherwise it does nothing.
         """
         with self._working() as rule, self._run.keeping_watch():
             rule.synchronize()
@@ -125,6 +126,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
                 saved |= saved_shards.common_form(saved, self._run)
 
         self._run.parameters.require_unchanged(self.param_groups)
+        self._run.wait_for_background()
         self._run.has_saved = True
         with self.register_state_dict_post_hook(annotate, prepend=True):
             return super().state_dict()
@@ -171,6 +173,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """For copies and pickles. A rule holds only buffers, and pointers that a copy must not."""
+        self._run.wait_for_background()
         own = {name: getattr(self, name) for name in ("_settings", "_run", "_last_step")}
         return super().__getstate__() | own | {"_rule": None}
 
@@ -203,6 +206,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         run, peers = self._run, self._run.share.peers
         run.groups, run.state = self.param_groups, self.state  # wrappers replace these
         run.parameters.require_unchanged(run.groups)
+        run.wait_for_background()
         # State that was made in inference mode could not be changed outside it.
         inferring = torch.is_inference_mode_enabled()
         outside = torch.inference_mode(False) if inferring else nullcontext()

@@ -19,7 +19,7 @@ from compressed_optim.optim.rule import Rule
 
 class CompressedOptimizer(DataParallelOptimizer):
     _GROUP_KEYS = frozenset({"bias_correction", "eps_inside_sqrt", "exp_avg_mask", "non_freeze"})
-    _OPTIONS: ClassVar[dict[str, Option]] = resolving.COMMON
+    _OPTIONS: ClassVar[dict[str, Option]] = resolving.ADAM
     _RULES: ClassVar[dict[str, type[Rule]]] = {"live": LiveRule, "deepspeed": PublishedAdam}
 
     def __init__(self, arguments: dict[str, Any]) -> None:
@@ -101,6 +101,8 @@ class OneBitAdam(CompressedOptimizer):
         on_drift: ``"repair"`` gives all ranks one rank's values, with a warning; or ``"raise"``.
         timeout: The seconds that a step waits for other ranks. By default the process group's
             own limit, or 30 minutes under MPI.
+        overlap: Exchange in the background, during the next forward and backward passes, and
+            apply each compressed update one step late. ``synchronize()`` applies the last.
     """
 
     def __init__(
@@ -127,6 +129,7 @@ class OneBitAdam(CompressedOptimizer):
         drift_check_interval: int = 128,
         on_drift: str = "repair",
         timeout: float | None = None,
+        overlap: bool = False,
     ) -> None:
         super().__init__(locals())
 
@@ -155,7 +158,7 @@ class ZeroOneAdam(CompressedOptimizer):
             this, up to 128. By default 8.
 
     Under ``rule="deepspeed"`` these four have DeepSpeed's meanings and defaults, and there is no
-    ``freeze_step``. The other arguments are OneBitAdam's.
+    ``freeze_step``. The other arguments are OneBitAdam's, but for ``overlap``.
     """
 
     _OPTIONS = resolving.ZERO_ONE
@@ -250,6 +253,7 @@ class OneBitLamb(CompressedOptimizer):
         drift_check_interval: int = 128,
         on_drift: str = "repair",
         timeout: float | None = None,
+        overlap: bool = False,
     ) -> None:
         super().__init__(locals())
 

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from compressed_optim.kernels.tables import Column, Flags, upload
-from compressed_optim.optim import local, saved_state
+from compressed_optim.optim import late, local, saved_state
 from compressed_optim.optim.early_sum import EarlySum
 from compressed_optim.optim.exact import ExactUpdate
 from compressed_optim.optim.noise import noise_ratio, overall_noise_ratio, update_noise_ratio
@@ -27,7 +27,8 @@ class LiveRule(Rule):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.trust = Trust(run.share) if "max_coeff" in run.options else None
-        self._exact, self._one_bit = ExactUpdate(run, self.trust), OneBitUpdate(run)
+        self._exact = ExactUpdate(run, self.trust)
+        self._one_bit = (late.OverlappedUpdate if run.options.get("overlap") else OneBitUpdate)(run)
         self._early = EarlySum(run)
         self._can_compress = run.share.peers.world_size > 1
         self._kept_exact: Flags = np.zeros(0, np.bool_)
@@ -46,6 +47,12 @@ class LiveRule(Rule):
     def offer(self, numbers: list[int]) -> None:
         self._early.offer(numbers)
 
+    def synchronize(self) -> None:
+        run = self.run
+        if run.progress.late_tensors:
+            _, survey = run.survey(run.hyperparameters(), gradients=False)
+            late.apply(run, self._one_bit, survey)
+
     def phase(self) -> str:
         if self.run.progress.compressing:
             return "compressed"
@@ -60,11 +67,12 @@ class LiveRule(Rule):
     def _due(self) -> bool:
         """Whether this step is a compressed one."""
         progress, exact_steps = self.run.progress, self.run.options["freeze_step"]
-        late = progress.step >= max(exact_steps, progress.rebuilt_at)
-        return progress.compressing or (self._can_compress and late)
+        warm = progress.step >= max(exact_steps, progress.rebuilt_at)
+        return progress.compressing or (self._can_compress and warm)
 
     def _update(self, grads: Column, survey: Survey, hyper: Hyperparameters) -> None:
         run = self.run
+        late.apply(run, self._one_bit, survey)
         run.share.bind(run.state, survey.present)
         if self._can_compress:
             update_noise_ratio(run.share, survey)
@@ -161,7 +169,8 @@ class LocalStepsRule(LiveRule):
     def _begin(self) -> Hyperparameters:
         run, hyper = self.run, self.run.hyperparameters()
         if not self._heard_from_all:  # after a load, ranks may not even agree on what comes next
-            run.survey(hyper, gradients=False)
+            _, survey = run.survey(hyper, gradients=False)
+            late.apply(run, self._one_bit, survey)  # the state may be from a run with overlap
             self._heard_from_all = True
         if any(p._version != version for p, version in self._versions.items()):
             run.notify_once(

@@ -1,11 +1,15 @@
 """A step of the live rule in which peers exchange one bit per parameter."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from compressed_optim.comm.exchange import Exchange, Pipeline
 from compressed_optim.comm.layout import plan
+from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.interface import Received
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars, Slices
 from compressed_optim.optim import live_state, masks, refresh
@@ -16,6 +20,8 @@ from compressed_optim.optim.run import Run
 from compressed_optim.optim.share import Share
 from compressed_optim.optim.state_columns import StateColumns
 from compressed_optim.optim.survey import Survey
+
+Pack = Callable[[Slices, Tensor, Received | None], None]
 
 
 class OneBitUpdate:
@@ -51,30 +57,28 @@ class OneBitUpdate:
         if stale.any():  # otherwise it travels beside the update, and serves from the next step on
             refreshing.finish()
 
-        def pack(part: Slices, out: Tensor, received: Received | None = None) -> None:
+        def pack(part: Slices, out: Tensor, received: Received | None) -> None:
             run.pack_update(
                 part, table, grads, variance, denominator, bits, floats, residual, out, received
             )
 
-        groups = self._run.groups
-        writing = share.writing(survey) if masks.any_in(groups) else share.applying(survey, bits, c)
-        with writing as params, self.masks.holding(groups, params, c.decay):
-            updating = self.exchange.start(
-                lambda b, out: pack(b.others, out),
-                lambda b, out, received: pack(b.owned, out, received),
-                lambda b, message: run.apply_update(b.everything, table, params, bits, message),
-                chosen=None if present.tobytes() == self.members.tobytes() else present,
-            )
-            refreshing.advance()
-            updating.finish()
-            refreshing.finish()
+        chosen = None if present.tobytes() == self.members.tobytes() else present
+        self._send(pack, chosen, refreshing, survey, c, table, bits)
         share.write("step", steps, present)
         for number in indices(present & floats.held):
             self.columns.discard("update", number)
 
+    @contextmanager
+    def moving(self, survey: Survey, bits: Column, c: Scalars[Floats]) -> Iterator[Column]:
+        """The parameters, for ``apply_update`` to change with these bits and scalars."""
+        share, groups = self._share, self._run.groups
+        writing = share.writing(survey) if masks.any_in(groups) else share.applying(survey, bits, c)
+        with writing as params, self.masks.holding(groups, params, c.decay):
+            yield params
+
     def admit(self, present: Flags, hyper: Hyperparameters) -> None:
         """Lay out the tensors that have ever had a gradient. Frozen ones cost nothing."""
-        share, peers = self._share, self._share.peers
+        share, peers = self._share, self._link()
         members = enter(share, present, hyper)
         if members.tobytes() != self.members.tobytes():
             everything = Slices.whole(share.sizes, members)
@@ -101,11 +105,40 @@ class OneBitUpdate:
         )
         # A tensor that takes several steps to sweep counts as refreshed when the sweep enters it.
         self._share.write("refreshed_sum", level, due.entered)
+        self._count(due.exchange)
         return due.exchange.start(
             lambda b, out: run.pack_variance(b.everything, table, grads, variance, out),
             lambda b, out, received: run.average_variance(b.owned, table, received.messages, out),
             lambda b, message: run.store(b.everything, denominator, message),
         )
+
+    def _link(self) -> Transport:
+        return self._share.peers
+
+    def _count(self, exchange: Exchange) -> None:
+        """For a link that does not count its own bytes."""
+
+    def _send(
+        self,
+        pack: Pack,
+        chosen: Flags | None,
+        refreshing: Pipeline,
+        survey: Survey,
+        c: Scalars[Floats],
+        table: Coefficients,
+        bits: Column,
+    ) -> None:
+        run = self._share.kernels
+        with self.moving(survey, bits, c) as params:
+            updating = self.exchange.start(
+                lambda b, out: pack(b.others, out, None),
+                lambda b, out, received: pack(b.owned, out, received),
+                lambda b, message: run.apply_update(b.everything, table, params, bits, message),
+                chosen=chosen,
+            )
+            refreshing.advance()
+            updating.finish()
+            refreshing.finish()
 
 
 def enter(share: Share, present: Flags, hyper: Hyperparameters) -> Flags:

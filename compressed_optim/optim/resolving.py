@@ -31,6 +31,7 @@ COMMON = {
     "bias_correction": Option(options.flag, True, UNUSED),
     "eps_inside_sqrt": Option(options.flag, False, UNUSED),
 }
+ADAM = COMMON | {"overlap": Option(options.flag, False, UNUSED)}
 ZERO_ONE = COMMON | {
     "freeze_step": Option(options.count, 100, UNUSED),
     "var_freeze_step": Option(options.count, 200, 100_000),
@@ -38,7 +39,7 @@ ZERO_ONE = COMMON | {
     "local_step_scaler": Option(_positive, 200, 32_678),
     "local_step_clipper": Option(_positive, 4, 16),
 }
-LAMB = COMMON | {
+LAMB = ADAM | {
     "max_coeff": Option(options.number, 10.0, 10.0),
     "min_coeff": Option(options.number, 0.01, 0.01),
     "coeff_beta": Option(_fraction, UNUSED, 0.9),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from compressed_optim import kernels
+from compressed_optim.comm.background import Background
 from compressed_optim.comm.connect import connect
 from compressed_optim.comm.fusing import broadcast
 from compressed_optim.comm.grid import Grid
@@ -72,6 +73,9 @@ class Run:
         hierarchical = sharded is None and options.get("hierarchical", False)
         self.levels: Levels | None = two_levels(self.transport, hierarchical, device)
         self.share = self.new_share(sliced=True)
+        self._backgrounds: dict[int, Background] = {}  # by number of peers, which a load can change
+        if options.get("overlap") and self.share.peers.world_size > 1:
+            self.background()  # for its errors
         if sharded is not None and (remark := mesh.remark(sharded, levels, options)):
             self.notify_once("identical", remark)  # the survey would find the same, and know less
 
@@ -81,6 +85,20 @@ class Run:
         if sliced and self.levels:
             return HostShare(self.parameters, self.kernels, self._watching(self.levels))
         return Share(self.parameters, self.kernels, self.watched)
+
+    def background(self) -> Background:
+        """With a link of its own to the peers, all of which must make the first call."""
+        peers = self.share.peers
+        if peers.world_size not in self._backgrounds:
+            link = Watched(peers.duplicate(), self.options["timeout"])
+            self._backgrounds[peers.world_size] = Background(link, self.device)
+        return self._backgrounds[peers.world_size]
+
+    def wait_for_background(self) -> None:
+        """Until then, the state may be changing. No other rank need call it."""
+        for background in self._backgrounds.values():
+            with self.naming_the_step():
+                background.wait()
 
     def join(self, groups: dict[int, dict[str, Any]]) -> None:
         """Take on numbered groups that are in ``self.groups``. Every rank must call it."""
@@ -185,6 +203,10 @@ class Run:
         if topic not in self._noticed:
             self._noticed.add(topic)
             notify(message)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy must not use our threads."""
+        return vars(self) | {"_backgrounds": {}}
 
     def _watching(self, levels: Levels) -> Levels:
         return Levels(*(Watched(level, self.options["timeout"]) for level in levels))

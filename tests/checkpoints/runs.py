@@ -20,6 +20,7 @@ LOCAL = {"var_freeze_step": 3, "local_step_scaler": 1, "local_step_clipper": 4}
 KINDS = {
     "exact": (AdamW, {"amsgrad": True}),
     "adam": (OneBitAdam, {"freeze_step": 3}),
+    "overlap": (OneBitAdam, {"freeze_step": 3, "overlap": True}),
     "lamb": (OneBitLamb, {"freeze_step": 3}),
     "local": (ZeroOneAdam, {"freeze_step": 3, **LOCAL}),
     "published adam": (OneBitAdam, {"freeze_step": 4, "rule": "deepspeed"}),

@@ -5,7 +5,7 @@ import torch
 from compressed_optim import CompressedAllReduce, OneBitAdam
 from compressed_optim.comm.connect import connect
 from compressed_optim.comm.transport import gather_json
-from tests.helpers import gradient, parameters, take_steps
+from tests.helpers import flat, gradient, parameters, take_steps
 
 CPU = torch.device("cpu")
 
@@ -59,3 +59,19 @@ def train(group, rank, **options):
     params = parameters(seed=rank)
     optimizer = OneBitAdam(params, freeze_step=3, max_grad_norm=9, process_group=group, **options)
     return take_steps(optimizer, params, 20, rank)
+
+
+def train_overlapped(group):
+    """Two optimizers exchange in the background, while the ranks talk, and one of them saves."""
+    link = connect(group, "auto", CPU)
+    models, history = [parameters([(3, 7), (50_000 * n,)]) for n in (1, 2)], []
+    optimizers = [OneBitAdam(p, freeze_step=2, overlap=True, process_group=group) for p in models]
+    for step in range(10):
+        for optimizer, params in zip(optimizers, models, strict=True):
+            history += take_steps(optimizer, params, [step], link.rank)
+        assert gather_json(link, step, CPU) == [step] * link.world_size
+        if link.rank == 0 and not optimizer.stats()["hierarchical"]:
+            optimizer.load_state_dict(optimizer.state_dict())
+    for optimizer in optimizers:
+        optimizer.synchronize()
+    return flat(history + models[0] + models[1])

@@ -14,7 +14,7 @@ from compressed_optim import OneBitAdam
 from compressed_optim.comm import hosts, mpi
 from compressed_optim.comm.connect import connect
 from compressed_optim.notices import Notice
-from tests.comm.contract import CPU, exercise, train
+from tests.comm.contract import CPU, exercise, train, train_overlapped
 from tests.helpers import error_from, parameters
 
 
@@ -50,6 +50,7 @@ def main(folder):
         "name": connect(None, "auto", CPU).name,
         "means": {4: exercise(), 3: exercise(three) if three else None},
         "pair": train(pair, rank % 2, comm_backend_name="mpi"),
+        "overlap": [train_overlapped(pair)],
         "staged": as_if_on_a_gpu(cuda_aware=False),
         "cuda_aware": as_if_on_a_gpu(cuda_aware=True),
         "errors": [
@@ -62,6 +63,7 @@ def main(folder):
     }
     os.environ[hosts.OVERRIDE] = f"host {rank // 2}"
     results["two levels"] = train(None, rank)
+    results["overlap"].append(train_overlapped(None))
     assert not dist.is_initialized()
     results["beside DDP"] = beside_ddp(folder, rank, pair)
     torch.save(results, folder / str(rank))

@@ -13,7 +13,7 @@ from compressed_optim.comm import hosts
 from compressed_optim.comm.connect import connect
 from compressed_optim.comm.threads import simulate
 from compressed_optim.comm.transport import Solo
-from tests.comm.contract import CPU, exercise, train
+from tests.comm.contract import CPU, exercise, train, train_overlapped
 from tests.conftest import ROOT
 from tests.helpers import assert_identical, on_gloo
 
@@ -25,8 +25,10 @@ def on_gloo_ranks():
     results = {
         "means": {4: exercise(), 3: exercise(three) if rank < 3 else None},
         "pair": train(pair, rank % 2),
+        "overlap": [train_overlapped(pair)],
     }
     os.environ[hosts.OVERRIDE] = f"host {rank // 2}"
+    results["overlap"].append(train_overlapped(None))
     return results | {"two levels": train(None, rank), "again": train(None, rank)}
 
 
@@ -65,6 +67,12 @@ def test_gloo_mpi_and_threads_train_to_the_same_bits_on_two_hosts_of_two(gloo, m
     assert_identical([results["two levels"] for results in gloo + mpi] + simulated)
     assert_identical([results["again"] for results in gloo] + simulated)
     assert not torch.equal(simulated[0], simulate(4, lambda t: train(t, t.rank))[0])
+
+
+@pytest.mark.parametrize(("number", "hosts"), [(0, "aa"), (1, "aabb")])
+def test_an_exchange_in_the_background_gives_the_bits_of_one_that_is_not(gloo, mpi, number, hosts):
+    simulated = simulate(len(hosts), train_overlapped, hosts=hosts)
+    assert_identical([results["overlap"][number] for results in gloo + mpi] + simulated)
 
 
 def test_under_mpiexec_the_default_is_mpi(mpi):

@@ -12,6 +12,7 @@ KINDS = {
     "AdamW": AdamW,
     "AdamScale": AdamScale,
     "OneBitAdam": partial(OneBitAdam, freeze_step=3),
+    "overlap": partial(OneBitAdam, freeze_step=3, overlap=True),
     "OneBitLamb": partial(OneBitLamb, freeze_step=3),
     "ZeroOneAdam": partial(ZeroOneAdam, freeze_step=3, **_LOCAL),
     "published Adam": partial(OneBitAdam, rule="deepspeed", freeze_step=4),

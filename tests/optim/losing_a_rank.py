@@ -13,7 +13,7 @@ from tests.helpers import error_from, parameters, take_steps
 from tests.optim.kinds import KINDS
 
 CASES = [("AdamW", 2), ("OneBitAdam", 2), ("OneBitLamb", 6), ("ZeroOneAdam", 10)]
-CASES += [("published Adam", 6)]
+CASES += [("published Adam", 6), ("overlap", 6)]
 
 
 def main(folder, groups, rank):

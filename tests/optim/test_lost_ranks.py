@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.conftest import ROOT
 
 RANK = [sys.executable, "-m", "tests.optim.losing_a_rank"]
-STEPS = [2, 2, 6, 12, 6]  # ZeroOneAdam's local steps go on until it needs the other rank
+STEPS = [2, 2, 6, 12, 6, 6]  # ZeroOneAdam's local steps go on until it needs the other rank
 
 
 def assert_names(errors, steps):
@@ -24,7 +24,7 @@ def test_over_gloo_a_rank_that_stalls_or_dies_makes_the_other_raise_and_exit(tmp
             rank.kill()
     errors = (tmp_path / "errors").read_text().splitlines()
     assert_names(errors, [*STEPS, 6])
-    assert ["Timed out" in error for error in errors] == [True] * 5 + [False]
+    assert ["Timed out" in error for error in errors] == [True] * 6 + [False]
 
 
 def test_over_mpi_a_rank_that_stalls_makes_the_other_raise_and_ends_the_job(tmp_path):

@@ -1,0 +1,47 @@
+"""Lets an exchange go on while the caller computes."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+
+import torch
+
+from compressed_optim.comm.transport import Transport
+
+# Their waits block the host. NCCL's only order streams, and simulated ranks take turns.
+_BLOCKING = ("gloo", "mpi")
+
+
+class Background:
+    """Runs one piece of work at a time, on a thread and a stream of its own.
+
+    Its collectives come at no fixed point among the caller's, so ``link`` must carry no others
+    meanwhile.
+    """
+
+    def __init__(self, link: Transport, device: torch.device) -> None:
+        self.link, self._device = link, device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._thread = ThreadPoolExecutor(1, "compressed-optim") if link.name in _BLOCKING else None
+        self._running: Future[None] | None = None
+
+    def start(self, work: Callable[[], None]) -> None:
+        """The tensors that it uses must stay allocated, and be left alone, until ``wait``."""
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        if self._thread:
+            self._running = self._thread.submit(self._run, work)
+        else:
+            self._run(work)
+
+    def wait(self) -> None:
+        """Other ranks need not call it. If the work raised, so does every call."""
+        if self._running:
+            self._running.result()
+            self._running = None
+        if self._stream:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+
+    def _run(self, work: Callable[[], None]) -> None:
+        with torch.no_grad(), torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            work()

@@ -1,0 +1,174 @@
+import copy
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from compressed_optim import OneBitAdam, ZeroOneAdam, from_config
+from compressed_optim.comm.background import Background
+from compressed_optim.comm.threads import simulate
+from compressed_optim.comm.transport import Solo
+from compressed_optim.notices import Notice
+from tests.helpers import assert_identical, flat, parameters, set_gradients, take_steps
+
+OPTIONS = {"lr": 0.01, "weight_decay": 0.1, "freeze_step": 4}
+SAVED = Path(__file__).parent / "saved_with_overlap.pt"
+every_layout = pytest.mark.parametrize("hosts", ["aa", "aaa", "aabb"])
+
+
+def start(transport, kind=OneBitAdam, **options):
+    params = parameters()
+    return params, kind(params, **OPTIONS | options, process_group=transport)
+
+
+@every_layout
+def test_it_takes_the_usual_steps_one_step_late_with_the_same_bytes(hosts):
+    def train(transport, overlap):
+        params, optimizer = start(transport, overlap=overlap)
+        history, sent = [], []
+        for step in range(12):
+            optimizer.param_groups[0]["lr"] = 0.01 * (1 + step % 3)
+            history += take_steps(optimizer, params, [step], transport.rank)
+            sent.append(optimizer.stats()["bytes_sent"])
+        optimizer.synchronize()
+        return torch.stack([*history, flat(params)]), sent
+
+    (usual, usual_bytes), (late, late_bytes) = simulate(
+        len(hosts), lambda t: (train(t, overlap=False), train(t, overlap=True)), hosts=hosts
+    )[0]
+    assert late_bytes == usual_bytes
+    assert torch.equal(late[:4], usual[:4])
+    assert torch.equal(late[4], late[3])
+    # An owner's residual rounds once more, which flips a few signs.
+    moves, late_moves = usual[3:-1].diff(dim=0), late[4:].diff(dim=0)
+    assert ((moves - late_moves).norm(dim=1) < 0.15 * moves.norm(dim=1)).all()
+    assert ((moves - late_moves).abs().median(dim=1).values < 1e-4).all()
+
+
+@given(
+    sizes=st.lists(st.integers(0, 4000), min_size=1, max_size=4),
+    hosts=st.sampled_from(["aa", "aaa", "aabb"]),
+    seed=st.integers(0, 2**31),
+)
+def test_when_updates_are_applied_changes_nothing_if_gradients_are_the_same(sizes, hosts, seed):
+    random = torch.Generator().manual_seed(seed)
+    missing = torch.rand(10, len(hosts), len(sizes), generator=random) < 0.3
+    missing |= torch.rand(10, 1, len(sizes), generator=random) < 0.3
+    chance = torch.rand(10, generator=random)
+
+    def train(transport, hurried):
+        params = parameters([(size,) for size in sizes])
+        optimizer = OneBitAdam(params, **OPTIONS, overlap=True, process_group=transport)
+        for step, absent in enumerate(missing):
+            set_gradients(params, step, transport.rank)
+            for p, gone in zip(params, absent[transport.rank], strict=True):
+                p.grad = None if gone else p.grad
+            optimizer.step()
+            if chance[step] < hurried:
+                optimizer.synchronize()
+        optimizer.synchronize()
+        optimizer.synchronize()
+        return flat(params)
+
+    results = simulate(len(hosts), lambda t: [train(t, h) for h in (0, 0.5)], hosts=hosts)
+    assert_identical([weights for both in results for weights in both])
+
+
+def test_masked_coordinates_only_decay_and_exact_groups_are_on_time():
+    def train(transport):
+        masked, exact = parameters([(2, 1500), (9,)])
+        groups = [
+            {"params": [masked], "exp_avg_mask": torch.tensor([[1], [0]])},
+            {"params": [exact], "non_freeze": True},
+        ]
+        optimizer = OneBitAdam(groups, **OPTIONS, overlap=True, process_group=transport)
+        return take_steps(optimizer, [masked, exact], 6, transport.rank)[3:]
+
+    warm, first, second = simulate(2, train)[0]
+    assert torch.equal(first[:3000], warm[:3000])
+    assert (first[3000:] != warm[3000:]).all()
+    torch.testing.assert_close(second[1500:3000], first[1500:3000] * 0.999)
+    assert (second[:1500] - first[:1500] * 0.999).abs().min() > 1e-3
+
+
+def save(transport):
+    params, optimizer = start(transport, overlap=True)
+    take_steps(optimizer, params, 7, transport.rank)
+    saved = copy.deepcopy({"weights": [p.data for p in params], "state": optimizer.state_dict()})
+    optimizer.synchronize()
+    return saved | {"synchronized": flat(params)}
+
+
+@pytest.mark.filterwarnings("ignore", category=Notice)
+@pytest.mark.parametrize("hosts", ["aa", "aaa", "aabb"])
+@pytest.mark.parametrize(
+    "options", [{"overlap": True}, {}, {"kind": ZeroOneAdam}], ids=["same", "usual", "local"]
+)
+def test_the_update_that_a_saved_state_owes_is_applied_by_whoever_loads_it(hosts, options):
+    """The file is ``simulate(2, save)``, as the first release with overlap saved it."""
+    by_rank = torch.load(SAVED, weights_only=True)
+
+    def load(transport):
+        saved = by_rank[transport.rank % 2]
+        params, optimizer = start(transport, **options)
+        with torch.no_grad():
+            torch._foreach_copy_(params, saved["weights"])
+        optimizer.load_state_dict(saved["state"])
+        optimizer.synchronize()
+        return flat(params), take_steps(optimizer, params, range(7, 11), transport.rank)
+
+    applied, histories = zip(*simulate(len(hosts), load, hosts=hosts), strict=True)
+    assert_identical([by_rank[0]["synchronized"], *applied])
+    assert_identical(histories)
+
+
+def test_ranks_that_lack_their_slices_rebuild_instead():
+    first = simulate(4, save, hosts="aabb")[0]["state"]
+
+    def load(transport):
+        params, optimizer = start(transport, overlap=True)
+        optimizer.load_state_dict(copy.deepcopy(first))
+        optimizer.synchronize()
+        return take_steps(optimizer, params, 3, transport.rank)
+
+    with pytest.warns(Notice) as notices:
+        assert_identical(simulate(4, load, hosts="aabb"))
+    assert any("rebuild the state" in str(notice.message) for notice in notices)
+
+
+def test_one_rank_is_exact_adamw_with_no_delay():
+    assert_identical([take_steps(*start(None, overlap=o)[::-1], 8, 0) for o in (False, True)])
+
+
+def test_a_config_sets_it_and_what_cannot_overlap_says_so():
+    def config(kind, **params):
+        return {"optimizer": {"type": kind, "params": {"overlap": True, **params}}}
+
+    def delayed(transport):
+        params = parameters()
+        made = from_config(params, config("OneBitLamb", freeze_step=1), process_group=transport)
+        return torch.equal(*take_steps(made[0], params, 2, transport.rank))
+
+    assert simulate(2, delayed) == [True, True]
+    with pytest.raises(ValueError, match="unknown key 'overlap'"):
+        from_config(parameters(), config("ZeroOneAdam"))
+    with pytest.warns(Notice, match="unused: overlap"):
+        OneBitAdam(parameters(), rule="deepspeed", overlap=True)
+
+
+def test_work_goes_on_after_start_returns_and_its_error_is_never_lost():
+    link, go = Solo(), threading.Event()
+    link.name = "gloo"
+
+    def work():
+        raise RuntimeError("let go" if go.wait(30) else "start() waited for the work")
+
+    background = Background(link, torch.device("cpu"))
+    background.start(work)
+    go.set()
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="let go"):
+            background.wait()
