@@ -1,10 +1,13 @@
-"""``overlap=True``: an exchange goes on between two steps, and the second applies its result."""
+"""``overlap=True``: an exchange goes on between two steps, and the second applies its result.
+
+Gradients from parameters that lag by a step make momentum oscillate. So meanwhile the parameters
+stand ahead by a guess at the update that is on its way, which is taken back when that arrives.
+"""
 
 from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from compressed_optim.comm.exchange import Exchange, Pipeline
 from compressed_optim.comm.transport import Transport
@@ -14,6 +17,8 @@ from compressed_optim.optim.one_bit import OneBitUpdate, Pack
 from compressed_optim.optim.parameters import Floats, indices
 from compressed_optim.optim.run import Run
 from compressed_optim.optim.survey import Survey
+
+LEAD = 1.5  # the guess, in units of what the last update adds to the next
 
 
 class OverlappedUpdate(OneBitUpdate):
@@ -42,11 +47,14 @@ class OverlappedUpdate(OneBitUpdate):
     ) -> None:
         run, progress = self._share.kernels, self._run.progress
         residual = self.columns.shaped("residual", RESIDUAL)
+        for number in indices(survey.present & ~self._share.holding("late_bits")):
+            self._share.states[number]["late_bits"] = torch.zeros_like(bits[number])
+        arrival = self.columns.packed("late_bits")
         self._count(self.exchange)
         updating = self.exchange.start(
             lambda b, out: pack(b.everything, out, None),
             lambda b, out, received: run.average(b.owned, residual, out, received),
-            lambda b, message: run.store(b.everything, bits, message),
+            lambda b, message: run.store(b.everything, arrival, message),
             chosen=chosen,
         )
 
@@ -63,18 +71,35 @@ class OverlappedUpdate(OneBitUpdate):
 
 
 def apply(run: Run, update: OneBitUpdate, survey: Survey) -> None:
-    """Move the parameters by the update that has arrived, if one is owed. All ranks must call it."""
+    """Apply the update that has arrived, if one is owed. Every rank must call it.
+
+    Tensors that step in the ``survey`` are left ahead, if their next update is to be late too.
+    """
     share, progress = run.share, run.progress
     if not (numbers := progress.late_tensors):
         return
-    stepping, lr, decay = np.zeros_like(survey.stepping), *np.ones((2, len(share.sizes)))
+    ones = np.ones(len(share.sizes))
+    stepping, lr, decay = np.zeros_like(survey.stepping), ones.copy(), ones.copy()
     stepping[numbers], lr[numbers], decay[numbers] = True, progress.late_lr, progress.late_decay
     owed = replace(survey, stepping=stepping, present=stepping & (share.sizes > 0))
     share.bind(run.state, owed.present)
-    bits, c = update.columns.packed("update_bits"), Scalars(lr=lr, decay=decay)
-    parts: list[Tensor] = [bits[number] for number in indices(owed.present)]
+    if progress.ahead_lr:
+        back = -np.pad(progress.ahead_lr, (0, len(ones) - len(progress.ahead_lr)))
+        _move(run, update, owed, "update_bits", Scalars(lr=back, decay=ones))
+    leading = stepping & survey.stepping & bool(run.options.get("overlap"))
+    ahead = LEAD * run.hyperparameters().beta1 * lr * leading
+    _move(run, update, owed, "late_bits", Scalars(lr=lr + ahead, decay=decay))
+    progress.ahead_lr = ahead.tolist() if leading.any() else []
+    progress.late_tensors, progress.late_lr, progress.late_decay = [], [], []
+    for number in indices(share.holding("late_bits") & ~leading):
+        update.columns.discard("late_bits", number)
+
+
+def _move(run: Run, update: OneBitUpdate, owed: Survey, key: str, c: Scalars[Floats]) -> None:
+    """Apply the bits that the state has under ``key``, which become its ``update_bits``."""
+    share, bits = run.share, update.columns.packed("update_bits")
+    parts = [share.states[number][key] for number in indices(owed.present)]
     with update.moving(owed, bits, c) as params:
         if parts:
             whole = Slices.whole(share.sizes, owed.present)
             share.kernels.apply_update(whole, Coefficients(c), params, bits, torch.cat(parts))
-    progress.late_tensors, progress.late_lr, progress.late_decay = [], [], []

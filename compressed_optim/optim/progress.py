@@ -19,7 +19,8 @@ class Progress:
     local_steps: int = 0  # since the last exchange
     window_lr: list[float] = field(default_factory=list)  # by tensor, the sum of their rates
     window_decay: list[float] = field(default_factory=list)  # and the product of their decays
-    late_tensors: list[int] = field(default_factory=list)  # whose update_bits are yet to be applied
+    late_tensors: list[int] = field(default_factory=list)  # whose late_bits are yet to be applied
     late_lr: list[float] = field(default_factory=list)  # at these rates
     late_decay: list[float] = field(default_factory=list)  # and after these decays
+    ahead_lr: list[float] = field(default_factory=list)  # by tensor, of the guess to take back
     counters: dict[str, float] = field(default_factory=dict)  # of DeepSpeed's rules

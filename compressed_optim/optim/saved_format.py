@@ -35,6 +35,7 @@ SHAPED = {
     "denominator": torch.bfloat16,
     "residual": RESIDUAL,
 }
+PACKED = {"update_bits", "late_bits"}  # and that in the one-bit format
 _PROGRESS_IN_VERSION_1 = {"step", "skipped_steps", "compressing", "refresh_cursor", "bytes_sent"}
 _NEW_IN_VERSION_2 = {"rule": "live", "local_rank": 0, "ranks_per_host": 1}
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from compressed_optim.comm.slicing import bounds
 from compressed_optim.kernels.wire import ONE_BIT
 from compressed_optim.optim.parameters import Parameters, State
-from compressed_optim.optim.saved_format import SHAPED
+from compressed_optim.optim.saved_format import PACKED, SHAPED
 from compressed_optim.optim.share import Share
 
 _SUMS = {"variance_sum", "refreshed_sum", "local_power", "mean_power", "update_power"}
@@ -27,9 +27,8 @@ def cut(states: dict[Tensor, State], parameters: Parameters, share: Share) -> di
         slices[tensor] = part = dict(state)
         for key in state.keys() & SHAPED:
             part[key] = parameters.arranged(number, state[key]).view(-1)[start:][:count].clone()
-        if "update_bits" in state:
-            bits = state["update_bits"][ONE_BIT.size(start) :]
-            part["update_bits"] = bits[: ONE_BIT.size(count)].clone()
+        for key in state.keys() & PACKED:
+            part[key] = state[key][ONE_BIT.size(start) :][: ONE_BIT.size(count)].clone()
         # Peers must agree on these, so they cannot come from each one's own variance.
         for key in state.keys() & _SUMS:
             part[key] = state[key] * count / int(parameters.sizes[number])
@@ -57,7 +56,7 @@ def _whole(parts: list[State], parameters: Parameters, number: int) -> State:
         if key in SHAPED:
             state[key] = parameters.zeros(number, first.dtype)
             parameters.arranged(number, state[key]).view(-1).copy_(torch.cat(values))
-        elif key == "update_bits":  # slices end on the boundaries of blocks
+        elif key in PACKED:  # slices end on the boundaries of blocks
             state[key] = torch.cat(values)
         elif key in _SUMS:
             state[key] = math.fsum(values)

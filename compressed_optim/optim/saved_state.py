@@ -153,6 +153,7 @@ def restore(saved: Saved, run: Run, *, can_compress: bool) -> Restored:
 
 def _copy_states(restored: Restored, target: Parameters, sizes: Ints | None, run: Run) -> None:
     """``sizes`` are those of the saved slices, if it is slices that were saved."""
+    late = set(restored.progress.late_tensors)
     for group, saved_group in zip(run.groups, restored.groups, strict=True):
         for tensor in filter(restored.states.__contains__, dict.fromkeys(group["params"])):
             entry, number = restored.states[tensor], target.numbers[tensor]
@@ -163,6 +164,8 @@ def _copy_states(restored: Restored, target: Parameters, sizes: Ints | None, run
                 entry.pop("max_exp_avg_sq", None)
             size = None if sizes is None else int(sizes[number])
             needed = _LIVE if live else _EXACT
+            if number in late:
+                needed = needed | {"late_bits"}
             restored.states[tensor] = _copy_state(entry, target, number, needed, size)
 
 
@@ -224,7 +227,7 @@ def _copy_state(
     if missing := needed - entry.keys():
         raise ValueError(f"the saved state of {label} lacks {', '.join(sorted(missing))}")
     state = dict(entry)
-    for key in entry.keys() & {*SHAPED, "update_bits"}:
+    for key in entry.keys() & {*SHAPED, *saved_format.PACKED}:
         if key not in SHAPED:
             state[key] = torch.empty(ONE_BIT.size(size), dtype=torch.uint8, device=device)
         elif slice_size is None:
