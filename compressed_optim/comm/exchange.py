@@ -89,15 +89,18 @@ class Exchange:
     ) -> Pipeline:
         """Encode and send the chosen tensors. The others keep their place on the wire, unread."""
 
+        def encoded(bucket: Bucket, buffers: _Buffers) -> Stages:
+            encode(bucket, buffers.message)  # out here, or the stages would keep gradients alive
+            return stages(bucket, buffers)
+
         def stages(bucket: Bucket, buffers: _Buffers) -> Stages:
             message, chunks, received, mean = buffers
-            encode(bucket, message)
             yield self._transport.all_to_all(received, chunks)
             average(bucket, mean, Received(received, self._transport.rank))
             yield self._transport.all_gather(chunks, mean)
             decode(bucket, message)
 
         return Pipeline(
-            stages(bucket if chosen is None else bucket.only(chosen), buffers)
+            encoded(bucket if chosen is None else bucket.only(chosen), buffers)
             for bucket, buffers in zip(self.buckets, self._buffers, strict=True)
         )
