@@ -1,8 +1,8 @@
 """Lets an exchange go on while the caller computes."""
 
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
 
 import torch
 
@@ -16,7 +16,7 @@ class Background:
     """Runs one piece of work at a time, on a thread and a stream of its own.
 
     Its collectives come at no fixed point among the caller's, so ``link`` must carry no others
-    meanwhile.
+    meanwhile. Python waits for the thread as it exits, so other ranks get all that they are due.
     """
 
     def __init__(self, link: Transport, device: torch.device) -> None:
@@ -24,15 +24,20 @@ class Background:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._thread = ThreadPoolExecutor(1, "compressed-optim") if link.name in _BLOCKING else None
         self._running: Future[None] | None = None
+        if self._stream:  # what a dropped optimizer frees is reused without regard to this stream
+            weakref.finalize(self, self._stream.synchronize).atexit = False
 
     def start(self, work: Callable[[], None]) -> None:
         """The tensors that it uses must stay allocated, and be left alone, until ``wait``."""
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
         if self._thread:
-            self._running = self._thread.submit(self._run, work)
+            self._running = self._thread.submit(self._run_on_thread, work)
+        elif self._stream:
+            with torch.cuda.stream(self._stream):
+                work()
         else:
-            self._run(work)
+            work()
 
     def wait(self) -> None:
         """Other ranks need not call it. If the work raised, so does every call."""
@@ -42,6 +47,8 @@ class Background:
         if self._stream:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
 
-    def _run(self, work: Callable[[], None]) -> None:
-        with torch.no_grad(), torch.cuda.stream(self._stream) if self._stream else nullcontext():
+    def _run_on_thread(self, work: Callable[[], None]) -> None:
+        if self._stream:  # for good: a new thread's device is GPU 0, and going back would open it
+            torch.cuda.set_stream(self._stream)
+        with torch.no_grad():
             work()

@@ -7,6 +7,7 @@ Gloo's all-reduce and all-gather go round a ring, and each hop costs a round tri
 costs one in all, so gathers and small sums are made of that.
 """
 
+import os
 import weakref
 from dataclasses import dataclass
 from datetime import timedelta
@@ -30,6 +31,7 @@ SMALL_SUM_BYTES = 2**18
 # Each NCCL communicator takes seconds and GPU memory, so the optimizers of a group share them.
 _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, "_Subgroup"]]
 _subgroups = weakref.WeakKeyDictionary()
+_inherited: list[Any] = []  # back ends of the process that this one was forked from
 
 
 class _Collectives(Transport):
@@ -106,7 +108,7 @@ class _Subgroup(_Collectives):
             backend = dist.ProcessGroupNCCL(store, rank, size, options)
         super().__init__(backend, name)
         self._store, self._patience, self._duplicates = store, timeout, 0
-        weakref.finalize(self, _shut_down, backend)
+        weakref.finalize(self, _shut_down, backend, os.getpid())
 
     def duplicate(self) -> Transport:
         self._duplicates += 1
@@ -143,7 +145,9 @@ class TorchTransport(_Collectives):
         return super().duplicate().duplicate()  # the first is shared with other optimizers
 
 
-def _shut_down(backend: Any) -> None:
+def _shut_down(backend: Any, owner: int) -> None:
     """Only after ``destroy_process_group``. NCCL's waits for all ranks, so a crash would hang."""
-    if not dist.is_initialized():
+    if os.getpid() != owner:  # its destructor would wait for threads that a fork leaves behind
+        _inherited.append(backend)
+    elif not dist.is_initialized():
         backend.shutdown()
