@@ -119,6 +119,7 @@ def _notice(header: Header, run: Run) -> str:
     sentences = {
         saved_shards.change_of_mesh(header, run) or "The model was sharded in another way.": True,
         saved_shards.FROM_COMMON: header["compressing"],
+        saved_format.LATE_DROPPED: header["late_tensors"],
         "It was saved in local steps, so the weights were averaged.": header["local_steps"],
         "The optimizer's moments are kept.": not header["compressing"],
         "Buffers, the scaler and extra are rank 0's.": resized,

@@ -70,6 +70,20 @@ class OverlappedUpdate(OneBitUpdate):
         )
 
 
+def settle(run: Run, update: OneBitUpdate) -> None:
+    """Apply what is owed, and leave nothing ahead. Every rank must call it."""
+    if not run.progress.late_tensors:
+        return
+    _, survey = run.survey(run.hyperparameters(), gradients=False)  # a rank may lack its state
+    if survey.stepping.any():
+        raise RuntimeError(
+            f"rank {run.transport.rank} called synchronize() while another called step(). With "
+            "overlap, every rank must call it, and also whatever calls it, such as a "
+            "framework's saving or evaluation."
+        )
+    apply(run, update, survey)
+
+
 def apply(run: Run, update: OneBitUpdate, survey: Survey) -> None:
     """Apply the update that has arrived, if one is owed. Every rank must call it.
 

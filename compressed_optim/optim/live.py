@@ -11,6 +11,7 @@ from torch import Tensor
 from compressed_optim.kernels.tables import Column, Flags, upload
 from compressed_optim.optim import late, local, saved_state
 from compressed_optim.optim.early_sum import EarlySum
+from compressed_optim.optim.edits import Edits
 from compressed_optim.optim.exact import ExactUpdate
 from compressed_optim.optim.noise import noise_ratio, overall_noise_ratio, update_noise_ratio
 from compressed_optim.optim.one_bit import OneBitUpdate, live_scalars
@@ -24,34 +25,40 @@ from compressed_optim.optim.trust import Trust
 class LiveRule(Rule):
     """OneBitAdam's, and OneBitLamb's if the options have a ``max_coeff``."""
 
+    _IF_EDITED = (
+        "Parameters were changed while overlap still owed them an update, which is now applied to "
+        "the new values."
+    )
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.trust = Trust(run.share) if "max_coeff" in run.options else None
         self._exact = ExactUpdate(run, self.trust)
         self._one_bit = (late.OverlappedUpdate if run.options.get("overlap") else OneBitUpdate)(run)
         self._early = EarlySum(run)
+        self._edits = Edits(run, self._IF_EDITED)
         self._can_compress = run.share.peers.world_size > 1
         self._kept_exact: Flags = np.zeros(0, np.bool_)
 
     def step(self) -> Flags:
         run, hyper = self.run, self.run.hyperparameters()
         lamb = self.trust and self._can_compress
+        self._edits.check()
         with self._early.stepping():
             grads, survey = run.survey(hyper, self._trust_extras if lamb else None)
             if survey.usable:
                 self._update(grads, survey, hyper)
         if self._due():
             self._early.close()
+        self._edits.watch(run.progress.late_tensors)
         return survey.stepping
 
     def offer(self, numbers: list[int]) -> None:
         self._early.offer(numbers)
 
     def synchronize(self) -> None:
-        run = self.run
-        if run.progress.late_tensors:
-            _, survey = run.survey(run.hyperparameters(), gradients=False)
-            late.apply(run, self._one_bit, survey)
+        self._edits.check()
+        late.settle(self.run, self._one_bit)
 
     def phase(self) -> str:
         if self.run.progress.compressing:
@@ -124,11 +131,15 @@ class LiveRule(Rule):
 class LocalStepsRule(LiveRule):
     """ZeroOneAdam's: as a run goes on, peers take more steps between exchanges."""
 
+    _IF_EDITED = (
+        "Parameters were changed between two of ZeroOneAdam's exchanges. The next one compresses "
+        "that change as if it were training, which garbles a large one."
+    )
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._local = local.LocalUpdate(run, self._one_bit)
         self._heard_from_all = False
-        self._versions: dict[Tensor, int] = {}  # after a step within a window
 
     def step(self) -> Flags:
         run, hyper = self.run, self._begin()
@@ -152,8 +163,7 @@ class LocalStepsRule(LiveRule):
             self._local.step_and_exchange(grads, own, hyper, clip)
         else:
             self._local.step(grads, own.only(survey.finite.all()), hyper, clip)
-            tensors = run.parameters.tensors
-            self._versions = {tensors[n]: tensors[n]._version for n in indices(own.stepping)}
+            self._edits.watch(indices(own.stepping))
         run.progress.step += 1
         return survey.stepping
 
@@ -172,12 +182,5 @@ class LocalStepsRule(LiveRule):
             _, survey = run.survey(hyper, gradients=False)
             late.apply(run, self._one_bit, survey)  # the state may be from a run with overlap
             self._heard_from_all = True
-        if any(p._version != version for p, version in self._versions.items()):
-            run.notify_once(
-                "edited",
-                "Parameters were changed between two of ZeroOneAdam's exchanges. The next one "
-                "compresses that change as if it were training, which garbles a large one. Call "
-                "synchronize() before you load or replace weights.",
-            )
-        self._versions = {}
+        self._edits.check()
         return hyper

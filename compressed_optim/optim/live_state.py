@@ -72,7 +72,7 @@ def momentum(state: State, flat: Callable[[str], Tensor], beta1: float) -> Tenso
     if "update" in state:
         update = flat("update")
     else:
-        update = wire.decode(state["update_bits"], len(denominator))
+        update = wire.decode(state.get("late_bits", state["update_bits"]), len(denominator))
     return (update * denominator).mul_(1 - beta1 ** state["step"])
 
 

@@ -24,6 +24,10 @@ KEY = "compressed_optim"
 MASTER = "master"
 # A header that is made while loading has this too: what the user is to be told.
 NOTICES = "notices"
+LATE_DROPPED = (
+    "The update that overlap still owed the weights is dropped; synchronize() before saving would "
+    "have applied it."
+)
 
 # The exact and live rules' state that has a value per element.
 SHAPED = {
@@ -37,6 +41,8 @@ SHAPED = {
 }
 PACKED = {"update_bits", "late_bits"}  # and that in the one-bit format
 _PROGRESS_IN_VERSION_1 = {"step", "skipped_steps", "compressing", "refresh_cursor", "bytes_sent"}
+# Written only if set. torch.distributed.checkpoint refuses files that lack a fresh header's key.
+_OPTIONAL = {"late_tensors", "late_lr", "late_decay", "ahead_lr"}
 _NEW_IN_VERSION_2 = {"rule": "live", "local_rank": 0, "ranks_per_host": 1}
 
 Saved = dict[str, Any]
@@ -89,7 +95,7 @@ def new_header(run: Run, progress: Progress) -> Header:
         "local_rank": 0,
         "ranks_per_host": 1,
         "dim_orders": list(run.parameters.orders),
-        **asdict(progress),
+        **{key: value for key, value in asdict(progress).items() if value or key not in _OPTIONAL},
     }
 
 

@@ -18,7 +18,15 @@ from compressed_optim.optim.exact import MAXIMUM, MOMENTS
 from compressed_optim.optim.parameters import Hyperparameters, Order, State
 from compressed_optim.optim.progress import Progress
 from compressed_optim.optim.run import Run
-from compressed_optim.optim.saved_format import BOXES, KEY, MASTER, NOTICES, Header, Saved
+from compressed_optim.optim.saved_format import (
+    BOXES,
+    KEY,
+    LATE_DROPPED,
+    MASTER,
+    NOTICES,
+    Header,
+    Saved,
+)
 from compressed_optim.optim.sharded_parameters import ShardedParameters
 
 OWN = "own"
@@ -47,6 +55,7 @@ def common_form(own: Saved, run: Run) -> Saved:
             states[index] = spread(run, tensor, common)
     notices = ["The state is not each rank's own.", FROM_COMMON, _NOT_EXACT] * header["compressing"]
     notices += [_IN_WINDOW] * bool(header["local_steps"])
+    notices += [LATE_DROPPED] * bool(run.progress.late_tensors)
     # In a tuple, which torch.distributed.checkpoint does not take apart.
     outer = common_header(header, run, notices) | {OWN: (header, rest)}
     return saved_format.assemble(states, own["param_groups"], outer)
@@ -84,8 +93,9 @@ def opened(saved: Saved, run: Run) -> Saved:
             "use. Save that run with save_checkpoint, or call to_adamw_state_dict() there."
         )
     notices = [*header.get(NOTICES, ()), *[FROM_COMMON] * header["compressing"]]
+    notices += [LATE_DROPPED] * bool(header["late_tensors"])
     if theirs and (change := change_of_mesh(theirs, run)):
-        notices = [change, *(n for n in notices if n in (FROM_COMMON, _IN_WINDOW))]
+        notices = [change, *(n for n in notices if n in (FROM_COMMON, _IN_WINDOW, LATE_DROPPED))]
     return fitted(_own_moments(saved, header, run), saved["param_groups"], header, run, notices)
 
 

@@ -107,6 +107,7 @@ def restore(saved: Saved, run: Run, *, can_compress: bool) -> Restored:
     place = header["local_rank"], header["ranks_per_host"]
     sizes = None if run.mesh or place[1] == 1 else bounds(target.sizes, place[1])[1][place[0]]
     _copy_states(restored, target, sizes, run)
+    _require_late_bits(restored, target, target.sizes if sizes is None else sizes)
     if progress.compressing and not can_compress and restored.share.peers.world_size > 1:
         raise ValueError(
             "the state was saved during compressed steps, when each rank keeps its own variance, "
@@ -153,7 +154,6 @@ def restore(saved: Saved, run: Run, *, can_compress: bool) -> Restored:
 
 def _copy_states(restored: Restored, target: Parameters, sizes: Ints | None, run: Run) -> None:
     """``sizes`` are those of the saved slices, if it is slices that were saved."""
-    late = set(restored.progress.late_tensors)
     for group, saved_group in zip(run.groups, restored.groups, strict=True):
         for tensor in filter(restored.states.__contains__, dict.fromkeys(group["params"])):
             entry, number = restored.states[tensor], target.numbers[tensor]
@@ -164,9 +164,17 @@ def _copy_states(restored: Restored, target: Parameters, sizes: Ints | None, run
                 entry.pop("max_exp_avg_sq", None)
             size = None if sizes is None else int(sizes[number])
             needed = _LIVE if live else _EXACT
-            if number in late:
-                needed = needed | {"late_bits"}
             restored.states[tensor] = _copy_state(entry, target, number, needed, size)
+
+
+def _require_late_bits(restored: Restored, target: Parameters, sizes: Ints) -> None:
+    for number in restored.progress.late_tensors:
+        if sizes[number] and "late_bits" not in restored.states.get(target.tensors[number], ()):
+            raise ValueError(
+                f"the saved state of {target.labels[number]} lacks late_bits, the update that it "
+                "is owed. torch's set_state_dict drops the state of a frozen parameter, so call "
+                "synchronize() before you freeze one and save."
+            )
 
 
 def _keep_own_options(restored: Restored, own: dict[str, Any]) -> None:
@@ -217,6 +225,7 @@ def _leave_compression(restored: Restored, parameters: Parameters, *, pooled: bo
         "Its momentum was rebuilt from the last update"
         + (" and the residuals." if pooled else ", and its residuals were dropped.")
     )
+    restored.notices += [saved_format.LATE_DROPPED] * bool(old.late_tensors)
 
 
 def _copy_state(

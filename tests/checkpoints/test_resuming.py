@@ -17,6 +17,7 @@ CASES = [(kind, "aa", torch.float32) for kind in KINDS]
 CASES += [(kind, "aabb", torch.float32) for kind in ("lamb", "local")]
 CASES += [(kind, "aa", torch.bfloat16) for kind in ("exact", "local", "published local")]
 CASES += [("adam", "a", torch.float32), ("local", "aabb", torch.bfloat16)]
+CASES += [("overlap", "aabb", torch.bfloat16)]
 
 
 @pytest.mark.parametrize(("kind", "hosts", "dtype"), CASES, ids=str)

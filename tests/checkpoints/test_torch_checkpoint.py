@@ -18,7 +18,8 @@ def go_on(job, model, optimizer):
 
 
 @pytest.mark.parametrize(
-    ("kind", "hosts"), [("lamb", "aa"), ("local", "aabb"), ("published local", "aa")]
+    ("kind", "hosts"),
+    [("lamb", "aa"), ("local", "aabb"), ("published local", "aa"), ("overlap", "aabb")],
 )
 def test_each_rank_resumes_bit_for_bit_through_get_and_set_state_dict(kind, hosts):
     def work(transport):
@@ -35,6 +36,10 @@ def test_exact_state_survives_its_files(tmp_path):
         return dict(zip("mo", get_state_dict(job.model, job.optimizer), strict=True))
 
     job, fresh = Job(kind="exact").train(IN_WINDOW), Job(kind="exact", seed=1)
-    dcp.save(state_of(job), checkpoint_id=tmp_path)
+    # Files from before overlap lack its keys, and dcp.load wants all that a fresh header has.
+    header = (state := state_of(job))["o"]["param_groups"][0]["compressed_optim"]
+    for key in ("late_tensors", "late_lr", "late_decay", "ahead_lr"):
+        header.pop(key, None)
+    dcp.save(state, checkpoint_id=tmp_path)
     dcp.load(saved := state_of(fresh), checkpoint_id=tmp_path)
     assert_same(go_on(fresh, *saved.values()), job.train(13).weights())

@@ -1,5 +1,6 @@
 import copy
 import threading
+import weakref
 from pathlib import Path
 
 import pytest
@@ -7,12 +8,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compressed_optim import OneBitAdam, ZeroOneAdam, from_config
+from compressed_optim import OneBitAdam, OneBitLamb, ZeroOneAdam, from_config
 from compressed_optim.comm.background import Background
 from compressed_optim.comm.threads import simulate
 from compressed_optim.comm.transport import Solo
 from compressed_optim.notices import Notice
-from tests.helpers import assert_identical, flat, parameters, set_gradients, take_steps
+from tests.helpers import (
+    assert_identical,
+    error_from,
+    flat,
+    gradient,
+    parameters,
+    set_gradients,
+    take_steps,
+)
 
 OPTIONS = {"lr": 0.01, "weight_decay": 0.1, "freeze_step": 4}
 SAVED = Path(__file__).parent / "saved_with_overlap.pt"
@@ -141,6 +150,97 @@ def test_ranks_that_lack_their_slices_rebuild_instead():
     with pytest.warns(Notice) as notices:
         assert_identical(simulate(4, load, hosts="aabb"))
     assert any("rebuild the state" in str(notice.message) for notice in notices)
+
+
+def test_one_rank_takes_its_momentum_from_the_update_that_is_owed_and_says_that_it_drops_that():
+    def first_compressed_step(transport):
+        params, optimizer = start(transport, overlap=True)
+        take_steps(optimizer, params, 5, transport.rank)
+        owing = copy.deepcopy(optimizer.state_dict())
+        optimizer.synchronize()
+        return owing, optimizer.state_dict()
+
+    momenta, said = [], []
+    for saved in simulate(2, first_compressed_step)[0]:
+        _, optimizer = start(None)
+        with pytest.warns(Notice) as notices:
+            optimizer.load_state_dict(saved)
+        momenta.append(flat(state["exp_avg"] for state in optimizer.state.values()))
+        said.append("owed the weights is dropped" in str(notices[0].message))
+    assert_identical(momenta)
+    assert said == [True, False]
+
+
+def test_a_state_that_has_lost_what_a_tensor_is_owed_is_refused():
+    saved = torch.load(SAVED, weights_only=True)[0]["state"]
+    del saved["state"][4]
+    errors = simulate(2, lambda t: error_from(lambda: start(t)[1].load_state_dict(saved)))
+    assert "parameter 4 of group 0 lacks late_bits" in errors[0]
+
+
+@pytest.mark.parametrize("then", ["step", "synchronize"])
+def test_new_weights_get_a_notice_if_an_update_is_owed(then):
+    def edit(transport, synchronized):
+        params, optimizer = start(transport, overlap=True)
+        take_steps(optimizer, params, 6, transport.rank)
+        if synchronized:
+            optimizer.synchronize()
+        params[-1].detach().zero_()
+        getattr(optimizer, then)()
+
+    simulate(2, lambda t: edit(t, synchronized=True))
+    with pytest.warns(Notice, match="still owed them an update"):
+        simulate(2, lambda t: edit(t, synchronized=False))
+
+
+def test_a_rank_that_synchronizes_alone_raises():
+    def work(transport):
+        params, optimizer = start(transport, overlap=True)
+        take_steps(optimizer, params, 6, transport.rank)
+        optimizer.step() if transport.rank else optimizer.synchronize()
+
+    with pytest.raises(RuntimeError, match=r"rank 0 called synchronize\(\) while another"):
+        simulate(2, work)
+
+
+def test_an_exchange_in_flight_keeps_no_gradient_alive(monkeypatch):
+    def work(transport):
+        params, optimizer = start(transport, overlap=True)
+        take_steps(optimizer, params, 6, transport.rank)
+        pending = []
+        monkeypatch.setattr(optimizer._run.background(), "start", pending.append)
+        optimizer.step()
+        last = weakref.ref(params[-1].grad)
+        optimizer.zero_grad()
+        freed = last() is None
+        pending.pop()()
+        return freed
+
+    assert simulate(2, work) == [True, True]
+
+
+@every_layout
+@pytest.mark.parametrize("kind", [OneBitAdam, OneBitLamb])
+def test_masked_16_bit_parameters_end_near_where_they_would_without_it(kind, hosts):
+    def train(transport, overlap):
+        params = [torch.nn.Parameter(p.detach().bfloat16()) for p in parameters([(2, 2500), (9,)])]
+        groups = [{"params": params[:1], "exp_avg_mask": torch.tensor([[1], [0]])}]
+        groups += [{"params": params[1:]}]
+        optimizer = kind(groups, **OPTIONS, overlap=overlap, process_group=transport)
+        for step in range(12):
+            for n, p in enumerate(params):
+                p.grad = gradient(p.shape, n, step, transport.rank).bfloat16()
+            optimizer.step()
+        optimizer.synchronize()
+        return flat(state["master"] for state in optimizer.state_dict()["state"].values())
+
+    usual, late = zip(
+        *simulate(len(hosts), lambda t: (train(t, False), train(t, True)), hosts=hosts), strict=True
+    )
+    assert_identical(late)
+    moved = usual[0] - flat(parameters([(2, 2500), (9,)]))
+    assert (late[0] - usual[0]).norm() < 0.05 * moved.norm()
+    torch.testing.assert_close(late[0][2500:5000], usual[0][2500:5000], rtol=1e-4, atol=1e-6)
 
 
 def test_one_rank_is_exact_adamw_with_no_delay():

@@ -62,10 +62,11 @@ def contents(path):
     [
         {"kind": "ZeroOneAdam", "params": LOCAL},
         {"kind": "OneBitLamb", "compare": True},
+        {"kind": "OneBitLamb", "params": {"overlap": True}, "compare": True},
         {"top": {"scheduler": {"type": "OneCycle", "params": CYCLE}}, "compare": True},
         {"top": {"fp16": {"enabled": True, "initial_scale_power": 19, "loss_scale_window": 3}}},
     ],
-    ids=["local steps", "lamb", "cycle", "fp16"],
+    ids=["local steps", "lamb", "overlap", "cycle", "fp16"],
 )
 def test_a_run_that_is_stopped_finished_and_extended_is_the_run_that_never_stopped(train, case):
     whole = train("whole", 12, **case)
