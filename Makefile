@@ -54,7 +54,7 @@ bench: setup ## Measure step time, kernel bandwidth, traffic and state
 
 $(PEER)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(PEER)
-	$(PEER)/bin/pip install --quiet '$(TORCH)' setuptools
+	$(PEER)/bin/pip install --quiet '$(TORCH)' setuptools huggingface_hub safetensors
 	DS_ACCELERATOR=cpu $(PEER)/bin/pip install --quiet deepspeed==0.19.6 --editable '.[plot]'
 	touch $@
 
@@ -70,8 +70,8 @@ bench-fine-tuning: setup ## Fine-tune distilgpt2 through the Trainer, beside Ada
 bench-deepspeed: setup $(PEER)/.installed ## Time a step beside DeepSpeed's, in an environment of its own
 	$(PEER)/bin/python -m benchmarks.versus_deepspeed
 
-bench-convergence: setup ## Compare final losses with AdamW's (long); ARGS adds options
-	$(BIN)/python -m benchmarks.convergence $(ARGS)
+bench-convergence: setup $(PEER)/.installed ## Train to AdamW's loss beside every peer (long); ARGS adds options
+	$(PEER)/bin/python -m benchmarks.convergence $(ARGS)
 
 bench-family: setup ## The same for ZeroOneAdam, OneBitLamb and a short warm-up (long)
 	$(BIN)/python -m benchmarks.family $(ARGS)

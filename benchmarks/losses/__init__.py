@@ -1,0 +1,1 @@
+"""The race's entrants train three models, for benchmarks/convergence.py."""

@@ -1,0 +1,137 @@
+"""The three models and their data. Called with a batch, a model returns its mean loss."""
+
+import functools
+import gzip
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from compressed_optim.train.data import VOCABULARY, load_corpus
+from compressed_optim.train.model import GPT
+
+CONTEXT, CLASSES = 32, 10
+PRETRAINED = "timm/resnet18.a1_in1k"
+IMAGE_FILES = [
+    f"{part}-{kind}-ubyte.gz"
+    for part in ("train", "t10k")
+    for kind in ("images-idx3", "labels-idx1")
+]
+
+Batch = tuple[Tensor, Tensor]  # inputs and labels
+
+
+class Data(NamedTuple):
+    train: Batch
+    held_out: Batch
+
+
+class Task(NamedTuple):
+    title: str
+    network: Callable[[int], nn.Module]  # from a seed
+    images: bool
+    steps: int
+    batch: int  # per rank
+    held_out: int
+    rates: dict[str, float]  # where each family's search begins
+
+
+@functools.cache
+def text(held_out: int) -> Data:
+    corpus = load_corpus(None, CONTEXT)
+    train, validation = corpus.train.long().unfold(0, CONTEXT + 1, 1), corpus.validation(held_out)
+    return Data((train[:, :-1], train[:, 1:]), (validation[:, :-1], validation[:, 1:]))
+
+
+@functools.cache
+def fashion_mnist(folder: Path, held_out: int) -> Data:
+    def read(name: str, header: int) -> Tensor:
+        contents = gzip.decompress((folder / name).read_bytes())
+        return torch.tensor(np.frombuffer(contents, np.uint8, offset=header))
+
+    def part(images: str, labels: str, count: int | None = None) -> Batch:
+        pixels = read(images, 16).view(-1, 1, 28, 28)[:count].float()
+        return pixels.sub_(73).div_(90), read(labels, 8)[:count].long()  # mean 0, variance 1
+
+    train_images, train_labels, test_images, test_labels = IMAGE_FILES
+    return Data(part(train_images, train_labels), part(test_images, test_labels, held_out))
+
+
+def loss(network: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = network(inputs)
+    return F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten())
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
+    return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+
+
+def _head(width: int) -> nn.Module:
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, CLASSES))
+
+
+def convnet(seed: int) -> nn.Module:
+    torch.manual_seed(seed)
+    layers: list[nn.Module] = []
+    for inputs, width, stride in (1, 16, 2), (16, 32, 1), (32, 64, 2), (64, 128, 2), (128, 128, 2):
+        layers += [_convolution(inputs, width, 3, stride), nn.BatchNorm2d(width), nn.ReLU()]
+    return nn.Sequential(*layers, _head(128))
+
+
+class Residual(nn.Module):
+    """Its parts have the names that the pretrained weights have."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = (
+            _convolution(inputs, width, 3, width // inputs),
+            nn.BatchNorm2d(width),
+        )
+        self.conv2, self.bn2 = _convolution(width, width, 3, 1), nn.BatchNorm2d(width)
+        self.downsample = nn.Sequential()
+        if width != inputs:
+            self.downsample.extend([_convolution(inputs, width, 1, 2), nn.BatchNorm2d(width)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.downsample(x) + self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x))))))
+
+
+def pretrained_resnet(seed: int) -> nn.Module:
+    """ResNet-18 with a new head, and without its last stage, which would see one pixel."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    torch.manual_seed(seed)
+    parts = OrderedDict(
+        conv1=_convolution(1, 64, 7, 2),
+        bn1=nn.BatchNorm2d(64),
+        pool=nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+    )
+    for stage, (inputs, width) in enumerate([(64, 64), (64, 128), (128, 256)], start=1):
+        parts[f"layer{stage}"] = nn.Sequential(Residual(inputs, width), Residual(width, width))
+    body = nn.Sequential(parts)
+    weights = load_file(hf_hub_download(PRETRAINED, "model.safetensors"))
+    weights["conv1.weight"] = weights["conv1.weight"].sum(1, keepdim=True)  # grey has one channel
+    body.load_state_dict({name: weights[name] for name in body.state_dict()})
+    return nn.Sequential(body, _head(256))
+
+
+def gpt(seed: int) -> nn.Module:
+    return GPT(VOCABULARY, CONTEXT, width=240, layers=3, seed=seed)
+
+
+TASKS = {
+    "gpt": Task("GPT from scratch", gpt, False, 800, 8, 512, {"Adam": 1e-3, "LAMB": 8e-3}),
+    "resnet": Task(
+        "ResNet, fine-tuned", pretrained_resnet, True, 400, 16, 2048, {"Adam": 2e-3, "LAMB": 8e-3}
+    ),
+    "convnet": Task(
+        "ConvNet from scratch", convnet, True, 800, 32, 4096, {"Adam": 8e-3, "LAMB": 3.2e-2}
+    ),
+}
