@@ -56,6 +56,7 @@ class CompressedOptimCallback(_lightning.Callback):  # type: ignore[name-defined
         # Lightning has no hooks for these, short of a strategy and a plugin for each of its own.
         strategy.setup_optimizers = _set_up_optimizers
         precision.clip_gradients = partial(_clip, precision)
+        trainer.fit_loop.on_run_end = partial(self._end_training, trainer)
         self._checkpoints.take_over(trainer)
         if isinstance(theirs := getattr(precision, "scaler", None), torch.amp.GradScaler):
             precision.scaler = GradScaler(theirs._device, enabled=theirs.is_enabled())
@@ -89,7 +90,6 @@ class CompressedOptimCallback(_lightning.Callback):  # type: ignore[name-defined
         self._checkpoints.synchronize(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._checkpoints.synchronize(trainer)
         self._checkpoints.training = False
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -100,6 +100,11 @@ class CompressedOptimCallback(_lightning.Callback):  # type: ignore[name-defined
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._checkpoints.tidy()
+
+    def _end_training(self, trainer: Any) -> None:
+        """Before any callback's ``on_train_end``, which may read the weights or replace them."""
+        self._checkpoints.synchronize(trainer)
+        type(trainer.fit_loop).on_run_end(trainer.fit_loop)
 
 
 def _clip(

@@ -32,6 +32,10 @@ def local(params):
     return ZeroOneAdam(params, lr=1e-2, freeze_step=2, var_freeze_step=1, local_step_scaler=1)
 
 
+def overlapped(params):
+    return OneBitAdam(params, lr=1e-2, freeze_step=3, overlap=True)
+
+
 def lamb(params):
     return OneBitLamb(params, lr=1e-2, freeze_step=3)
 
@@ -139,6 +143,7 @@ def resumes():
     cases = {
         "OneBitAdam": (one_bit, {"gradient_accumulation_steps": 2}),
         "ZeroOneAdam": (local, {}),
+        "overlap": (overlapped, {}),
         "OneBitLamb": (lamb, {"mixed_precision": "bf16"}),
         "AdamW": (AdamW, {"mixed_precision": "fp16"}),
     }
@@ -179,6 +184,16 @@ def saved_by_one():
     with noticing() as said:
         resumed.accelerator.load_state("main")
     return resumed.run(range(6, 8)).outcome() | {"said": said}
+
+
+def overlap_saved_by_one():
+    loop = Loop(overlapped).run(range(6))
+    if loop.accelerator.is_main_process:
+        loop.accelerator.save_state("overlap by one")
+        loop.accelerator.save_model(loop.model, "overlap by one")
+    owing = loop.run(range(6, 8)).outcome()["weights"]
+    loop.accelerator.wait_for_everyone()
+    return owing, loop.outcome()["weights"], Loop(overlapped).run(range(8)).outcome()["weights"]
 
 
 def overwritten():
@@ -289,7 +304,7 @@ def of_example(names, printed):
 
 TOGETHER = [
     *(traffic, against_adamw, resumes, overflow, local_overflow, saved_by_one, overwritten),
-    *(three_optimizers, changed_over, wrong_set_ups),
+    *(overlap_saved_by_one, three_optimizers, changed_over, wrong_set_ups),
 ]
 ALONE = [shrunk], [refusals]
 TOGETHER_AGAIN = []

@@ -315,6 +315,7 @@ def everything(folder):
         "OneBitAdam": config(),
         "ZeroOneAdam": config("ZeroOneAdam", LOCAL),
         "OneBitLamb": config("OneBitLamb", {"lr": 3e-2}),
+        "overlap": config(params={"overlap": True}),
         "bf16": config(bf16=bf16),
         "fp16": config(fp16=FP16),
     }

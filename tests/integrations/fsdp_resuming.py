@@ -95,6 +95,27 @@ def torch_checkpoints(world):
     return found
 
 
+def overlap(world):
+    def build(mesh=world.mesh, **options):
+        return Job(mesh, OneBitLamb, overlap=True, max_grad_norm=CLIP, **options)
+
+    def from_files(job):
+        dcp.load(state := state_of(job), checkpoint_id=path / "dcp")
+        set_state_dict(job.model, job.optimizer, **state)
+
+    path = world.folder / "overlap"
+    job = build().train(STOP).save(path)
+    dcp.save(state_of(job), checkpoint_id=path / "dcp")
+    with noticing():
+        one_replica = build(world.line, seed=1)
+    return {
+        "straight": go_on(job, lambda _: None),
+        "same mesh": go_on(build(seed=1), lambda j: j.load(path)),
+        "one replica": go_on(one_replica, lambda j: j.load(path)),
+        "files": go_on(build(seed=1), from_files),
+    }
+
+
 def switching(world):
     def hsdp():
         return Job(world.mesh, torch.optim.AdamW, plain=False, shard=fsdp.fully_shard)
@@ -214,6 +235,7 @@ def tied_and_recomputed(world):
 SCENARIOS = [
     resharding,
     torch_checkpoints,
+    overlap,
     switching,
     first_format,
     untrained_shards,

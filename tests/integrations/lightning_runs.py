@@ -52,6 +52,10 @@ def one_bit(module):
     return OneBitAdam(module.parameters(), **EARLY)
 
 
+def overlapped(module):
+    return OneBitAdam(module.parameters(), **EARLY, overlap=True)
+
+
 def zero_one(module):
     return ZeroOneAdam(module.parameters(), **EARLY, **LOCAL)
 
@@ -260,6 +264,17 @@ def unfrozen(folder):
     return weights(straight), weights(again)
 
 
+def replaced_at_the_end():
+    """By a callback that comes before ours, as WeightAveraging may."""
+
+    class Zeroing(pl.Callback):
+        def on_train_end(self, trainer, module):
+            nn.utils.vector_to_parameters(torch.zeros_like(weights(module)), module.parameters())
+
+    fit(module := Automatic(overlapped), 1, Zeroing())
+    return weights(module)
+
+
 def on_one_rank(checkpoint):
     group, _ = dist.new_subgroups(1)
     module = Automatic(lambda m: OneBitLamb(m.parameters(), **EARLY, process_group=group))
@@ -344,6 +359,7 @@ def everything(folder):
         "OneBitLamb": (
             lambda: Automatic(lambda m: OneBitLamb(m.parameters(), **EARLY | {"lr": 3e-2})),
         ),
+        "overlap": (lambda: Automatic(overlapped),),
         "exact": (lambda: Automatic(lambda m: AdamW(m.parameters(), lr=3e-3)),),
         "bf16-mixed": (Automatic, lambda: {"precision": "bf16-mixed"}),
         "bf16-true": (Automatic, lambda: {"precision": "bf16-true"}),
@@ -362,6 +378,7 @@ def everything(folder):
         },
         "files": files(folder / "files"),
         "unfrozen": unfrozen(folder / "unfrozen"),
+        "replaced": replaced_at_the_end(),
         "one rank": on_one_rank(folder / "OneBitLamb" / "epoch=1.ckpt"),
         "exception": after_an_exception(folder / "exception"),
         "tuned": tuned(folder / "tuned"),

@@ -57,7 +57,7 @@ def test_our_schedules_step_once_and_others_once_per_rank_as_before(ranks):
     assert ranks[0]["three_optimizers"][0][1] == 2 * 8
 
 
-@pytest.mark.parametrize("name", ["OneBitAdam", "ZeroOneAdam", "OneBitLamb", "AdamW"])
+@pytest.mark.parametrize("name", ["OneBitAdam", "ZeroOneAdam", "OneBitLamb", "AdamW", "overlap"])
 def test_a_resumed_run_is_bit_identical(ranks, name):
     assert_identical([run["weights"] for rank in ranks for run in rank["resumes"][name]])
     whole, resumed = ranks[0]["resumes"][name]
@@ -87,6 +87,13 @@ def test_a_save_by_the_main_process_alone_resumes_with_a_notice(ranks):
     (notice,) = ranks[1]["saved_by_one"]["said"]
     assert "residuals restart from zero" in notice
     assert ranks[1]["saved_by_one"]["stats"]["step"] == 8
+
+
+def test_with_overlap_one_process_can_save_and_waiting_for_everyone_applies_the_last_update(ranks):
+    owing, applied, never_saved = zip(*(r["overlap_saved_by_one"] for r in ranks), strict=True)
+    assert_identical(owing + never_saved)
+    assert_identical(applied)
+    assert not torch.equal(applied[0], owing[0])
 
 
 def test_files_left_by_an_earlier_save_are_passed_over(ranks):

@@ -116,6 +116,10 @@ SCENARIOS = {
     "bfloat16 on the wire": ({}, {"options": {"communication_dtype": torch.bfloat16}}),
     "AdamW": ({}, {"kind": AdamW, "options": {"max_grad_norm": 0.5}}),
     "OneBitLamb": ({}, {"kind": OneBitLamb}),
+    "overlap": (
+        {"gradient_as_bucket_view": True},
+        {"scaled": True, "poisoned": (14,), "resume_at": 12, "options": {"overlap": True}},
+    ),
     "ZeroOneAdam": (
         {},
         {"kind": ZeroOneAdam, "options": {"var_freeze_step": 10, "local_step_scaler": 2}},

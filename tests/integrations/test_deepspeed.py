@@ -6,7 +6,7 @@ import torch
 from tests.helpers import assert_identical, on_gloo
 from tests.integrations.checks import assert_traffic
 
-RUNS = ["OneBitAdam", "ZeroOneAdam", "OneBitLamb", "bf16", "fp16"]
+RUNS = ["OneBitAdam", "ZeroOneAdam", "OneBitLamb", "overlap", "bf16", "fp16"]
 
 
 def work(folder):

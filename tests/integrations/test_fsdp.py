@@ -125,6 +125,22 @@ def test_a_run_goes_on_through_torch_distributed_checkpoint(results, kind, way):
     assert_same_way(start, end, family[kind]["end"][0])
 
 
+def test_overlap_trains_as_usual_and_resumes_bit_for_bit_on_the_same_mesh(results):
+    found = results["overlap"]
+    assert_identical([own[way][1] for own in found for way in ("straight", "same mesh")])
+    assert not any(own[way][3] for own in found for way in ("straight", "same mesh"))
+    usual = results["family"][0][OneBitLamb]
+    assert_same_way(usual["warm"][0], found[0]["straight"][1], usual["end"][0])
+
+
+@pytest.mark.parametrize("way", ["one replica", "files"])
+def test_the_common_state_says_that_it_drops_what_overlap_owed(results, way):
+    assert_identical([own[way][1] for own in results["overlap"]])
+    for own in results["overlap"]:
+        (notice,) = own[way][3]
+        assert "owed the weights is dropped" in notice
+
+
 def test_state_comes_from_and_goes_to_torchs_adamw(results):
     for weights, moments, steps in results["switching"]:
         assert_close(*weights)

@@ -8,7 +8,7 @@ from tests.integrations.checks import assert_traffic
 
 RUNS = [
     *("from_config", "ZeroOneAdam", "OneBitLamb", "exact", "manual", "pytorch_lightning"),
-    *("bf16-mixed", "bf16-true", "16-mixed", "16-mixed, local"),
+    *("bf16-mixed", "bf16-true", "16-mixed", "16-mixed, local", "overlap"),
 ]
 
 
@@ -76,6 +76,10 @@ def test_local_steps_end_before_validation(ranks):
     seen = [torch.stack(rank["files"]["validated"]) for rank in ranks]
     assert len(seen[0]) == 4
     assert_identical(seen)
+
+
+def test_the_last_update_comes_before_any_callback_replaces_the_weights(ranks):
+    assert not any(rank["replaced"].any() for rank in ranks)
 
 
 def test_only_checkpoints_that_are_kept_have_a_folder_with_one_save_in_it(ranks):

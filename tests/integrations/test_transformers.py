@@ -61,7 +61,9 @@ def test_a_stock_trainers_checkpoint_resumes(ranks):
     torch.testing.assert_close(runs["switched"]["weights"], stock, atol=1e-6, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["OneBitAdam", "ZeroOneAdam", "OneBitLamb", "AdamScale"])
+@pytest.mark.parametrize(
+    "name", ["OneBitAdam", "ZeroOneAdam", "OneBitLamb", "AdamScale", "overlap"]
+)
 def test_a_resumed_run_is_bit_identical(ranks, name):
     assert_identical([run["weights"] for rank in ranks for run in rank["resumes"][name]])
     whole, resumed = ranks[0]["resumes"][name]
@@ -115,6 +117,10 @@ def test_a_frozen_base_with_activation_checkpointing_trains_and_resumes(ranks):
 def test_local_steps_end_before_an_evaluation_and_with_the_run(ranks, moment):
     assert ranks[0]["local_steps"]["phases"][6] == "local"
     assert_identical([rank["local_steps"][moment] for rank in ranks])
+
+
+def test_overlap_lasts_until_the_run_ends_and_then_its_last_update_is_applied(ranks):
+    assert ranks[0]["overlap"] == [False] * 3 + [True] * 3 + [False] * 2
 
 
 def test_an_optimizer_of_the_scripts_own_is_taken_over_and_can_train_twice(ranks):

@@ -30,6 +30,7 @@ from tests.integrations.hugging_face import forget_accelerators
 
 TEXTS = [{"input_ids": t, "labels": t} for t in (torch.arange(64)[:, None] + torch.arange(8)) % 64]
 ONE_BIT = config({"freeze_step": 3})
+OVERLAP = config({"freeze_step": 3, "overlap": True})
 # Its exchanges are in steps 7 and 11.
 LOCAL = config({"freeze_step": 2, "var_freeze_step": 1, "local_step_scaler": 1}, "ZeroOneAdam")
 DECAY = {
@@ -43,6 +44,7 @@ RESUMED = {
     "ZeroOneAdam": (LOCAL, {}),
     "OneBitLamb": (config({"freeze_step": 3}, "OneBitLamb"), {"bf16": True}),
     "AdamScale": (config(kind="AdamScale"), {}),
+    "overlap": (OVERLAP, {}),
 }
 
 
@@ -163,6 +165,20 @@ def local_steps():
     trainer.train()
     unwatched = trained("local", LOCAL, max_steps=6)
     return {"phases": phases, "evaluated": evaluated[0], "end": outcome(unwatched)["weights"]}
+
+
+def overlap():
+    """Whether an update is owed after each step, and at the end."""
+    owed, trainer = [], new_trainer("owed", max_steps=6)
+    setup(trainer, OVERLAP)
+
+    def note(_):
+        owed.append(bool(trainer.optimizer.optimizer._run.progress.late_tensors))
+
+    for event in ("on_log", "on_train_end"):
+        trainer.add_callback(on(event, note))
+    trainer.train()
+    return owed
 
 
 def own_optimizer():
@@ -380,7 +396,7 @@ def of_example(names, _):
 
 TOGETHER = [
     *(traffic, against_adamw, resumes, local_steps, own_optimizer, search, best_model, overflow),
-    *(without_setup, lost_file, lost_state, out_of_memory, adapter),
+    *(without_setup, lost_file, lost_state, out_of_memory, adapter, overlap),
 ]
 ALONE = [shrunk, sample, displaced, fixed_scale], [refusals]
 TOGETHER_AGAIN = [grown]

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import multiprocessing
 import warnings
 
 import pytest
@@ -98,6 +99,21 @@ def backward_after_the_optimizer_is_gone():
     model(torch.ones(2)).backward()
 
 
+def fork_beside_a_dropped_optimizer():
+    """As a DataLoader does. The worker's exit code, or None if it hangs."""
+    gc.disable()
+    optimizer = OneBitAdam(parameters(), overlap=True)
+    optimizer.cycle = optimizer  # as frameworks make them
+    del optimizer
+    worker = multiprocessing.get_context("fork").Process(target=gc.collect)
+    worker.start()
+    worker.join(30)
+    code = worker.exitcode
+    worker.kill()
+    gc.enable()
+    return code
+
+
 def everything():
     pair, rank = dist.new_group([1, 2]), dist.get_rank()
     results = {
@@ -111,6 +127,7 @@ def everything():
         "two, attached": train(wrap=True, head=lambda p: OneBitAdam(p, freeze_step=2)),
         "sparse": [sparse_embedding(owner) for owner in ("ours", "theirs")],
         "pair": plain_steps(pair, rank - 1) if rank else None,
+        "forked": fork_beside_a_dropped_optimizer(),
     }
     with warnings.catch_warnings(record=True, action="always") as seen:
         results["forgotten"] = train(wrap=True, attach=False)
@@ -167,6 +184,10 @@ def test_sparse_gradients_pass_through_the_hook(ranks, owner):
 def test_a_subgroup_on_gloo_equals_simulated_ranks_bit_for_bit(ranks):
     simulated = simulate(2, lambda transport: plain_steps(transport, transport.rank))
     assert_identical([ranks[1]["pair"], ranks[2]["pair"], *simulated])
+
+
+def test_a_forked_worker_can_collect_an_optimizer_that_had_its_own_communicator(ranks):
+    assert [rank["forked"] for rank in ranks] == [0] * RANKS
 
 
 def test_a_wrong_set_up_is_named(ranks):
