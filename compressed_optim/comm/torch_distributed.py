@@ -3,12 +3,18 @@
 Under NCCL nothing here blocks the host or copies to it. A collective starts after the work that is
 on the current stream, and ``wait`` makes that stream wait for it.
 
-Gloo's all-reduce and all-gather go round a ring, and each hop costs a round trip. Its all-to-all
+Gloo's all-reduce and all-gather go round a ring, and each hop costs a round trip. An all-to-all
 costs one in all, so gathers and small sums are made of that.
+
+Gloo holds a message back until its receiver has asked for it, and the request shares a socket with
+the data. Its own all-to-all sends before it asks, so a late rank's request waits behind its data,
+and the link's two directions take turns. Ours asks first. It also needs neither of Gloo's two
+worker threads, so any number can be in flight.
 """
 
 import os
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, cast
@@ -27,6 +33,7 @@ from torch._C._distributed_c10d import (
 from compressed_optim.comm.transport import Pending, SumInParts, SumOnArrival, Transport
 
 SMALL_SUM_BYTES = 2**18
+TAG = 0x1B17ADA3  # keeps our messages apart from the user's own sends on the same group
 
 # Each NCCL communicator takes seconds and GPU memory, so the optimizers of a group share them.
 _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, "_Subgroup"]]
@@ -40,6 +47,8 @@ class _Collectives(Transport):
     def __init__(self, group: Any, name: str, timeout: timedelta | None = None) -> None:
         self.group, self.name, self._timeout = group, name, timeout
         self.rank, self.world_size = group.rank(), group.size()
+        # Gloo breaks a connection whose message has lost its buffer, as when a step raises.
+        self._unfinished: set[_Messages] = set()
 
     def all_reduce(self, values: Tensor) -> Pending:
         if self.name == "gloo" and self.world_size > 1 and 0 < values.nbytes <= SMALL_SUM_BYTES:
@@ -51,6 +60,8 @@ class _Collectives(Transport):
         return _OnHost(work, self._timeout) if blocking else cast(Pending, work)
 
     def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
+        if self.name == "gloo" and sent.is_cpu:  # its sends take nothing else
+            return self._swap(received, self._rows(sent))
         return cast(
             Pending,
             self.group.alltoall_base(received, sent, [], [], self._options(AllToAllOptions)),
@@ -59,6 +70,8 @@ class _Collectives(Transport):
     def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
         if self.name == "nccl":  # given a list, it would gather elsewhere and copy each row
             return cast(Pending, self.group._allgather_base(received, sent))
+        if self.name == "gloo" and sent.is_cpu:
+            return self._swap(received, [sent.detach().contiguous().view(-1)] * self.world_size)
         copies = sent.reshape(1, sent.numel()).repeat(self.world_size, 1)
         return self.all_to_all(received.view_as(copies), copies)
 
@@ -73,6 +86,23 @@ class _Collectives(Transport):
     def limited(self, seconds: float) -> Transport:
         return _Collectives(self.group, self.name, timedelta(seconds=seconds))
 
+    def _swap(self, received: Tensor, sent: Sequence[Tensor]) -> Pending:
+        """Messages of one tag arrive in the order in which they were sent."""
+        rank, ranks, rows = self.rank, self.world_size, self._rows(received)
+        # Each rank begins with its neighbour, so that they do not all send to the same one.
+        peers = [(rank + hop) % ranks for hop in range(1, ranks) if received.numel()]
+        messages = _Messages(self._unfinished, self._timeout)
+        try:
+            messages.works += (self.group.recv([rows[peer]], peer, TAG) for peer in peers[::-1])
+            messages.works += (self.group.send([sent[peer]], peer, TAG) for peer in peers)
+        except RuntimeError as error:  # a peer is gone, which collectives report in wait
+            messages.error = error
+        rows[rank].copy_(sent[rank])
+        return messages
+
+    def _rows(self, tensor: Tensor) -> Sequence[Tensor]:
+        return tensor.detach().view(self.world_size, tensor.numel() // self.world_size).unbind()
+
     def _small_sum(self, values: Tensor) -> Pending:
         if self.world_size > 2:
             return SumInParts(self, values, values.dtype)
@@ -84,6 +114,26 @@ class _Collectives(Transport):
         if self._timeout:
             options.timeout = self._timeout
         return options
+
+
+class _Messages:
+    """Sends and receives, which ``unfinished`` keeps alive until they have been waited for."""
+
+    def __init__(self, unfinished: set["_Messages"], timeout: timedelta | None) -> None:
+        self.works: list[Any] = []
+        self.error: RuntimeError | None = None
+        self._unfinished, self._limit = unfinished, [timeout] if timeout else []
+        unfinished.add(self)
+
+    def wait(self) -> None:
+        try:
+            while self.works and not self.error:
+                self.works.pop().wait(*self._limit)  # a second wait for one would never return
+        except RuntimeError as error:
+            self.error = error
+        self._unfinished.discard(self)
+        if self.error:
+            raise self.error
 
 
 @dataclass

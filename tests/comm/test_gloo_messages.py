@@ -1,0 +1,69 @@
+"""Over Gloo, all-to-alls and gathers are made of sends and receives."""
+
+import gc
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from compressed_optim.comm.torch_distributed import TorchTransport, _Collectives
+from tests.helpers import on_gloo
+
+
+class Group:
+    """Rank 1 of 3, which notes its calls."""
+
+    def __init__(self, gone=None):
+        self.calls, self.gone = [], gone
+        self.rank, self.size = lambda: 1, lambda: 3
+
+    def send(self, _, peer, __):
+        return self._post("send", peer)
+
+    def recv(self, _, peer, __):
+        return self._post("recv", peer)
+
+    def _post(self, kind, peer):
+        if peer == self.gone:
+            raise RuntimeError("Connection closed by peer")
+        self.calls.append((kind, peer))
+        return SimpleNamespace(wait=lambda: self.calls.append("wait"))
+
+
+def test_a_rank_asks_for_everything_before_it_sends_and_waits_once_for_each():
+    group = Group()
+    pending = _Collectives(group, "gloo").all_to_all(torch.zeros(3, 2), torch.ones(3, 2))
+    pending.wait()
+    pending.wait()
+    assert group.calls == [("recv", 0), ("recv", 2), ("send", 2), ("send", 0), *["wait"] * 4]
+
+
+def test_a_peer_that_has_already_gone_is_reported_by_wait():
+    pending = _Collectives(Group(gone=2), "gloo").all_gather(torch.zeros(3, 2), torch.ones(2))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="closed by peer"):
+            pending.wait()
+
+
+def beside_other_messages():
+    rank, transport = dist.get_rank(), TorchTransport(None, torch.device("cpu"))
+    note, rows = torch.zeros(1), torch.zeros(20, 2, 1)
+    own = dist.irecv(note, 1 - rank)
+    if rank:  # so that rank 0 has dropped its buffers before anything can travel
+        dist.barrier()
+    transport.all_to_all(torch.zeros(2, 10**5), torch.ones(2, 10**5))
+    gc.collect()
+    if not rank:
+        dist.barrier()
+    values = torch.arange(20.0)[:, None] + 100 * rank
+    for pending in [*map(transport.all_gather, rows, values)][::-1]:
+        pending.wait()
+    dist.send(torch.tensor([7.0]), 1 - rank)
+    own.wait()
+    return note.item(), rows.squeeze().tolist()
+
+
+def test_many_in_flight_mix_neither_with_each_other_nor_with_abandoned_ones_nor_with_the_users():
+    expected = 7, [[number, 100 + number] for number in range(20)]
+    assert on_gloo(2, beside_other_messages) == [expected] * 2
