@@ -25,6 +25,8 @@ INTERFACE = "eth0"
 MAX_HOSTS = 250
 FRAME, LARGEST_PACKET = 1514, 65536
 QUEUE_MS = 200
+CROSSINGS = 4  # of a link between a host and the switch, in a round trip
+TOLERANCE = 0.1  # of the round trip
 # From linux/if_tun.h. With offloads, the relay handles one large packet in place of many frames.
 TUNSETIFF, TUNSETOFFLOAD = 0x400454CA, 0x400454D0
 TAP_WITH_OFFLOAD_HEADER, CHECKSUMS_AND_SEGMENTS = 0x5002, 0x3
@@ -71,26 +73,39 @@ def tap(name: str) -> int:
     return descriptor
 
 
-def relay(far_ends: dict[int, int], delay: float) -> None:
-    """Carry packets between taps, late. Not every kernel has netem."""
-    travelling: deque[tuple[float, int, bytes]] = deque()
-    while True:
-        patience = max(travelling[0][0] - time.monotonic(), 0) if travelling else None
-        for end in select.select(far_ends, [], [], patience)[0]:
-            packet = os.read(end, 2 * LARGEST_PACKET)
-            travelling.append((time.monotonic() + delay, far_ends[end], packet))
-        while travelling and travelling[0][0] <= time.monotonic():
-            os.write(*travelling.popleft()[1:])
+class Relay:
+    """Carries packets between taps, late. Not every kernel has netem."""
+
+    def __init__(self, round_trip: float) -> None:
+        self.far_ends: dict[int, int] = {}
+        self._delay = round_trip / CROSSINGS
+        self._packets, self._overdue = 0, 0.0
+
+    def run(self) -> None:
+        travelling: deque[tuple[float, int, bytes]] = deque()
+        while True:
+            patience = max(travelling[0][0] - time.monotonic(), 0) if travelling else None
+            for end in select.select(self.far_ends, [], [], patience)[0]:
+                packet = os.read(end, 2 * LARGEST_PACKET)
+                travelling.append((time.monotonic() + self._delay, self.far_ends[end], packet))
+            while travelling and (overdue := time.monotonic() - travelling[0][0]) >= 0:
+                os.write(*travelling.popleft()[1:])
+                self._packets += 1
+                self._overdue += overdue
+
+    def excess(self) -> float:
+        """The least that it has added to the mean round trip by falling behind, in seconds."""
+        return CROSSINGS * self._overdue / max(self._packets, 1)
 
 
-def build(args: argparse.Namespace) -> None:
+def build(args: argparse.Namespace) -> Relay:
     """This namespace becomes the switch."""
     # A shaped link may run ahead of its rate by one packet, which lasts about a millisecond.
     packet = min(max(int(125 * (args.mbit or 1e6)), 2 * FRAME), LARGEST_PACKET)
     segments = 1 if args.frames else packet // FRAME
     burst = max(2 * packet, int(125 * (args.mbit or 0)))
     shape = f"root tbf rate {args.mbit}mbit burst {burst} latency {QUEUE_MS}ms"
-    far_ends: dict[int, int] = {}
+    relay = Relay(args.round_trip / 1000)
     run("mount -t tmpfs tmpfs /run")
     run("ip link add switch up type bridge")
     for host in range(args.hosts):
@@ -98,7 +113,7 @@ def build(args: argparse.Namespace) -> None:
         run(f"ip netns add {name}")
         if args.round_trip:
             near, far = tap(INTERFACE), tap(port)
-            far_ends |= {near: far, far: near}
+            relay.far_ends |= {near: far, far: near}
         else:
             run(f"ip link add {INTERFACE} type veth peer name {port}")
         run(f"ip link set {INTERFACE} netns {name}")
@@ -109,8 +124,9 @@ def build(args: argparse.Namespace) -> None:
         if args.mbit:
             run(f"tc -n {name} qdisc add dev {INTERFACE} {shape}")
             run(f"tc qdisc add dev {port} {shape}")
-    if far_ends:  # a round trip crosses four links
-        threading.Thread(target=relay, args=(far_ends, args.round_trip / 4000), daemon=True).start()
+    if args.round_trip:
+        threading.Thread(target=relay.run, daemon=True).start()
+    return relay
 
 
 def address(host: int) -> str:
@@ -147,8 +163,15 @@ def main() -> int:
     args = parse(sys.argv[1:])
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if args.inside:
-        build(args)
-        return start_ranks(args)
+        relay = build(args)
+        status = start_ranks(args)
+        if (excess := 1000 * relay.excess()) > TOLERANCE * args.round_trip:
+            print(
+                f"testbed: the relay fell behind, and added at least {excess:.3g} ms to the mean "
+                "round trip. Use fewer hosts, a slower link or a longer delay.",
+                file=sys.stderr,
+            )
+        return status
     # Each of these dies with its parent, and the last takes its whole namespace with it.
     private = "setpriv --pdeathsig KILL unshare --net --mount-proc --pid --fork --kill-child"
     as_root = ["--map-root-user"] if os.geteuid() else []

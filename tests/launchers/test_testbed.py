@@ -64,6 +64,12 @@ def test_everything_crosses_the_shaper_and_the_delay():
     assert client["microseconds"] >= 20_000  # the least round trip that TCP saw
 
 
+def test_a_relay_that_cannot_keep_its_delay_says_so():
+    result = bed("--round-trip=0.001", sys.executable, "-c", ECHO)
+    assert result.returncode == 0
+    assert "the relay fell behind" in result.stderr
+
+
 def test_a_rank_that_fails_ends_the_others_and_gives_its_status():
     assert bed("sh", "-c", '[ "$RANK" = 1 ] && exit 7; sleep 600').returncode == 7
 
