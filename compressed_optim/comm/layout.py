@@ -69,10 +69,14 @@ class Line:
         return np.stack([tensor, start + skipped, count, offset], axis=1), piece
 
 
+def bucket_count(message_bytes: int, world_size: int) -> int:
+    target = max(BUCKET_BYTES, MIN_CHUNK_BYTES * world_size)
+    return min(max(message_bytes // target, 1), MAX_BUCKETS)
+
+
 def plan(slices: Slices, rank: int, world_size: int) -> list[Bucket]:
     line, sizes, wire = Line(slices), slices.sizes, slices.wire
-    target = max(BUCKET_BYTES, MIN_CHUNK_BYTES * world_size)
-    count = min(max(line.bytes // target, 1), MAX_BUCKETS)
+    count = bucket_count(line.bytes, world_size)
     pieces = world_size * count
     edges = line.block_near(np.arange(pieces + 1) * line.bytes // pieces)
     rows, piece = line.cut(edges)

@@ -6,12 +6,15 @@ A peer is a rank, or under two levels a host. Times are in seconds.
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from compressed_optim.comm.layout import bucket_count
+
 EXACT_BITS = 32
 SIGN_BITS = 1 + 32 / 1024  # a sign, and a share of its block's float32 scale
 REFRESH_BITS = 16
 STEADY_INTERVAL = 128
 EXACT_ROUNDS = 1
 EXCHANGE_ROUNDS = 2  # the all-to-all and the all-gather; refreshes travel beside them
+BUCKETED_SHARE = 3 / 4  # of a compressed step's computation; the rest is before anything is sent
 BACKWARD_SHARE = 2 / 3  # of the forward and backward passes together
 WORTHWHILE = 1.05  # the model cannot tell a smaller gain from none
 
@@ -26,10 +29,23 @@ class Link:
         """To average ``parameters`` values of ``bits`` each, in ``rounds`` collectives."""
         return rounds * self.latency + parameters * sent_bits(self.peers, bits) / self.bandwidth
 
-    def compressed_seconds(self, parameters: int, refresh_interval: int = STEADY_INTERVAL) -> float:
+    def compressed_seconds(
+        self,
+        parameters: int,
+        refresh_interval: int = STEADY_INTERVAL,
+        cost: float = 0.0,
+        sharers: int = 1,
+    ) -> float:
+        """What the link adds to a step whose own computation takes ``cost``.
+
+        All buckets but one are computed while another travels. Under two levels, each of a host's
+        ``sharers`` has buckets for its own slice.
+        """
         survey_rounds = 1 if self.peers == 2 else 2
-        bits = compressed_bits(refresh_interval)
-        return self.seconds(parameters, bits, survey_rounds + EXCHANGE_ROUNDS)
+        buckets = bucket_count(int(parameters * SIGN_BITS / 8 / sharers), self.peers)
+        travel = self.seconds(parameters, compressed_bits(refresh_interval), rounds=0)
+        hidden = min(travel, BUCKETED_SHARE * cost * (buckets - 1) / buckets)
+        return (survey_rounds + EXCHANGE_ROUNDS) * self.latency + travel - hidden
 
 
 class StepCosts(NamedTuple):
@@ -74,7 +90,8 @@ def forecast(
     """
     local = within_host.seconds(parameters, EXACT_BITS, EXACT_ROUNDS) if within_host else 0.0
     exact = local + link.seconds(parameters, EXACT_BITS, EXACT_ROUNDS)
-    bits = local + link.compressed_seconds(parameters, refresh_interval)
+    sharers = within_host.peers if within_host else 1
+    bits = local + link.compressed_seconds(parameters, refresh_interval, costs.compressed, sharers)
     return Forecast(
         exact=compute + costs.exact + exact,
         overlapped=compute + costs.exact + max(exact - BACKWARD_SHARE * compute, 0.0),

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,9 +17,16 @@ def test_a_forecast_worked_by_hand():
     times = forecast(10**8, 0.3, COSTS, link)
     assert times.exact == pytest.approx(0.3 + 0.01 + 0.001 + 3.2)
     assert times.overlapped == pytest.approx(0.1 + 0.01 + 0.001 + 3.2)
-    assert times.compressed == pytest.approx(0.3 + 0.02 + 0.003 + 0.115625)
+    assert times.compressed == pytest.approx(0.3 + 0.02 + 0.003 + 0.115625 - 0.015 * 7 / 8)
     nested = forecast(10**8, 0.3, COSTS, link, within_host=Link(4, 0, 1e11))
-    assert nested == pytest.approx([seconds + 0.048 for seconds in times])
+    fewer_buckets = [0, 0, 0.015 * (7 / 8 - 3 / 4)]
+    assert np.subtract(nested, times) == pytest.approx(np.add(0.048, fewer_buckets))
+
+
+def test_computation_hides_travel_only_with_several_buckets_and_never_the_round_trips():
+    link = Link(peers=2, latency=0.001, bandwidth=1e9)
+    assert link.compressed_seconds(10**6, cost=9.0) == link.compressed_seconds(10**6)
+    assert link.compressed_seconds(10**8, cost=9.0) == pytest.approx(0.003)
 
 
 def test_more_peers_cost_one_more_round_trip_however_many_they_are():
