@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -92,7 +93,7 @@ def milliseconds(work: Callable[[], object]) -> float:
 
 
 def spread(samples: list[float]) -> dict[str, float]:
-    low, median, high = statistics.quantiles(samples, n=4)
+    low, median, high = np.quantile(samples, [0.25, 0.5, 0.75], method="weibull").tolist()
     return {"median": median, "q1": low, "q3": high, "mean": statistics.fmean(samples)}
 
 

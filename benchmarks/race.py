@@ -6,18 +6,20 @@ Alone, it makes the links with comm/testbed.py. Under a launcher, it races on th
 import argparse
 import importlib
 import math
+import statistics
 import time
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from benchmarks import network
-from benchmarks.entrants import DDP, NO_COMMUNICATION, Entrant, Step, entrants
-from benchmarks.harness import Transformer, ratio, save, spread
+from benchmarks import network, race_targets
+from benchmarks.entrants import DDP, NO_COMMUNICATION, Entrant, entrants
+from benchmarks.harness import Transformer, save, spread
 from benchmarks.race_plot import plot
+from benchmarks.race_targets import Results
 from compressed_optim.comm.launchers import detect
 
 LINKS = {
@@ -26,92 +28,170 @@ LINKS = {
     "100 Mbit": ["--mbit=100"],
     "100 Mbit, 20 ms": ["--mbit=100", "--round-trip=20"],
 }
-TURN_SECONDS = 1.0
+# The time that an entrant gets per round, in steps with no communication.
+WITH_A_TARGET, WITHOUT = 2.0, 0.3
+FEWEST_TURNS = 3
+CLOSE = 3.0  # times no communication. A slower rival needs no more turns than anyone else.
+TRIAL_SECONDS = 1.5  # for each of several settings
+SLOW_STEP = 1.0  # seconds, beside which the allocations of a first step do not matter
+BACKGROUND_STEPS = 3  # in a turn, so that its lead-in is not most of it
 
 
-@dataclass
+class Turn(NamedTuple):
+    middle: float  # on rank 0's clock
+    seconds: float  # per step
+    sent: float  # by the busiest host, per step
+
+
 class Runner:
-    model: Transformer
-    step: Step
-    steps: int  # in a turn
-    seconds: list[float] = field(default_factory=list)
-    sent: list[float] = field(default_factory=list)
+    def __init__(self, name: str, entrant: Entrant, setting: str) -> None:
+        self.name, self.entrant, self.setting = name, entrant, setting
+        self.model = Transformer(seed=dist.get_rank())
+        self.step = entrant.settings[setting](self.model)
+        self.timed = entrant.period * (BACKGROUND_STEPS if entrant.background else 1)
+        self.steps = self.timed + entrant.background
+        self.turns: list[Turn] = []
 
     def take_turn(self) -> None:
-        """Records the slowest rank's seconds and the busiest host's bytes, per step."""
+        """With exchanges in the background, the timed steps are like those amid a long run.
+
+        The first has an exchange to wait for, which an untimed step starts. The one that the last
+        starts ends untimed, before anyone else's turn.
+        """
         dist.barrier()
-        start, (before, _) = time.perf_counter(), network.link_bytes()
-        for _ in range(self.steps):
+        before, _ = network.link_bytes()
+        self._take(self.steps - self.timed)
+        start = time.perf_counter()
+        self._take(self.timed)
+        end = time.perf_counter()
+        if self.entrant.background:  # synchronize() would also spare the next steps some work
+            cast(Any, self.step).__self__._run.wait_for_background()
+        dist.barrier()
+        own = [(start + end) / 2, end - start, network.link_bytes()[0] - before]
+        ranks = torch.empty(dist.get_world_size(), len(own), dtype=torch.float64)
+        dist.all_gather(list(ranks), ranks.new_tensor(own))
+        middles, seconds, sent = ranks.T.tolist()
+        # Ranks that never communicate do not wait for the slowest at each step.
+        took = statistics.fmean(seconds) if self.name == NO_COMMUNICATION else max(seconds)
+        self.turns.append(Turn(middles[0], took / self.timed, max(sent) / self.steps))
+
+    def spent(self) -> float:
+        return self.steps * sum(turn.seconds for turn in self.turns)
+
+    def _take(self, steps: int) -> None:
+        for _ in range(steps):
             self.model.backward()
             self.step()
-        seconds = time.perf_counter() - start
-        dist.barrier()
-        figures = torch.tensor([seconds, network.link_bytes()[0] - before]) / self.steps
-        dist.all_reduce(figures, dist.ReduceOp.MAX)
-        self.seconds.append(float(figures[0]))
-        self.sent.append(float(figures[1]))
 
 
-def ready(entrant: Entrant) -> tuple[str, Runner]:
-    """Its fastest setting, with as many whole periods in a turn as fill it."""
-    tried = {}
-    for setting, build in entrant.settings.items():
-        model = Transformer(seed=dist.get_rank())
-        tried[setting] = runner = Runner(model, build(model), entrant.period)
+def fastest(name: str, entrant: Entrant) -> Runner:
+    """The entrant at its best setting, after at least one turn."""
+    runners = [Runner(name, entrant, setting) for setting in entrant.settings]
+    for runner in runners:
         runner.take_turn()
-        runner.steps *= math.ceil(TURN_SECONDS / (runner.seconds[0] * runner.steps))
-        while len(entrant.settings) > 1 and sum(runner.seconds) < 2 * TURN_SECONDS:
+    while len(runners) > 1 and min(runner.spent() for runner in runners) < TRIAL_SECONDS:
+        for runner in runners:
             runner.take_turn()
-    setting = min(tried, key=lambda name: min(tried[name].seconds))
-    return setting, Runner(tried[setting].model, tried[setting].step, tried[setting].steps)
+    return min(runners, key=lambda runner: min(turn.seconds for turn in runner.turns))
 
 
-def race(rounds: int, chosen: list[str] | None) -> dict[str, Any]:
+def turns_wanted(runner: Runner, baseline: Runner, rounds: int, share: float) -> int:
+    """As many as fit in its share of the race, within bounds."""
+    own, unit = (statistics.median(turn.seconds for turn in r.turns) for r in (runner, baseline))
+    return round(min(max(rounds * share * unit / (own * runner.steps), FEWEST_TURNS), rounds))
+
+
+def run_rounds(runners: dict[str, Runner], rounds: int, shares: dict[str, float]) -> None:
+    """Each begins and ends with a step with no communication, and has the entrants that are due.
+
+    Ours and its nearest rival are due in every round, and come first.
+    """
+    baseline = runners[NO_COMMUNICATION]
+    others = [runner for runner in runners.values() if runner is not baseline]
+    wanted = {r.name: turns_wanted(r, baseline, rounds, shares[r.name]) for r in others}
+    results = standings(runners)
+    for runner in runners.values():
+        if runner.turns[0].seconds < SLOW_STEP:  # otherwise its trial counts
+            runner.turns.clear()
+    baseline.take_turn()
+    for done in range(1, rounds + 1):
+        rival = race_targets.rival(results)
+        close = results[rival]["over no communication"]["median"] < CLOSE
+        always = [race_targets.OURS, rival] if close else [race_targets.OURS]
+        # Each lags by another fraction of a turn, so that rounds are of about one length.
+        due = [
+            runner
+            for number, runner in enumerate(others)
+            if runner.name not in always
+            and len(runner.turns) < wanted[runner.name] * done / rounds - number / len(others)
+        ]
+        for runner in [runners[name] for name in always if name in runners] + due + [baseline]:
+            runner.take_turn()
+        results |= standings(runners)
+
+
+def standings(runners: dict[str, Runner]) -> Results:
+    """Of those that have had a turn. Each turn is set against the baseline's just around it."""
+    when, unit, _ = np.array(runners[NO_COMMUNICATION].turns).T
+    results = {}
+    for name, runner in runners.items():
+        if runner.turns:
+            middles, seconds, sent = np.array(runner.turns).T
+            results[name] = {
+                "setting": runner.setting,
+                "ours": runner.entrant.ours,
+                "steps per exchange": runner.entrant.period,
+                "turns": len(runner.turns),
+                "seconds": spread(seconds.tolist()),
+                "over no communication": spread(
+                    (seconds / np.interp(middles, when, unit)).tolist()
+                ),
+                "MB": float(sent.mean()) / 1e6,
+            }
+    return results
+
+
+def race(rounds: int, chosen: list[str] | None, link: str = "") -> Results:
     """Every rank calls it, and gets the same result."""
-    field = {
-        name: entrant
+    runners = {
+        name: fastest(name, entrant)
         for name, entrant in entrants().items()
         if not chosen or name in (*chosen, NO_COMMUNICATION, DDP)
     }
-    prepared = {name: ready(entrant) for name, entrant in field.items()}
-    runners = {name: runner for name, (_, runner) in prepared.items()}
-    for _ in range(rounds):
-        for runner in runners.values():
-            runner.take_turn()
+    shares = dict.fromkeys(runners, WITHOUT)
+    for target in race_targets.TARGETS:
+        if target.link == link:
+            shares |= dict.fromkeys([target.entrant, target.against], WITH_A_TARGET)
+    run_rounds(runners, rounds, shares | dict.fromkeys(chosen or [], math.inf))
     for name, runner in runners.items():
         if not all(p.isfinite().all() for p in runner.model.parameters()):
             raise RuntimeError(f"{name} diverged, so its timings mean nothing")
-    return {
-        name: {
-            "setting": prepared[name][0],
-            "ours": field[name].ours,
-            "steps per exchange": field[name].period,
-            "seconds": spread(runner.seconds),
-            "over no communication": ratio(runner.seconds, runners[NO_COMMUNICATION].seconds),
-            "over DDP": ratio(runner.seconds, runners[DDP].seconds),
-            "MB": spread(runner.sent)["mean"] / 1e6,
-        }
-        for name, runner in runners.items()
-    }
+    results = standings(runners)
+    ddp = results[DDP]["over no communication"]["median"]
+    for row in results.values():
+        row["over DDP"] = {key: over / ddp for key, over in row["over no communication"].items()}
+    return results
 
 
-def show(link: str, results: dict[str, Any]) -> None:
-    print(f"\n{link:24}s/step  over no communication  over DDP  MB/step")
+def show(link: str, results: Results) -> None:
+    print(f"\n{link:24}s/step  over no communication  over DDP  MB/step  turns")
     for name, row in results.items():
         over = row["over no communication"]
         print(
             f"{name:24}{row['seconds']['median']:6.3f}{over['median']:7.2f} "
             f"({over['q1']:5.2f} to {over['q3']:5.2f}){row['over DDP']['median']:9.2f}"
-            f"{row['MB']:9.2f}  {row['setting']}",
+            f"{row['MB']:9.2f}{row['turns']:7}  {row['setting']}",
             flush=True,
         )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=40, help="slow entrants sit most out")
     parser.add_argument("--links", nargs="+", choices=LINKS, help="of the test bed; by default all")
-    parser.add_argument("--entrants", nargs="+", choices=entrants(), help="besides the baselines")
+    parser.add_argument(
+        "--entrants", nargs="+", choices=entrants(), help="these in every round, and the baselines"
+    )
     parser.add_argument("--local_rank", type=int, help=argparse.SUPPRESS)  # deepspeed passes it
     args = parser.parse_args()
     if args.rounds < 2:
@@ -126,9 +206,10 @@ def main() -> None:
         show(*next(iter(links.items())))
     else:
         for link in args.links or LINKS:
-            links[link] = network.on_hosts(work, 2, link=LINKS[link])[0]
+            links[link] = network.on_hosts(partial(work, link), 2, link=LINKS[link])[0]
             show(link, links[link])
-    plot(links, save("race", {"links": links}).with_suffix(".png"))
+    race_targets.show(targets := race_targets.judge(links))
+    plot(links, save("race", {"links": links, "targets": targets}).with_suffix(".png"))
 
 
 if __name__ == "__main__":

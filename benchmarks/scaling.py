@@ -8,6 +8,7 @@ import argparse
 import importlib
 import statistics
 import time
+import warnings
 from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
@@ -17,81 +18,112 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from torch import Tensor
 
 from benchmarks import network
-from benchmarks.harness import STEADY_INTERVAL, Stopwatch, save
+from benchmarks.harness import Stopwatch, save
 from compressed_optim import OneBitAdam
 from compressed_optim.comm.launchers import detect
 from compressed_optim.comm.torch_distributed import TorchTransport
+from compressed_optim.comm.transport import Done, Pending, gather_json
 from compressed_optim.doctor import model
+from compressed_optim.notices import Notice
 
-TENSORS, UNTIMED, TIMED = 50, 4, 9
+TENSORS, UNTIMED, TIMED = 50, 3, 7
+STEPS_BEFORE = 2000  # so that refreshes have their steady interval
 Case = tuple[int, int]  # ranks, and millions of parameters
 Row = dict[str, Any]
 # The test bed's options, the cases that the model is fitted to, and those that check it.
 LINKS: dict[str, tuple[list[str], list[Case], list[Case]]] = {
-    "50 Mbit, 40 ms": (
-        ["--mbit=50", "--round-trip=40"],
+    # So slow that two cores can keep up with 16 ranks and the relay, and the link sets the pace.
+    "10 Mbit, 100 ms": (
+        ["--mbit=10", "--round-trip=100"],
         [(2, 1), (2, 4), (4, 1), (4, 4)],
         [(2, 16), (8, 1), (8, 4), (16, 1), (16, 4)],
     ),
-    "1 Gbit": (["--mbit=1000"], [(2, 1), (2, 16)], [(2, 4), (2, 64), (2, 250)]),
+    "1 Gbit": (["--mbit=1000"], [(2, 1), (2, 4), (2, 16)], [(2, 64), (2, 128), (2, 250)]),
+}
+PER_RANK = {
+    "bits": "Bits per parameter",
+    "collectives": "Collectives per step",
+    "computation": "CPU seconds per step",
 }
 # What the projection assumes. Both optimizers' own computation is left out.
 GPUS_PER_HOST, PARAMETERS, COMPUTE, LATENCY = 8, 10**9, 1.0, 1e-3
 WITHIN_HOST = model.Link(GPUS_PER_HOST, 1e-5, 800e9)
 
 
-def one_case(ranks: int, millions: int, group: dist.ProcessGroup) -> Row:
-    size = millions * 10**6
+class _NoBroadcast(Stopwatch):
+    def broadcast(self, values: Tensor) -> Pending:
+        return Done()  # all ranks start from zeros, which would take minutes to cross a slow link
+
+
+def in_steady_state(size: int, link: Stopwatch) -> OneBitAdam:
+    """It resumes a late state of AdamW's, so that no exact step has to cross the link."""
     params = [torch.zeros(size // TENSORS, requires_grad=True) for _ in range(TENSORS)]
-    random = torch.Generator().manual_seed(dist.get_rank())
+    random, adamw = torch.Generator().manual_seed(link.rank), torch.optim.AdamW(params)
     for p in params:
         p.grad = torch.randn(p.shape, generator=random)
-    link = Stopwatch(TorchTransport(group, torch.device("cpu")))
-    optimizer = OneBitAdam(
-        params,
-        freeze_step=1,
-        refresh_interval=STEADY_INTERVAL,
-        process_group=link,
-        hierarchical=False,
-    )
-    readings = []
+        moments = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.ones_like(p)}
+        adamw.state[p] = {"step": torch.tensor(STEPS_BEFORE), **moments}
+    optimizer = OneBitAdam(params, process_group=link, hierarchical=False)
+    with warnings.catch_warnings(action="ignore", category=Notice):
+        optimizer.load_state_dict(adamw.state_dict())
+    return optimizer
+
+
+def one_case(ranks: int, millions: int, group: dist.ProcessGroup) -> Row:
+    size, link = millions * 10**6, _NoBroadcast(TorchTransport(group, torch.device("cpu")))
+    optimizer, readings = in_steady_state(size, link), []
     for _ in range(UNTIMED + TIMED):
         optimizer.step()
-        bits = 8 * optimizer.stats()["bytes_sent"] / size
-        readings.append([time.perf_counter(), time.thread_time(), bits, link.collectives])
-    medians = np.median(np.diff(readings[UNTIMED - 1 :], axis=0), axis=0).tolist()
-    names = "seconds", "computation", "bits", "collectives"
-    return {"ranks": ranks, "parameters": size, **dict(zip(names, medians, strict=True))}
+        now, bits = time.perf_counter(), 8 * optimizer.stats()["bytes_sent"] / size
+        # Busy is all but the waiting. It exceeds the CPU time where ranks share cores.
+        readings.append([now, now - link.waited / 1000, time.thread_time(), bits, link.collectives])
+    own = np.median(np.diff(readings[UNTIMED - 1 :], axis=0), axis=0).tolist()
+    everyone = np.array(gather_json(link, own, torch.device("cpu")))
+    names = "seconds", "busy", "computation", "bits", "collectives"
+    row = dict(zip(names, np.median(everyone, axis=0).tolist(), strict=True))
+    row["busy"] = float(everyone[:, 1].max())  # all wait for the slowest
+    return {"ranks": ranks, "parameters": size, **row}
 
 
 def measure(cases: list[Case]) -> list[Row]:
     """Every rank calls it. Rank 0 gets a row for each case."""
+    groups = {ranks: dist.new_group(list(range(ranks))) for ranks in sorted(dict(cases))}
     rows = []
     for ranks, millions in cases:
-        group = dist.new_group(list(range(ranks)))
         if dist.get_rank() < ranks:
-            rows.append(one_case(ranks, millions, group))
+            rows.append(one_case(ranks, millions, groups[ranks]))
         dist.barrier()
     return rows
 
 
-def on_link(row: Row, latency: float, bandwidth: float) -> float:
+def modelled(row: Row, latency: float, bandwidth: float) -> float:
     link = model.Link(row["ranks"], latency, bandwidth)
-    return link.compressed_seconds(row["parameters"])
+    return float(row["busy"] + link.compressed_seconds(row["parameters"], cost=row["busy"]))
 
 
 def fit(rows: list[Row], fitted: int) -> dict[str, Any]:
     """The link that explains the first rows best, by relative error; and its error on every row."""
-    terms = [[on_link(row, 1, np.inf), on_link(row, 0, 1)] for row in rows[:fitted]]
-    waits = np.array([[row["seconds"] - row["computation"]] for row in rows[:fitted]])
-    latency, per_bit = np.linalg.lstsq(terms / waits, np.ones(fitted), rcond=None)[0].tolist()
+
+    def shares(latency: float, bandwidth: float) -> NDArray[np.float64]:
+        return np.array([modelled(r, latency, bandwidth) / r["seconds"] for r in rows[:fitted]])
+
+    def best_with(bandwidth: float) -> tuple[float, float, float]:
+        """The model is linear in the latency, but not in the bandwidth."""
+        base = shares(0, bandwidth)
+        slope = shares(1, bandwidth) - base
+        latency = max(float(slope @ (1 - base) / (slope @ slope)), 0.0)
+        return float(np.square(base + latency * slope - 1).sum()), latency, bandwidth
+
+    _, latency, bandwidth = min(map(best_with, np.geomspace(1e5, 1e12, 3000).tolist()))
     for number, row in enumerate(rows):
-        row["fitted"] = number < fitted
-        row["modelled"] = row["computation"] + on_link(row, latency, 1 / per_bit)
-    return {"latency": latency, "bandwidth": 1 / per_bit, "runs": rows}
+        row["fitted"], row["modelled"] = number < fitted, modelled(row, latency, bandwidth)
+    return {"latency": latency, "bandwidth": bandwidth, "runs": rows}
 
 
 def project(gpus: Iterable[int] = (16, 128, 1024)) -> list[Row]:
@@ -108,11 +140,12 @@ def show(name: str, link: dict[str, Any]) -> None:
     print(
         f"\n{name}: fitted {link['latency'] * 1e3:.2f} ms and {link['bandwidth'] / 1e6:.0f} Mbit/s"
     )
-    print("ranks  parameters   bits  collectives   own ms  step ms  modelled ms")
+    print("ranks  parameters   bits  collectives   CPU ms  busy ms  step ms  modelled ms")
+    times = "computation", "busy", "seconds", "modelled"
     for row in link["runs"]:
         print(
             f"{row['ranks']:5}{row['parameters']:12,}{row['bits']:7.3f}{row['collectives']:13.0f}"
-            + "".join(f"{row[key] * 1e3:9.1f}" for key in ("computation", "seconds", "modelled"))
+            + "".join(f"{row[key] * 1e3:9.1f}" for key in times)
             + f" {row['modelled'] / row['seconds'] - 1:+.0%}{' (fitted)' * row['fitted']}",
             flush=True,
         )
@@ -122,12 +155,26 @@ def show(name: str, link: dict[str, Any]) -> None:
     print(f"Median error on the runs that it was not fitted to: {statistics.median(errors):.0%}")
 
 
+def plot_per_rank(axes: Axes, rows: list[Row], key: str) -> None:
+    for ranks in sorted({row["ranks"] for row in rows}):
+        points = sorted((row["parameters"], row[key]) for row in rows if row["ranks"] == ranks)
+        axes.semilogx(*zip(*points, strict=True), "o-", label=f"{ranks} ranks")
+    axes.set_ylim(bottom=0)
+
+
 def plot(links: dict[str, dict[str, Any]], projection: list[Row], path: Path) -> None:
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    check, future = figure.subplots(1, 2)
+    figure = Figure(figsize=(11, 7), layout="constrained")
+    panels = figure.subplot_mosaic("aabbcc;dddeee")
+    for panel, (key, title) in zip("abc", PER_RANK.items(), strict=True):
+        plot_per_rank(panels[panel], [row for link in links.values() for row in link["runs"]], key)
+        panels[panel].set(title=title, xlabel="parameters")
+    panels["a"].legend()
+    check, future = panels["d"], panels["e"]
     for name, link in links.items():
-        measured, modelled = ([row[key] for row in link["runs"]] for key in ("seconds", "modelled"))
-        check.loglog(measured, modelled, "o", label=name)
+        points = np.array([[row["seconds"], row["modelled"]] for row in link["runs"]])
+        fitted = np.array([row["fitted"] for row in link["runs"]])
+        (dots,) = check.loglog(*points[~fitted].T, "o", label=name)
+        check.loglog(*points[fitted].T, "x", color=dots.get_color(), label="fitted to")
     check.axline((0.1, 0.1), (1, 1), color="silver", zorder=0)
     check.set(title="The model against real ranks", xlabel="measured, s", ylabel="modelled, s")
     for bandwidth in sorted({row["bandwidth"] for row in projection}):
@@ -148,8 +195,8 @@ def main() -> None:
     if launch := detect():
         if launch.world_size < 2:
             parser.error("a link needs at least two ranks")
-        fitted = [(2, 1), (2, 16)]
-        others = [(2, 4), (2, 64)] + [(2**n, 16) for n in range(2, launch.world_size.bit_length())]
+        fitted = [(2, 1), (2, 4), (2, 16)]
+        others = [(2, 64)] + [(2**n, 16) for n in range(2, launch.world_size.bit_length())]
         rows = network.on_own_link(partial(measure, fitted + others), launch)
         if launch.rank:
             return
