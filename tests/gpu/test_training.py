@@ -51,6 +51,9 @@ class ViaHost(Transport):
     def broadcast(self, values):
         return self.start(self.inner.broadcast, values)
 
+    def duplicate(self):
+        return ViaHost(self.inner.duplicate())
+
     def start(self, collective, *tensors):
         staged = [tensor.to(CPU, copy=True) for tensor in tensors]
         pending = collective(*staged)
@@ -89,7 +92,8 @@ def test_the_compressed_all_reduce_gives_the_bits_that_it_gives_on_the_cpu(on_cu
     assert_identical(on_cpu + simulate(3, lambda t: means(t, on_cuda())))
 
 
-def test_steps_on_changing_side_streams_give_the_same_bits(cuda, on_cuda):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_steps_on_changing_side_streams_give_the_same_bits(cuda, on_cuda, overlap):
     module = torch.get_device_module(cuda.device)
 
     def on_streams(transport):
@@ -105,15 +109,16 @@ def test_steps_on_changing_side_streams_give_the_same_bits(cuda, on_cuda):
                 yield
             module.current_stream().wait_stream(stream)
 
-        return train(transport, 0, on_cuda(), around_step=around_step)[0]
+        return train(transport, 0, on_cuda(), around_step=around_step, overlap=overlap)[0]
 
     def plainly(transport):
-        return train(transport, 0, on_cuda())[0]
+        return train(transport, 0, on_cuda(), overlap=overlap)[0]
 
     # Simulated collectives know nothing of streams, so the other rank talks through the host.
     def pair(first):
         def rank(t):
-            return train(ViaHost(t), 1, CPU)[0] if t.rank else first(ViaHost(t))
+            link = ViaHost(t)
+            return train(link, 1, CPU, overlap=overlap)[0] if t.rank else first(link)
 
         return simulate(2, rank)
 

@@ -29,11 +29,14 @@ def test_one_rank_keeps_the_contract_over_the_devices_own_back_end(device, group
 
 
 def gloo_rank(device):
-    return exercise(None, device), train(None, dist.get_rank(), device)[0]
+    runs = [train(None, dist.get_rank(), device, overlap=o)[0] for o in (False, True)]
+    return exercise(None, device), *runs
 
 
 def test_gloo_processes_carry_the_devices_tensors(device):
-    means, histories = zip(*on_gloo(2, partial(gloo_rank, device)), strict=True)
+    means, *runs = zip(*on_gloo(2, partial(gloo_rank, device)), strict=True)
     assert_identical([*means, *simulate(2, exercise)])
-    assert_identical(histories)
-    assert_follows(histories[0], simulate(2, lambda t: train(t, t.rank, CPU))[0][0], device)
+    for overlap, histories in zip((False, True), runs, strict=True):
+        expected, _ = simulate(2, lambda t, o=overlap: train(t, t.rank, CPU, overlap=o))[0]
+        assert_identical(histories)
+        assert_follows(histories[0], expected, device)

@@ -13,6 +13,7 @@ WARMUP, STEPS = 3, 12
 KINDS = {
     "adam": OneBitAdam,
     "lamb": partial(OneBitLamb, lr=0.01),
+    "overlap": partial(OneBitAdam, overlap=True),
     "local steps": partial(ZeroOneAdam, var_freeze_step=4, local_step_scaler=2),
 }
 
