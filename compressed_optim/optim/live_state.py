@@ -72,7 +72,8 @@ def momentum(state: State, flat: Callable[[str], Tensor], beta1: float) -> Tenso
     if "update" in state:
         update = flat("update")
     else:
-        update = wire.decode(state.get("late_bits", state["update_bits"]), len(denominator))
+        newest = "late_bits" if "late_bits" in state else "update_bits"
+        update = wire.decode(state[newest], len(denominator))
     return (update * denominator).mul_(1 - beta1 ** state["step"])
 
 
