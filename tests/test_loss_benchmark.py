@@ -57,12 +57,12 @@ def test_the_first_crossing_of_the_target_is_interpolated():
 
 
 def test_a_run_goes_on_at_the_floor_only_while_it_may_reach_the_target():
-    assert rate(100, 100) == rate(130, 100) == pytest.approx(FLOOR)
+    assert rate(100, 100) == rate(120, 100) == pytest.approx(FLOOR)
     assert not finished([(50, 2.9)], 100, 3)
     assert finished([(50, 2.9), (100, 3.01)], 100, 3)
     assert not finished([(100, 3.01)], 100, 3)
     assert finished([(100, 4)], 100, 3)
-    assert finished([(150, 3.01)], 100, 3)
+    assert finished([(125, 3.01)], 100, 3)
     assert finished([(50, math.inf)], 100, 3)
 
 

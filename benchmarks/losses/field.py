@@ -34,15 +34,20 @@ class Entrant(NamedTuple):
 
 
 def field(steps: int) -> dict[str, Entrant]:
-    """DeepSpeed's freeze the variance, so they need the long warm-up of their papers."""
     short, long = steps * 2 // 100, steps * 15 // 100
     local = {"local_step_scaler": 1, "local_step_clipper": LOCAL_STEPS}
     early = {"freeze_step": short}
+    # Unclipped, late updates blew the GPT up while its rate was rising.
+    late = early | {"overlap": True, "max_grad_norm": 1.0}
     zero_one = early | local | {"var_freeze_step": steps // 10, "var_update_scaler": 4}
+    # DeepSpeed's freeze the variance. So they need the long warm-up of their papers, and an eps
+    # that bounds the steps of whatever had little gradient until then.
+    frozen = {"freeze_step": long, "eps": 1e-5}
+    frozen_local = local | {"var_freeze_step": long, "eps": 1e-5}
     return {
         DDP: Entrant(partial(_ddp, None), {}),
         "OneBitAdam": Entrant(partial(_ours, OneBitAdam), early, ours=True),
-        OVERLAP: Entrant(partial(_ours, OneBitAdam), early | {"overlap": True}, ours=True),
+        OVERLAP: Entrant(partial(_ours, OneBitAdam), late, ours=True),
         "ZeroOneAdam": Entrant(partial(_ours, ZeroOneAdam), zero_one, ours=True),
         "OneBitLamb": Entrant(partial(_ours, OneBitLamb), early, "LAMB", ours=True),
         "DDP, fp16 hook": Entrant(partial(_ddp, default_hooks.fp16_compress_hook), {}),
@@ -50,9 +55,9 @@ def field(steps: int) -> dict[str, Entrant]:
         "PowerSGD, rank 4": Entrant(_power_sgd, {"rank": 4, "exact": short}),
         "Post-local SGD": Entrant(_post_local, {"period": LOCAL_STEPS, "exact": short}),
         "Post-local SGD, period 32": Entrant(_post_local, {"period": 32, "exact": short}),
-        "DeepSpeed OneBitAdam": Entrant(_deepspeed, {"freeze_step": long}),
-        "DeepSpeed OneBitLamb": Entrant(_deepspeed, {"freeze_step": long}, "LAMB"),
-        "DeepSpeed ZeroOneAdam": Entrant(_deepspeed, local | {"var_freeze_step": long}),
+        "DeepSpeed OneBitAdam": Entrant(_deepspeed, frozen),
+        "DeepSpeed OneBitLamb": Entrant(_deepspeed, frozen, "LAMB"),
+        "DeepSpeed ZeroOneAdam": Entrant(_deepspeed, frozen_local),
     }
 
 

@@ -17,8 +17,8 @@ from benchmarks.losses.models import TASKS, Batch
 from benchmarks.traffic import bytes_on_sockets
 
 FLOOR = 0.1  # of the peak rate
-EXTRA = 0.5  # of the scheduled steps: the most that a run adds, at the floor, to reach its target
-HOPELESS = 1.15  # a run whose loss is this many times the target adds none
+EXTRA = 0.25  # of the scheduled steps: the most that a run adds, at the floor, to reach its target
+HOPELESS = 1.1  # a run whose loss is this many times the target adds none
 EVALUATIONS = 10  # in the scheduled steps; extra ones have them twice as often
 
 
