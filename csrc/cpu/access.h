@@ -89,14 +89,14 @@ struct At {
   INLINE void store(Half* to, F x) const { write(to, to_half(x)); }
   INLINE void store(BFloat16* to, F x) const { write(to, narrow(bfloat16_bits((U)x))); }
 
-  // For kernels whose arithmetic keeps the processor from looking far enough ahead. It slows
-  // the others down. A prefetch never faults.
-  template <class T>
-  INLINE void prefetch(const T* stream, size_t distance = 256) const {
+  // For kernels whose arithmetic keeps the processor from looking far enough ahead. A prefetch
+  // never faults. `kCache` is the level that is to hold the line.
+  template <int kCache = 1, class T>
+  INLINE void prefetch(const T* stream, size_t distance = 512 / sizeof(T)) const {
     constexpr size_t kLine = 64;
     if (first * sizeof(T) % kLine) return;
     const uintptr_t ahead = reinterpret_cast<uintptr_t>(stream) + (index() + distance) * sizeof(T);
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead));
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 4 - kCache);
   }
 
   INLINE void store_signs(uint8_t* bits, unsigned value) const {

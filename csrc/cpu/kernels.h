@@ -49,7 +49,10 @@ ELEMENTWISE void survey_of(const Span& s, Value value) {
 
 void survey(const Span& s) {
   const float* const grad = s.gradient(0);
-  survey_of(s, [=](auto at) INLINE { return at.load(grad); });
+  survey_of(s, [=](auto at) INLINE {
+    at.template prefetch<2>(grad, 256);
+    return at.load(grad);
+  });
 }
 
 void survey_adamw(const Span& s) {
