@@ -16,7 +16,8 @@ _JOB = struct.Struct(f"={13 + MAX_COLUMNS}Q")
 
 def counts(job: Job) -> tuple[int, ...]:
     """The fields of the Job in csrc/cpu/job.h that come before its pointers."""
-    return job.operation, torch.get_num_threads(), len(job.slices.rows), *job.exchange()
+    threads, slices = torch.get_num_threads(), len(job.slices.rows)
+    return job.operation, threads, slices, job.peers, job.stride, job.rank, job.seed
 
 
 def narrow(job: Job) -> tuple[Column | None, Column | None]:
@@ -35,22 +36,25 @@ class CpuKernels(NativeKernels):
         self._native_run = run
 
     def execute(self, job: Job) -> None:
-        pointers = [
+        gradients, mirror = narrow(job)
+        argument = _JOB.pack(
+            *counts(job),
             job.slices.address,
             0 if job.table is None else job.table.address,
-            *job.messages(),
-            *(0 if column is None else column.entries.ctypes.data for column in narrow(job)),
-            *(column.address for column in job.columns),
+            0 if job.input is None else job.input.data_ptr(),
+            0 if job.output is None else job.output.data_ptr(),
+            0 if gradients is None else gradients.entries.ctypes.data,
+            0 if mirror is None else mirror.entries.ctypes.data,
+            *[column.address for column in job.columns],
             *[0] * (MAX_COLUMNS - len(job.columns)),
-        ]
-        self._native_run(self.name, _JOB.pack(*counts(job), *pointers))
+        )
+        self._native_run(self.name, argument)
 
     def _survey(self, job: Job) -> Tensor:
         tiles = job.slices
         sums = np.empty((tiles.message_bytes // REPORTS.word_bytes, SKETCH + 1), np.float32)
         self.execute(job._replace(output=torch.from_numpy(sums)))
-        first = tiles.rows[:, 3] // REPORTS.word_bytes
         report = np.zeros((len(tiles.sizes), SKETCH + 1), np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
-            report[tiles.tensor] = np.add.reduceat(sums.astype(np.float64), first)
+            report[tiles.tensor] = np.add.reduceat(sums, tiles.units.first[:-1], dtype=np.float64)
         return torch.from_numpy(report)

@@ -96,23 +96,15 @@ class Job(NamedTuple):
     table: Coefficients | None = None
     input: Tensor | None = None  # one message, or a row of them per peer
     output: Tensor | None = None
+    # As in either C++ Job:
+    peers: int = 0
+    stride: int = 0
     rank: int = 0
     seed: int = 0
 
     @property
     def mirror(self) -> Column | None:
         return self.columns[0].mirror if self.columns else None
-
-    def exchange(self) -> tuple[int, int, int, int]:
-        """The fields ``peers``, ``stride``, ``rank`` and ``seed`` of either C++ Job."""
-        shape = () if self.input is None else self.input.shape
-        peers, stride = shape if len(shape) == 2 else (0, 0)
-        return peers, stride, self.rank, self.seed & 0xFFFFFFFF
-
-    def messages(self) -> tuple[int, int]:
-        """The addresses of ``input`` and ``output``."""
-        input, output = self.input, self.output
-        return 0 if input is None else input.data_ptr(), 0 if output is None else output.data_ptr()
 
 
 class NativeKernels(Kernels):
@@ -267,16 +259,17 @@ class NativeKernels(Kernels):
         if not slices.needs:
             return
         self._check(operation, slices, columns, table)
-        rank = 0
+        peers = stride = rank = 0
         if received is not None:
             input, rank = received
-            if input.dim() != 2 or not 0 <= rank < input.size(0):
+            peers, stride = self._checked_shape(input, slices, 2)
+            if not 0 <= rank < peers:
                 _refuse("a rank has no message")
-        if input is not None:
-            self._check_message(input, slices, 1 if received is None else 2)
+        elif input is not None:
+            self._checked_shape(input, slices, 1)
         if output is not None:
-            self._check_message(output, slices)
-        self.execute(Job(operation, slices, columns, table, input, output, rank))
+            self._checked_shape(output, slices, 1)
+        self.execute(Job(operation, slices, columns, table, input, output, peers, stride, rank))
 
     def _run_survey(
         self, operation: Operation, columns: list[Column], table: Coefficients | None, seed: int
@@ -284,7 +277,7 @@ class NativeKernels(Kernels):
         held = reduce(np.logical_and, [column.held for column in columns])
         tiles = _tiles(columns[0].sizes.astype(np.int64, copy=False).tobytes(), held.tobytes())
         self._check(operation, tiles, columns, table)
-        return self._survey(Job(operation, tiles, columns, table, seed=seed))
+        return self._survey(Job(operation, tiles, columns, table, seed=seed & 0xFFFFFFFF))
 
     def _check(
         self,
@@ -293,36 +286,34 @@ class NativeKernels(Kernels):
         columns: list[Column],
         table: Coefficients | None,
     ) -> None:
-        wire, slots = _SIGNATURES[operation]
+        (wire, slots), sizes, device = _SIGNATURES[operation], slices.sizes, self.device
         if slices.wire is not wire:
             _refuse("the slices are for another wire format")
-        if table is not None and len(table.rows) != len(slices.sizes):
+        if table is not None and len(table.rows) != len(sizes):
             _refuse("the coefficients are for other tensors")
-        for column, slot in zip(columns, slots, strict=True):
-            self._check_type(column, slot)
-            if column.sizes is not slices.sizes and not np.array_equal(column.sizes, slices.sizes):
+        for column, (dtype, optional, gradient, mirrored) in zip(columns, slots, strict=True):
+            readable = gradient or not column.mixed
+            if column.dtype is not dtype or column.device != device or not readable:
+                _refuse("a column has the wrong type, or is on another device")
+            if column.mirror is not None and not mirrored:
+                _refuse("the operation would ignore a column's mirror")
+            if column.sizes is not sizes and column.sizes.tolist() != sizes.tolist():
                 _refuse("the slices are for tensors of other sizes")
-            if not slot.optional and not column.missing.isdisjoint(slices.needs):
+            if not optional and column.missing and not column.missing.isdisjoint(slices.needs):
                 _refuse("a tensor is missing from a column that needs it")
 
-    def _check_type(self, column: Column, slot: _Slot) -> None:
-        readable = not column.mixed or slot.gradient
-        if column.dtype is not slot.dtype or column.device != self.device or not readable:
-            _refuse("a column has the wrong type, or is on another device")
-        if column.mirror is not None and not slot.mirrored:
-            _refuse("the operation would ignore a column's mirror")
-
-    def _check_message(self, message: Tensor, slices: Slices, dimensions: int = 1) -> None:
+    def _checked_shape(self, message: Tensor, slices: Slices, dimensions: int) -> torch.Size:
         if not (
             message.dtype is BITS and message.device == self.device and message.is_contiguous()
         ):
             _refuse(f"a message must be contiguous bytes on {self.device}")
-        if message.dim() != dimensions or not message.data_ptr():
+        shape, address = message.shape, message.data_ptr()
+        if len(shape) != dimensions or not address:
             _refuse("a message has the wrong shape, or no memory")
-        length, total = message.shape[-1], message.numel()
-        slices.require_room(length)
-        if (message.data_ptr() | (length if total > length else 0)) % slices.wire.word_bytes:
+        slices.require_room(length := shape[-1])
+        if (address | (length if dimensions > 1 and shape[0] > 1 else 0)) % slices.wire.word_bytes:
             _refuse("a message must start on a whole word")
+        return shape
 
 
 @lru_cache(maxsize=16)

@@ -4,6 +4,7 @@ Native kernels trust raw pointers, so these classes check types and bounds when 
 """
 
 import copy
+import math
 import operator
 from array import array
 from collections.abc import Collection, Sequence
@@ -31,6 +32,8 @@ _LARGEST_OFFSET = 2**56  # so that no sum of sizes overflows
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """``array`` on ``device``, without waiting for it. On the CPU they share their memory."""
     values = torch.from_numpy(array)
+    if device.type == "cpu":
+        return values
     # A copy from memory that is not pinned may wait for the stream.
     return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
 
@@ -77,7 +80,10 @@ class Coefficients(Table):
     """The float32 scalars of one step, in a row per tensor. ``lr`` must be an array."""
 
     def __init__(self, scalars: Scalars[NDArray[np.float64]]) -> None:
-        self.rows = np.empty((len(scalars.lr), len(scalars)), np.float32)
+        shape = len(scalars.lr), len(scalars)
+        memory = array("f", bytes(4 * shape[0] * shape[1]))  # NumPy is slow to tell an address
+        self.rows = np.ndarray(shape, np.float32, memory)
+        self.address = memory.buffer_info()[0]
         for field, values in enumerate(scalars):
             self.rows[:, field] = values
 
@@ -125,10 +131,11 @@ class Column(Table):
         self._pointers = _pointers(tensors)
         self.rows = np.frombuffer(self._pointers, np.int64)
         self.address = self._pointers.buffer_info()[0]
+        self.held: Flags = self.rows.astype(np.bool_)  # the tensors that are neither None nor empty
         self.missing = frozenset([n for n, pointer in enumerate(self._pointers) if not pointer])
-        if any(tensors[n] is not None and lengths[n] for n in self.missing):
+        if self.missing and any(tensors[n] is not None and lengths[n] for n in self.missing):
             raise ValueError("a tensor has no memory: its storage was freed, or is not a real one")
-        if int(np.bitwise_or.reduce(self.rows)) % dtype.itemsize:
+        if math.gcd(*self._pointers) % dtype.itemsize:
             self._require_aligned()
 
     def _require_aligned(self) -> None:
@@ -158,11 +165,6 @@ class Column(Table):
         else:
             entries[:, 1] = _TYPES.get(self.dtype, 0)
         return entries
-
-    @cached_property
-    def held(self) -> Flags:
-        """The tensors that are neither None nor empty."""
-        return np.array(self._pointers, np.bool_)
 
     def __getitem__(self, number: int) -> Tensor:
         if (tensor := self.tensors[number]) is None:

@@ -28,7 +28,7 @@ def noise_ratio(share: Share) -> Floats:
     local = share.read("local_power")
     floor = np.maximum(share.read("mean_power"), local / share.peers.world_size)
     ratio: Floats = np.divide(local, floor, out=np.ones_like(local), where=floor > 0)
-    return ratio.clip(min=1.0)
+    return np.maximum(ratio, 1.0)
 
 
 def overall_noise_ratio(share: Share) -> float:

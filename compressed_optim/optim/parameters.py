@@ -56,16 +56,21 @@ class Hyperparameters(NamedTuple):
     @classmethod
     def of_group(cls, group: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
         beta1, beta2 = group["betas"]
-        given = {"bias_correction": True} | options | group | {"beta1": beta1, "beta2": beta2}
-        # Only an optimizer that has an option reads it from a group.
-        known = {*cls._fields[:5], "bias_correction", "non_freeze", *options}
-        known |= {"amsgrad", "lazy_mode", "new_param_scale"}  # the others refuse these
-        return {name: float(given.get(name) or 0) if name in known else 0.0 for name in cls._fields}
+        given = {"bias_correction": True, **options, **group, "beta1": beta1, "beta2": beta2}
+        return {
+            name: float(given.get(name) or 0) if name in _ALWAYS_READ or name in options else 0.0
+            for name in cls._fields
+        }
 
     def correction(self, beta: Floats, steps: NDArray[Any]) -> Floats:
         """What a moving average is divided by, after so many steps."""
         correction: Floats = 1 - beta**steps * self.bias_correction
         return correction
+
+
+# Any other is read from a group only by an optimizer that has that option.
+_ALWAYS_READ = {*Hyperparameters._fields[:5], "bias_correction", "non_freeze"}
+_ALWAYS_READ |= {"amsgrad", "lazy_mode", "new_param_scale"}  # the other optimizers refuse these
 
 
 class Parameters:
@@ -141,7 +146,7 @@ class Parameters:
 
     def hyperparameters(self, groups: list[dict[str, Any]]) -> Hyperparameters:
         table = np.array([[*Hyperparameters.of_group(g, self.options).values()] for g in groups])
-        return Hyperparameters(*table[self._groups].T)
+        return Hyperparameters(*table.T.take(self._groups, axis=1))
 
     def box(self, tensor: Tensor) -> Box:
         """Where ``local`` lies in a parameter."""

@@ -76,7 +76,7 @@ class Share:
 
     def of_every_share(self, values: Tensor) -> Tensor:
         """The ``values`` of each rank of this peer, stacked."""
-        return values[None]
+        return values.unsqueeze(0)
 
     def reading(self, chosen: Flags) -> Column:
         """The chosen parameters, for kernels to read."""

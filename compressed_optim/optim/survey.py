@@ -32,11 +32,11 @@ class Claims(NamedTuple):
     overflowed: bool = False  # says a loss scaler, though the gradients may have been changed since
 
     def row(self) -> list[int]:
-        bits = (self.settings >> bit & 1 for bit in range(_WIDTH - 2))
+        bits = [self.settings >> bit & 1 for bit in range(_WIDTH - 2)]
         return [self.lacks_state, self.has_saved, *bits]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Survey:
     """Arrays are by tensor."""
 
@@ -60,14 +60,15 @@ class Survey:
         """``sums`` holds, for each share, the sum of its peers' reports."""
         with np.errstate(over="ignore", invalid="ignore"):
             means = sums.cpu().numpy().astype(np.float64) / peers
-            claimed, rows = means[:, -1, :_WIDTH], means[:, :-1, :_WIDTH]
+            rows = means[:, :-1, :_WIDTH]
+            lacking, saved, *bits = means[:, -1, :_WIDTH].T.tolist()  # each by share
             power = (rows[:, :, :SKETCH] ** 2).sum(axis=2)
             stepping = np.asarray(rows[:, :, _HELD].any(axis=0))
             return cls(
                 # A bit that differs on any rank has a mean that no rank holds.
-                same_settings=bool((claimed[:, 2:] == claims.row()[2:]).all()),
-                lacks_state=bool(claimed[:, 0].any()),
-                only_some_saved=bool(0 < claimed[:, 1].mean() < 1),
+                same_settings=bits == [[bit] * len(means) for bit in claims.row()[2:]],
+                lacks_state=any(lacking),
+                only_some_saved=0 < sum(saved) < len(saved),
                 stepping=stepping,
                 finite=np.asarray(np.isfinite(rows).all(axis=(0, 2))),
                 squared_norm=float(power.sum()),
