@@ -29,7 +29,7 @@ from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.cpu import CpuKernels
 from compressed_optim.kernels.native import Job, Operation
 
-TARGET = 1.5
+TARGET = 1.2
 SAMPLES = 8
 PROFILED_STEPS = 7
 UNTIMED_STEPS = 2 * STEADY_INTERVAL
@@ -46,22 +46,29 @@ BYTES_MOVED = {
 }
 
 
-def profile_step(optimizer: OneBitAdam | AdamW) -> dict[Operation, tuple[float, float]]:
-    """Take a step, and return each kernel's milliseconds and GB/s."""
+def profile_step(
+    optimizer: OneBitAdam | AdamW, link: Stopwatch
+) -> tuple[dict[Operation, tuple[float, float]], float]:
+    """Take a step. Returns each kernel's milliseconds and GB/s, and Python's share of the time."""
     kernels = optimizer._run.kernels
     if not isinstance(kernels, CpuKernels):
         raise SystemExit("This benchmark needs the native kernels.")
     execute = kernels.execute
-    spent: dict[Operation, float] = defaultdict(float)
-    moved: dict[Operation, float] = defaultdict(float)
+    calls: list[tuple[Job, float]] = []
 
     def timed(job: Job) -> None:
-        spent[job.operation] += milliseconds(lambda: execute(job))
-        moved[job.operation] += BYTES_MOVED[job.operation] * job.slices.rows[:, 2].sum()
+        calls.append((job, milliseconds(lambda: execute(job))))
 
+    link.waited = 0.0
     with patch.object(kernels, "execute", timed):
-        optimizer.step()
-    return {operation: (ms, moved[operation] / ms / 1e6) for operation, ms in spent.items()}
+        total = milliseconds(optimizer.step) - link.waited
+    spent: dict[Operation, float] = defaultdict(float)
+    moved: dict[Operation, float] = defaultdict(float)
+    for job, ms in calls:
+        spent[job.operation] += ms
+        moved[job.operation] += BYTES_MOVED[job.operation] * job.slices.rows[:, 2].sum()
+    figures = {operation: (ms, moved[operation] / ms / 1e6) for operation, ms in spent.items()}
+    return figures, 1 - sum(spent.values()) / total
 
 
 def steady_optimizer(model: Transformer, transport: Transport) -> OneBitAdam:
@@ -102,6 +109,7 @@ def timed_rank(
     source, destination = torch.randn(2, models["fused"].size)
     times: dict[str, list[float]] = defaultdict(list)
     kernels: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    python: list[float] = []
     for _ in range(rounds + 1):
         for name, optimizer in optimizers.items():
             models[name].backward()
@@ -109,9 +117,11 @@ def timed_rank(
             times[name].append(milliseconds(optimizer.step) - link.waited)
     for _ in range(PROFILED_STEPS):  # apart, because profiling slows a step down
         models["exact"].backward()
-        profile = profile_step(exact)
+        of_exact, _ = profile_step(exact, link)
         models["onebit"].backward()
-        for operation, figures in (profile | profile_step(onebit)).items():
+        of_onebit, share = profile_step(onebit, link)
+        python.append(100 * share)
+        for operation, figures in (of_exact | of_onebit).items():
             kernels[operation.name.lower()].append(figures)
         copy = milliseconds(lambda: destination.copy_(source))
         kernels["plain copy"].append((copy, 2 * source.nbytes / copy / 1e6))
@@ -125,6 +135,7 @@ def timed_rank(
         "threads": torch.get_num_threads(),
         "step_ms": {name: spread(samples[1:]) for name, samples in times.items()},
         "ratio": ratio(times["onebit"][1:], times["fused"][1:]),
+        "python_percent": spread(python),
         "kernels": {
             name: [statistics.median(column) for column in zip(*samples, strict=True)]
             for name, samples in kernels.items()
@@ -160,6 +171,7 @@ def main() -> None:
         print(f"\n{result['threads']} thread(s), {result['kernel']} kernels, medians")
         rows = {f"{titles[name]}, ms": ms for name, ms in result["step_ms"].items()}
         show(rows | {f"OneBitAdam / fused (target {TARGET})": result["ratio"]})
+        show({"outside the kernels, %": result["python_percent"]})
         for name, (ms, rate) in result["kernels"].items():
             print(f"    {name:30}{ms:7.2f} ms {rate:6.1f} GB/s")
     save("step_time", {"runs": results})
