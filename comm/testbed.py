@@ -24,7 +24,7 @@ from collections import deque
 INTERFACE = "eth0"
 MAX_HOSTS = 250
 FRAME, LARGEST_PACKET = 1514, 65536
-QUEUE_MS = 200
+QUEUE_MS, QUEUE_FRAMES = 200, 1000  # whichever is more; an interface in Linux has that many frames
 CROSSINGS = 4  # of a link between a host and the switch, in a round trip
 TOLERANCE = 0.1  # of the round trip
 # From linux/if_tun.h. With offloads, the relay handles one large packet in place of many frames.
@@ -104,7 +104,8 @@ def build(args: argparse.Namespace) -> Relay:
     packet = min(max(int(125 * (args.mbit or 1e6)), 2 * FRAME), LARGEST_PACKET)
     segments = 1 if args.frames else packet // FRAME
     burst = max(2 * packet, int(125 * (args.mbit or 0)))
-    shape = f"root tbf rate {args.mbit}mbit burst {burst} latency {QUEUE_MS}ms"
+    queue = burst + max(int(125 * (args.mbit or 0) * QUEUE_MS), QUEUE_FRAMES * FRAME)
+    shape = f"root tbf rate {args.mbit}mbit burst {burst} limit {queue}"
     relay = Relay(args.round_trip / 1000)
     run("mount -t tmpfs tmpfs /run")
     run("ip link add switch up type bridge")
