@@ -44,7 +44,8 @@ LINKS: dict[str, tuple[list[str], list[Case], list[Case]]] = {
         [(2, 1), (2, 4), (4, 1), (4, 4)],
         [(2, 16), (8, 1), (8, 4), (16, 1), (16, 4)],
     ),
-    "1 Gbit": (["--mbit=1000"], [(2, 1), (2, 4), (2, 16)], [(2, 64), (2, 128), (2, 250)]),
+    # On a faster one, computation hides all the travel, and no fit can find the bandwidth.
+    "250 Mbit": (["--mbit=250"], [(2, 1), (2, 4), (2, 16)], [(2, 64), (2, 128), (2, 250)]),
 }
 PER_RANK = {
     "bits": "Bits per parameter",
@@ -138,7 +139,7 @@ def project(gpus: Iterable[int] = (16, 128, 1024)) -> list[Row]:
 
 def show(name: str, link: dict[str, Any]) -> None:
     print(
-        f"\n{name}: fitted {link['latency'] * 1e3:.2f} ms and {link['bandwidth'] / 1e6:.0f} Mbit/s"
+        f"\n{name}: fitted {link['latency'] * 1e3:.2f} ms and {link['bandwidth'] / 1e6:.1f} Mbit/s"
     )
     print("ranks  parameters   bits  collectives   CPU ms  busy ms  step ms  modelled ms")
     times = "computation", "busy", "seconds", "modelled"
