@@ -107,6 +107,7 @@ def run_rounds(runners: dict[str, Runner], rounds: int, shares: dict[str, float]
     Ours and its nearest rival are due in every round, and come first.
     """
     baseline = runners[NO_COMMUNICATION]
+    baseline.take_turn()  # its trial was long ago, and its memory has gone cold
     others = [runner for runner in runners.values() if runner is not baseline]
     wanted = {r.name: turns_wanted(r, baseline, rounds, shares[r.name]) for r in others}
     results = standings(runners)
