@@ -100,6 +100,9 @@ class Exchange:
             yield self._transport.all_gather(chunks, mean)
             decode(bucket, message)
 
+        # An owner's mean replaces the chunk that was sent to it, which by then has arrived.
+        for buffers in self._buffers:
+            self._transport.expect_gather(buffers.chunks)
         return Pipeline(
             encoded(bucket if chosen is None else bucket.only(chosen), buffers)
             for bucket, buffers in zip(self.buckets, self._buffers, strict=True)

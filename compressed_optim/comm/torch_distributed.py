@@ -12,9 +12,10 @@ and the link's two directions take turns. Ours asks first. It also needs neither
 worker threads, so any number can be in flight.
 """
 
+import itertools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, cast
@@ -38,6 +39,8 @@ TAG = 0x1B17ADA3  # keeps our messages apart from the user's own sends on the sa
 # Each NCCL communicator takes seconds and GPU memory, so the optimizers of a group share them.
 _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, "_Subgroup"]]
 _subgroups = weakref.WeakKeyDictionary()
+# An announced gather is sent out of turn, so it has a tag of its own.
+_announced: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
 _inherited: list[Any] = []  # back ends of the process that this one was forked from
 
 
@@ -47,6 +50,9 @@ class _Collectives(Transport):
     def __init__(self, group: Any, name: str, timeout: timedelta | None = None) -> None:
         self.group, self.name, self._timeout = group, name, timeout
         self.rank, self.world_size = group.rank(), group.size()
+        # Each rank begins with its neighbour, so that they do not all send to the same one.
+        self._peers = [(self.rank + hop) % self.world_size for hop in range(1, self.world_size)]
+        self._expected: dict[int, _Messages] = {}  # by the address of their rows
         # Gloo breaks a connection whose message has lost its buffer, as when a step raises.
         self._unfinished: set[_Messages] = set()
 
@@ -61,7 +67,7 @@ class _Collectives(Transport):
 
     def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
         if self.name == "gloo" and sent.is_cpu:  # its sends take nothing else
-            return self._swap(received, self._rows(sent))
+            return self._send(self._ask(received), self._rows(sent))
         return cast(
             Pending,
             self.group.alltoall_base(received, sent, [], [], self._options(AllToAllOptions)),
@@ -71,9 +77,15 @@ class _Collectives(Transport):
         if self.name == "nccl":  # given a list, it would gather elsewhere and copy each row
             return cast(Pending, self.group._allgather_base(received, sent))
         if self.name == "gloo" and sent.is_cpu:
-            return self._swap(received, [sent.detach().contiguous().view(-1)] * self.world_size)
+            messages = self._expected.pop(received.data_ptr(), None) or self._ask(received)
+            return self._send(messages, [sent.detach().contiguous().view(-1)] * self.world_size)
         copies = sent.reshape(1, sent.numel()).repeat(self.world_size, 1)
         return self.all_to_all(received.view_as(copies), copies)
+
+    def expect_gather(self, received: Tensor) -> None:
+        if self.name == "gloo" and received.is_cpu:
+            number = next(_announced.setdefault(self.group, itertools.count()))
+            self._expected[received.data_ptr()] = self._ask(received, TAG + 1 + number % 2**30)
 
     def reduce_scatter(self, received: Tensor, sent: Tensor) -> Pending:
         if self.name == "nccl":
@@ -86,18 +98,15 @@ class _Collectives(Transport):
     def limited(self, seconds: float) -> Transport:
         return _Collectives(self.group, self.name, timedelta(seconds=seconds))
 
-    def _swap(self, received: Tensor, sent: Sequence[Tensor]) -> Pending:
+    def _ask(self, received: Tensor, tag: int = TAG) -> "_Messages":
         """Messages of one tag arrive in the order in which they were sent."""
-        rank, ranks, rows = self.rank, self.world_size, self._rows(received)
-        # Each rank begins with its neighbour, so that they do not all send to the same one.
-        peers = [(rank + hop) % ranks for hop in range(1, ranks) if received.numel()]
-        messages = _Messages(self._unfinished, self._timeout)
-        try:
-            messages.works += (self.group.recv([rows[peer]], peer, TAG) for peer in peers[::-1])
-            messages.works += (self.group.send([sent[peer]], peer, TAG) for peer in peers)
-        except RuntimeError as error:  # a peer is gone, which collectives report in wait
-            messages.error = error
-        rows[rank].copy_(sent[rank])
+        messages = _Messages(self._rows(received), tag, self._unfinished, self._timeout)
+        messages.post(self.group.recv, messages.rows, self._peers[::-1])
+        return messages
+
+    def _send(self, messages: "_Messages", sent: Sequence[Tensor]) -> Pending:
+        messages.post(self.group.send, sent, self._peers)
+        messages.rows[self.rank].copy_(sent[self.rank])
         return messages
 
     def _rows(self, tensor: Tensor) -> Sequence[Tensor]:
@@ -119,11 +128,24 @@ class _Collectives(Transport):
 class _Messages:
     """Sends and receives, which ``unfinished`` keeps alive until they have been waited for."""
 
-    def __init__(self, unfinished: set["_Messages"], timeout: timedelta | None) -> None:
+    def __init__(
+        self,
+        rows: Sequence[Tensor],
+        tag: int,
+        unfinished: set["_Messages"],
+        timeout: timedelta | None,
+    ) -> None:
+        self.rows, self._tag = rows, tag
         self.works: list[Any] = []
         self.error: RuntimeError | None = None
         self._unfinished, self._limit = unfinished, [timeout] if timeout else []
         unfinished.add(self)
+
+    def post(self, call: Callable[..., Any], rows: Sequence[Tensor], peers: list[int]) -> None:
+        try:
+            self.works += (call([rows[peer]], peer, self._tag) for peer in peers if len(rows[peer]))
+        except RuntimeError as error:  # a peer is gone, which collectives report in wait
+            self.error = error
 
     def wait(self) -> None:
         try:

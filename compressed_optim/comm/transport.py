@@ -71,6 +71,12 @@ class Transport(ABC):
         rows = torch.empty_like(sent)
         return SumOnArrival(self.all_to_all(rows, sent), rows, received)
 
+    def expect_gather(self, received: Tensor) -> None:  # noqa: B027
+        """Announce an ``all_gather`` into ``received``, which saves some transports a wait.
+
+        Row ``j`` may then be filled as soon as rank ``j`` starts it, even if this rank has not.
+        """
+
     def split(self, ranks: list[int]) -> "Transport":
         """A transport among these ascending ranks, of which this is one.
 
@@ -174,6 +180,9 @@ class Metered(Transport):
     def reduce_scatter(self, received: Tensor, sent: Tensor) -> Pending:
         self.bytes_sent += (self.world_size - 1) * received.nbytes
         return self.inner.reduce_scatter(received, sent)
+
+    def expect_gather(self, received: Tensor) -> None:
+        self.inner.expect_gather(received)
 
     def split(self, ranks: list[int]) -> Transport:
         return self.inner.split(ranks)

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 from compressed_optim.comm.torch_distributed import TorchTransport, _Collectives
+from compressed_optim.comm.transport import Metered
+from compressed_optim.comm.watched import Watched
 from tests.helpers import on_gloo
 
 
@@ -39,6 +41,15 @@ def test_a_rank_asks_for_everything_before_it_sends_and_waits_once_for_each():
     assert group.calls == [("recv", 0), ("recv", 2), ("send", 2), ("send", 0), *["wait"] * 4]
 
 
+def test_an_announced_gather_is_asked_for_at_once_and_not_again():
+    group, rows = Group(), torch.zeros(3, 2)
+    transport = Metered(Watched(_Collectives(group, "gloo"), timeout=5))
+    transport.expect_gather(rows)
+    assert group.calls == [("recv", 0), ("recv", 2)]
+    transport.all_gather(rows, torch.ones(2))
+    assert group.calls[2:] == [("send", 2), ("send", 0)]
+
+
 def test_a_peer_that_has_already_gone_is_reported_by_wait():
     pending = _Collectives(Group(gone=2), "gloo").all_gather(torch.zeros(3, 2), torch.ones(2))
     for _ in range(2):
@@ -57,6 +68,8 @@ def beside_other_messages():
     if not rank:
         dist.barrier()
     values = torch.arange(20.0)[:, None] + 100 * rank
+    for row in rows[::3].unbind()[::-1]:
+        transport.expect_gather(row)
     for pending in [*map(transport.all_gather, rows, values)][::-1]:
         pending.wait()
     dist.send(torch.tensor([7.0]), 1 - rank)
