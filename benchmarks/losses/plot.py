@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from benchmarks.entrants import DDP
 from benchmarks.losses.clock import LINK
@@ -28,7 +29,12 @@ def plot(models: dict[str, Any], path: Path) -> None:
             for name, curve in ((name, seed["curve"]) for name, seed in firsts.items()):
                 if key in curve:
                     (lines[name],) = axes.plot(curve[key], curve["loss"], **styles[name])
-            axes.set(xlabel=label, xscale="linear" if key == "steps" else "log")
+            axes.set_xlabel(label)
+            if key != "steps":
+                axes.set_xscale("log")
+                axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+                axes.xaxis.set_major_formatter("{x:g}")
+                axes.xaxis.set_minor_formatter("")
             axes.spines[["top", "right"]].set_visible(False)
         # The end of training is where entrants differ.
         top = firsts[DDP]["curve"]["loss"][2]

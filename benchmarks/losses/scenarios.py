@@ -64,6 +64,7 @@ class Study:
         results: dict[str, Any] = {}
         if self.lr is None:
             if not all(self.cache.has(asdict(Run(lr=rate))) for rate in RATES):
+                print("\nThe cache lacks the small GPT's search for a rate; give its runs' --lr.")
                 return results
             results["AdamW by rate"] = search = self._search()
             print("\nAdamW:", ", ".join(f"{loss:.4f} at {rate}" for rate, loss in search.items()))
