@@ -20,10 +20,7 @@ from benchmarks.losses.field import field
 from benchmarks.losses.models import IMAGE_FILES, TASKS
 from benchmarks.losses.plot import plot
 from benchmarks.losses.scenarios import SCENARIOS, Study
-from benchmarks.losses.small_gpt import CONTEXT, Gradients, Run, corpus, final_loss, train
 from benchmarks.losses.standings import show, standings
-
-__all__ = ["CONTEXT", "Gradients", "Run", "corpus", "final_loss", "main", "train"]
 
 RESULTS = Path("runs", "benchmarks")
 ENTRANTS = list(field(steps=0))

@@ -6,8 +6,8 @@ The convergence benchmark's GPT trains on four ranks, as threads.
 import numpy as np
 import torch
 
-from benchmarks.convergence import CONTEXT, Gradients, Run
 from benchmarks.harness import save
+from benchmarks.losses.small_gpt import CONTEXT, Gradients, Run
 from compressed_optim import OneBitAdam
 from compressed_optim.comm.threads import simulate
 from compressed_optim.comm.transport import Transport

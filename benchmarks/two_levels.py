@@ -16,8 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from benchmarks import convergence, network
+from benchmarks import network
 from benchmarks.harness import STEADY_INTERVAL, Transformer, save
+from benchmarks.losses import small_gpt
 from compressed_optim import OneBitAdam
 from compressed_optim.comm.torch_distributed import TorchTransport
 
@@ -69,10 +70,10 @@ def traffic(
     }
 
 
-def loss(run: convergence.Run) -> dict[str, Any]:
+def loss(run: small_gpt.Run) -> dict[str, Any]:
     transport = TorchTransport(None, torch.device("cpu"))
-    model = convergence.train(run, convergence.Gradients(run, only=transport.rank), transport)
-    final = model.evaluate(convergence.corpus().validation(2048)) if transport.rank == 0 else None
+    model = small_gpt.train(run, small_gpt.Gradients(run, only=transport.rank), transport)
+    final = model.evaluate(small_gpt.corpus().validation(2048)) if transport.rank == 0 else None
     return {"loss": final, "digest": digest(list(model.parameters()))}
 
 
@@ -105,9 +106,9 @@ def main() -> None:
         )
     results["losses"] = losses = []
     for seed in range(args.seeds):
-        run = convergence.Run(ranks=2 * RANKS_PER_HOST, seed=seed)
+        run = small_gpt.Run(ranks=2 * RANKS_PER_HOST, seed=seed)
         ours = on_hosts(partial(loss, run), 2)[0]["loss"]
-        losses.append((ours, exact := convergence.final_loss(replace(run, ranks=1))))
+        losses.append((ours, exact := small_gpt.final_loss(replace(run, ranks=1))))
         print(f"Seed {seed}: {ours:.4f}, against AdamW's {exact:.4f}: {ours / exact - 1:+.2%}")
     if losses:
         print(f"Mean cost in loss: {statistics.fmean(a / b - 1 for a, b in losses):+.2%}")

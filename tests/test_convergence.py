@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from benchmarks.convergence import Run, final_loss
+from benchmarks.losses.small_gpt import Run, final_loss
 
 
 def test_the_loss_stays_near_adamws_and_would_not_without_error_feedback():
