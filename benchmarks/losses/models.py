@@ -1,4 +1,4 @@
-"""The three models and their data. Called with a batch, a model returns its mean loss."""
+"""The three models and their data. Called with a batch, a model returns its logits."""
 
 import functools
 import gzip
@@ -63,9 +63,8 @@ def fashion_mnist(folder: Path, held_out: int) -> Data:
 
 
 def loss(network: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-    with torch.autocast("cpu", torch.bfloat16):
-        logits = network(inputs)
-    return F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten())
+    """In float32, because processors without bfloat16 take three times as long under autocast."""
+    return F.cross_entropy(network(inputs).flatten(0, -2), labels.flatten())
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
@@ -129,9 +128,9 @@ def gpt(seed: int) -> nn.Module:
 TASKS = {
     "gpt": Task("GPT from scratch", gpt, False, 800, 8, 512, {"Adam": 1e-3, "LAMB": 8e-3}),
     "resnet": Task(
-        "ResNet, fine-tuned", pretrained_resnet, True, 400, 16, 2048, {"Adam": 2e-3, "LAMB": 8e-3}
+        "ResNet, fine-tuned", pretrained_resnet, True, 400, 16, 2048, {"Adam": 4e-3, "LAMB": 4e-3}
     ),
     "convnet": Task(
-        "ConvNet from scratch", convnet, True, 800, 32, 4096, {"Adam": 8e-3, "LAMB": 3.2e-2}
+        "ConvNet from scratch", convnet, True, 800, 32, 4096, {"Adam": 8e-3, "LAMB": 1.6e-2}
     ),
 }

@@ -103,7 +103,7 @@ def _evaluate(judge: nn.Module, network: nn.Module, held_out: Batch) -> float:
     for tensor in judge.state_dict().values():
         if tensor.is_floating_point():
             dist.all_reduce(tensor.div_(ranks))
-    batches = list(zip(*(part.split(32) for part in held_out), strict=True))
-    total = torch.stack([models.loss(judge, *batch) for batch in batches[rank::ranks]]).sum()
+    batches = zip(*(part[rank::ranks].split(128) for part in held_out), strict=True)
+    total = torch.stack([models.loss(judge, *batch) * len(batch[0]) for batch in batches]).sum()
     dist.all_reduce(total)
-    return float(total) / len(batches) if total.isfinite() else math.inf
+    return float(total) / len(held_out[0]) if total.isfinite() else math.inf
