@@ -92,7 +92,7 @@ struct At {
   // For kernels whose arithmetic keeps the processor from looking far enough ahead. A prefetch
   // never faults. `kCache` is the level that is to hold the line.
   template <int kCache = 1, class T>
-  INLINE void prefetch(const T* stream, size_t distance = 512 / sizeof(T)) const {
+  INLINE void prefetch(const T* stream, size_t distance) const {
     constexpr size_t kLine = 64;
     if (first * sizeof(T) % kLine) return;
     const uintptr_t ahead = reinterpret_cast<uintptr_t>(stream) + (index() + distance) * sizeof(T);

@@ -58,6 +58,9 @@ struct Job {
 static_assert(sizeof(Job) == 8 * (13 + kMaxColumns), "the kernels need a 64-bit platform");
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the wire format is little-endian");
 
+// How far ahead the packing kernel prefetches. The program that links the kernels defines it.
+extern const uint64_t prefetch_bytes;
+
 void run_portable(const Job& job);
 void run_avx2(const Job& job);
 void run_avx512(const Job& job);

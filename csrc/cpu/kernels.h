@@ -106,6 +106,7 @@ void pack(const Span& s) {
 
 template <class Decayed>
 ELEMENTWISE void pack_update_from(const Span& s, const Coefficients c, Decayed decayed_of) {
+  const size_t floats = prefetch_bytes / sizeof(float), halves = prefetch_bytes / sizeof(Half);
   compress<Half>(s, 5, [=](const Span& block) INLINE {
     const float* const grad = block.gradient(0);
     float* const variance = block.elements<float>(1);
@@ -113,7 +114,8 @@ ELEMENTWISE void pack_update_from(const Span& s, const Coefficients c, Decayed d
     const Half* const residual = block.elements<Half>(5);
     const auto decayed = decayed_of(block);
     return [=](auto at) INLINE {
-      at.prefetch(grad), at.prefetch(variance), at.prefetch(denominator), at.prefetch(residual);
+      at.prefetch(grad, floats), at.prefetch(variance, floats);
+      at.prefetch(denominator, halves), at.prefetch(residual, halves);
       const F g = at.load(grad);
       const F v = next_variance(at.load(variance), g, c);
       const F normalised = g / guarded_denominator(at.load(denominator), v, c);

@@ -10,6 +10,14 @@
 #include "job.h"
 
 namespace compressed_optim {
+
+// Zen 4 packs fastest with the short distance, and Ice Lake a tenth faster with the long one.
+#if defined(__x86_64__)
+const uint64_t prefetch_bytes = (__builtin_cpu_init(), __builtin_cpu_is("intel")) ? 2048 : 512;
+#else
+const uint64_t prefetch_bytes = 512;
+#endif
+
 namespace {
 
 struct Path {

@@ -5,6 +5,8 @@
 
 using namespace compressed_optim;
 
+const uint64_t compressed_optim::prefetch_bytes = 2048;
+
 extern "C" void run_job() { RUN(*reinterpret_cast<const Job*>(ARENA)); }
 
 // In assembly, because the compiler would turn a loop back into a call.

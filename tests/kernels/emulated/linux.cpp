@@ -8,6 +8,8 @@
 
 using namespace compressed_optim;
 
+const uint64_t compressed_optim::prefetch_bytes = 2048;
+
 int main(int, char** arguments) {
   void* const arena = reinterpret_cast<void*>(ARENA);
   const int file = open(arguments[1], O_RDWR);

@@ -11,6 +11,8 @@
 
 using namespace compressed_optim;
 
+const uint64_t compressed_optim::prefetch_bytes = 2048;
+
 struct Buffer {
   char* allocation;
   char* start;
