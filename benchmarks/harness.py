@@ -65,8 +65,8 @@ class Stopwatch(Transport):
     def broadcast(self, values: Tensor) -> Pending:
         return self._start(self.inner.broadcast, values)
 
-    def expect_gather(self, received: Tensor) -> None:
-        self.inner.expect_gather(received)
+    def expect(self, received: Tensor) -> None:
+        self.inner.expect(received)
 
     def _start(self, collective: Callable[..., Pending], *tensors: Tensor) -> Pending:
         self.collectives += 1

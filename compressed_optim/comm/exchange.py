@@ -24,7 +24,8 @@ class Pipeline:
     Buckets advance in a fixed rotation, which keeps collectives in the same order on all ranks.
     """
 
-    def __init__(self, buckets: Iterable[Stages]) -> None:
+    def __init__(self, buckets: Iterable[Stages], payload: int = 0) -> None:
+        self.payload = payload  # the bytes that this rank will have sent by the end
         self._waiting: deque[tuple[Pending, Stages]] = deque()
         for stages in buckets:
             self._resume(stages)
@@ -36,9 +37,14 @@ class Pipeline:
             pending.wait()
             self._resume(stages)
 
-    def finish(self) -> None:
+    def finish(self, beside: "Pipeline | None" = None) -> None:
+        """Also finish one that started earlier, whose later stages then travel beside these."""
+        if beside:
+            beside.advance()
         while self._waiting:
             self.advance()
+        if beside:
+            beside.finish()
 
     def _resume(self, stages: Stages) -> None:
         if (pending := next(stages, None)) is not None:
@@ -77,6 +83,7 @@ class Exchange:
         if spare is None or len(spare) < sum(sizes):
             spare = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
         self.memory = spare
+        self._payload = 2 * (transport.world_size - 1) * sum(b.chunk_bytes for b in buckets)
         parts = spare[: sum(sizes)].split_with_sizes(sizes)
         self._buffers = [_Buffers.within(part, transport.world_size) for part in parts]
 
@@ -100,10 +107,12 @@ class Exchange:
             yield self._transport.all_gather(chunks, mean)
             decode(bucket, message)
 
-        # An owner's mean replaces the chunk that was sent to it, which by then has arrived.
         for buffers in self._buffers:
-            self._transport.expect_gather(buffers.chunks)
-        return Pipeline(
+            self._transport.expect(buffers.received)
+            # An owner's mean replaces the chunk that was sent to it, which by then has arrived.
+            self._transport.expect(buffers.chunks)
+        started = (
             encoded(bucket if chosen is None else bucket.only(chosen), buffers)
             for bucket, buffers in zip(self.buckets, self._buffers, strict=True)
         )
+        return Pipeline(started, self._payload)

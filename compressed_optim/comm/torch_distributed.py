@@ -39,7 +39,7 @@ TAG = 0x1B17ADA3  # keeps our messages apart from the user's own sends on the sa
 # Each NCCL communicator takes seconds and GPU memory, so the optimizers of a group share them.
 _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, "_Subgroup"]]
 _subgroups = weakref.WeakKeyDictionary()
-# An announced gather is sent out of turn, so it has a tag of its own.
+# An announced collective is sent out of turn, so it has a tag of its own.
 _announced: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
 _inherited: list[Any] = []  # back ends of the process that this one was forked from
 
@@ -67,7 +67,7 @@ class _Collectives(Transport):
 
     def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
         if self.name == "gloo" and sent.is_cpu:  # its sends take nothing else
-            return self._send(self._ask(received), self._rows(sent))
+            return self._send(received, self._rows(sent))
         return cast(
             Pending,
             self.group.alltoall_base(received, sent, [], [], self._options(AllToAllOptions)),
@@ -77,12 +77,11 @@ class _Collectives(Transport):
         if self.name == "nccl":  # given a list, it would gather elsewhere and copy each row
             return cast(Pending, self.group._allgather_base(received, sent))
         if self.name == "gloo" and sent.is_cpu:
-            messages = self._expected.pop(received.data_ptr(), None) or self._ask(received)
-            return self._send(messages, [sent.detach().contiguous().view(-1)] * self.world_size)
+            return self._send(received, [sent.detach().contiguous().view(-1)] * self.world_size)
         copies = sent.reshape(1, sent.numel()).repeat(self.world_size, 1)
         return self.all_to_all(received.view_as(copies), copies)
 
-    def expect_gather(self, received: Tensor) -> None:
+    def expect(self, received: Tensor) -> None:
         if self.name == "gloo" and received.is_cpu:
             number = next(_announced.setdefault(self.group, itertools.count()))
             self._expected[received.data_ptr()] = self._ask(received, TAG + 1 + number % 2**30)
@@ -104,7 +103,8 @@ class _Collectives(Transport):
         messages.post(self.group.recv, messages.rows, self._peers[::-1])
         return messages
 
-    def _send(self, messages: "_Messages", sent: Sequence[Tensor]) -> Pending:
+    def _send(self, received: Tensor, sent: Sequence[Tensor]) -> Pending:
+        messages = self._expected.pop(received.data_ptr(), None) or self._ask(received)
         messages.post(self.group.send, sent, self._peers)
         messages.rows[self.rank].copy_(sent[self.rank])
         return messages

@@ -71,8 +71,8 @@ class Transport(ABC):
         rows = torch.empty_like(sent)
         return SumOnArrival(self.all_to_all(rows, sent), rows, received)
 
-    def expect_gather(self, received: Tensor) -> None:  # noqa: B027
-        """Announce an ``all_gather`` into ``received``, which saves some transports a wait.
+    def expect(self, received: Tensor) -> None:  # noqa: B027
+        """Announce an ``all_to_all`` or ``all_gather`` into ``received``, which may save a wait.
 
         Row ``j`` may then be filled as soon as rank ``j`` starts it, even if this rank has not.
         """
@@ -181,8 +181,8 @@ class Metered(Transport):
         self.bytes_sent += (self.world_size - 1) * received.nbytes
         return self.inner.reduce_scatter(received, sent)
 
-    def expect_gather(self, received: Tensor) -> None:
-        self.inner.expect_gather(received)
+    def expect(self, received: Tensor) -> None:
+        self.inner.expect(received)
 
     def split(self, ranks: list[int]) -> Transport:
         return self.inner.split(ranks)

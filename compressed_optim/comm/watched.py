@@ -34,8 +34,8 @@ class Watched(Transport):
     def broadcast(self, values: Tensor) -> Pending:
         return _Watch(self.inner.broadcast(values))
 
-    def expect_gather(self, received: Tensor) -> None:
-        self.inner.expect_gather(received)
+    def expect(self, received: Tensor) -> None:
+        self.inner.expect(received)
 
     def split(self, ranks: list[int]) -> Transport:
         return self._whole.split(ranks)

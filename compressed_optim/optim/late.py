@@ -9,12 +9,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from compressed_optim.comm.exchange import Exchange, Pipeline
+from compressed_optim.comm.exchange import Pipeline
 from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars, Slices
 from compressed_optim.optim.live_state import RESIDUAL
 from compressed_optim.optim.one_bit import OneBitUpdate, Pack
-from compressed_optim.optim.parameters import Floats, indices
+from compressed_optim.optim.parameters import Floats, Hyperparameters, indices
 from compressed_optim.optim.run import Run
 from compressed_optim.optim.survey import Survey
 
@@ -29,11 +29,6 @@ class OverlappedUpdate(OneBitUpdate):
 
     def _link(self) -> Transport:
         return self._run.background().link
-
-    def _count(self, exchange: Exchange) -> None:
-        """In advance, so that no figure depends on how far the background has got."""
-        peers, chunks = self._share.peers, sum(bucket.chunk_bytes for bucket in exchange.buckets)
-        peers.bytes_sent += 2 * (peers.world_size - 1) * chunks
 
     def _send(
         self,
@@ -50,20 +45,15 @@ class OverlappedUpdate(OneBitUpdate):
         for number in indices(survey.present & ~self._share.holding("late_bits")):
             self._share.states[number]["late_bits"] = torch.zeros_like(bits[number])
         arrival = self.columns.packed("late_bits")
-        self._count(self.exchange)
         updating = self.exchange.start(
             lambda b, out: pack(b.everything, out, None),
             lambda b, out, received: run.average(b.owned, residual, out, received),
             lambda b, message: run.store(b.everything, arrival, message),
             chosen=chosen,
         )
-
-        def finish() -> None:
-            refreshing.advance()
-            updating.finish()
-            refreshing.finish()
-
-        self._run.background().start(finish)
+        # Counted in advance, so that no figure depends on how far the background has got.
+        self._share.peers.bytes_sent += refreshing.payload + updating.payload
+        self._run.background().start(lambda: updating.finish(beside=refreshing))
         progress.late_tensors = indices(survey.stepping)
         progress.late_lr, progress.late_decay = (
             values[survey.stepping].tolist() for values in (c.lr, c.decay)
@@ -74,17 +64,18 @@ def settle(run: Run, update: OneBitUpdate) -> None:
     """Apply what is owed, and leave nothing ahead. Every rank must call it."""
     if not run.progress.late_tensors:
         return
-    _, survey = run.survey(run.hyperparameters(), gradients=False)  # a rank may lack its state
+    hyper = run.hyperparameters()
+    _, survey = run.survey(hyper, gradients=False)  # a rank may lack its state
     if survey.stepping.any():
         raise RuntimeError(
             f"rank {run.transport.rank} called synchronize() while another called step(). With "
             "overlap, every rank must call it, and also whatever calls it, such as a "
             "framework's saving or evaluation."
         )
-    apply(run, update, survey)
+    apply(run, update, survey, hyper)
 
 
-def apply(run: Run, update: OneBitUpdate, survey: Survey) -> None:
+def apply(run: Run, update: OneBitUpdate, survey: Survey, hyper: Hyperparameters) -> None:
     """Apply the update that has arrived, if one is owed. Every rank must call it.
 
     Tensors that step in the ``survey`` are left ahead, if their next update is to be late too.
@@ -101,7 +92,7 @@ def apply(run: Run, update: OneBitUpdate, survey: Survey) -> None:
         back = -np.pad(progress.ahead_lr, (0, len(ones) - len(progress.ahead_lr)))
         _move(run, update, owed, "update_bits", Scalars(lr=back, decay=ones))
     leading = stepping & survey.stepping & bool(run.options.get("overlap"))
-    ahead = LEAD * run.hyperparameters().beta1 * lr * leading
+    ahead = LEAD * hyper.beta1 * lr * leading
     _move(run, update, owed, "late_bits", Scalars(lr=lr + ahead, decay=decay))
     progress.ahead_lr = ahead.tolist() if leading.any() else []
     progress.late_tensors, progress.late_lr, progress.late_decay = [], [], []

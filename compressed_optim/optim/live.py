@@ -79,7 +79,7 @@ class LiveRule(Rule):
 
     def _update(self, grads: Column, survey: Survey, hyper: Hyperparameters) -> None:
         run = self.run
-        late.apply(run, self._one_bit, survey)
+        late.apply(run, self._one_bit, survey, hyper)
         run.share.bind(run.state, survey.present)
         if self._can_compress:
             update_noise_ratio(run.share, survey)
@@ -180,7 +180,7 @@ class LocalStepsRule(LiveRule):
         run, hyper = self.run, self.run.hyperparameters()
         if not self._heard_from_all:  # after a load, ranks may not even agree on what comes next
             _, survey = run.survey(hyper, gradients=False)
-            late.apply(run, self._one_bit, survey)  # the state may be from a run with overlap
+            late.apply(run, self._one_bit, survey, hyper)  # the state may be from an overlapped run
             self._heard_from_all = True
         self._edits.check()
         return hyper

@@ -158,15 +158,14 @@ class LocalUpdate:
         chosen = moved.present & (rate > 0)  # at a rate of zero nothing has moved
         if chosen.any():
             with shared.masks.holding(self._run.groups, anchor, np.where(chosen, decay, 1)):
-                updating = shared.exchange.start(
+                shared.exchange.start(
                     lambda b, out: pack(b.others, out),
                     lambda b, out, received: pack(b.owned, out, received),
                     lambda b, message: run.apply_update(b.everything, table, anchor, bits, message),
                     chosen=chosen,
-                )
-                refreshing.advance()
-                updating.finish()
-        refreshing.finish()
+                ).finish(beside=refreshing)
+        else:
+            refreshing.finish()
         _copy(params, anchor, moved.present)
         share.write("local_steps", np.zeros_like(steps), shared.members)
         progress.local_steps, progress.window_lr, progress.window_decay = 0, [], []

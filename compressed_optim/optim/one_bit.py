@@ -105,7 +105,6 @@ class OneBitUpdate:
         )
         # A tensor that takes several steps to sweep counts as refreshed when the sweep enters it.
         self._share.write("refreshed_sum", level, due.entered)
-        self._count(due.exchange)
         return due.exchange.start(
             lambda b, out: run.pack_variance(b.everything, table, grads, variance, out),
             lambda b, out, received: run.average_variance(b.owned, table, received.messages, out),
@@ -114,9 +113,6 @@ class OneBitUpdate:
 
     def _link(self) -> Transport:
         return self._share.peers
-
-    def _count(self, exchange: Exchange) -> None:
-        """For a link that does not count its own bytes."""
 
     def _send(
         self,
@@ -130,15 +126,12 @@ class OneBitUpdate:
     ) -> None:
         run = self._share.kernels
         with self.moving(survey, bits, c) as params:
-            updating = self.exchange.start(
+            self.exchange.start(
                 lambda b, out: pack(b.others, out, None),
                 lambda b, out, received: pack(b.owned, out, received),
                 lambda b, message: run.apply_update(b.everything, table, params, bits, message),
                 chosen=chosen,
-            )
-            refreshing.advance()
-            updating.finish()
-            refreshing.finish()
+            ).finish(beside=refreshing)
 
 
 def enter(share: Share, present: Flags, hyper: Hyperparameters) -> Flags:

@@ -3,13 +3,17 @@
 import gc
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
+from compressed_optim.comm.exchange import Exchange
+from compressed_optim.comm.layout import plan
 from compressed_optim.comm.torch_distributed import TorchTransport, _Collectives
 from compressed_optim.comm.transport import Metered
 from compressed_optim.comm.watched import Watched
+from compressed_optim.kernels.tables import Slices
 from tests.helpers import on_gloo
 
 
@@ -41,13 +45,26 @@ def test_a_rank_asks_for_everything_before_it_sends_and_waits_once_for_each():
     assert group.calls == [("recv", 0), ("recv", 2), ("send", 2), ("send", 0), *["wait"] * 4]
 
 
-def test_an_announced_gather_is_asked_for_at_once_and_not_again():
+@pytest.mark.parametrize(("collective", "shape"), [("all_gather", [2]), ("all_to_all", [3, 2])])
+def test_an_announced_collective_is_asked_for_at_once_and_not_again(collective, shape):
     group, rows = Group(), torch.zeros(3, 2)
     transport = Metered(Watched(_Collectives(group, "gloo"), timeout=5))
-    transport.expect_gather(rows)
+    transport.expect(rows)
     assert group.calls == [("recv", 0), ("recv", 2)]
-    transport.all_gather(rows, torch.ones(2))
+    getattr(transport, collective)(rows, torch.ones(shape))
     assert group.calls[2:] == [("send", 2), ("send", 0)]
+
+
+def test_an_exchange_asks_for_both_stages_of_every_bucket_before_it_sends_any():
+    group, sizes = Group(), np.array([2 * 10**7])
+    buckets = plan(Slices.whole(sizes, sizes > 0), rank=1, world_size=3)
+    transport = Metered(_Collectives(group, "gloo"))
+    exchange = Exchange(buckets, transport, torch.device("cpu"))
+    pipeline = exchange.start(*[lambda *_: None] * 3)
+    pipeline.finish()
+    assert len(buckets) == 3
+    assert [call[0] for call in group.calls if call != "wait"] == ["recv"] * 12 + ["send"] * 12
+    assert pipeline.payload == transport.bytes_sent
 
 
 def test_a_peer_that_has_already_gone_is_reported_by_wait():
@@ -69,7 +86,7 @@ def beside_other_messages():
         dist.barrier()
     values = torch.arange(20.0)[:, None] + 100 * rank
     for row in rows[::3].unbind()[::-1]:
-        transport.expect_gather(row)
+        transport.expect(row)
     for pending in [*map(transport.all_gather, rows, values)][::-1]:
         pending.wait()
     dist.send(torch.tensor([7.0]), 1 - rank)
