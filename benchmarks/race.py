@@ -9,6 +9,7 @@ import math
 import statistics
 import time
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -41,6 +42,8 @@ class Turn(NamedTuple):
     middle: float  # on rank 0's clock
     seconds: float  # per step
     sent: float  # by the busiest host, per step
+    stepping: float  # seconds per step in step(), on the rank that waited least
+    skew: float  # seconds per step by which the slowest rank's passes outlasted the mean
 
 
 class Runner:
@@ -62,26 +65,31 @@ class Runner:
         before, _ = network.link_bytes()
         self._take(self.steps - self.timed)
         start = time.perf_counter()
-        self._take(self.timed)
+        parts = self._take(self.timed)
         end = time.perf_counter()
         if self.entrant.background:  # synchronize() would also spare the next steps some work
             cast(Any, self.step).__self__._run.wait_for_background()
         dist.barrier()
-        own = [(start + end) / 2, end - start, network.link_bytes()[0] - before]
+        own = [(start + end) / 2, end - start, network.link_bytes()[0] - before, *parts]
         ranks = torch.empty(dist.get_world_size(), len(own), dtype=torch.float64)
         dist.all_gather(list(ranks), ranks.new_tensor(own))
-        middles, seconds, sent = ranks.T.tolist()
+        middles, seconds, sent = ranks.T[:3].tolist()
+        passes, stepping = ranks[:, 3::2].numpy(), ranks[:, 4::2].numpy()
+        causes = stepping.min(axis=0).mean(), passes.max(axis=0).mean() - passes.mean()
         # Ranks that never communicate do not wait for the slowest at each step.
         took = statistics.fmean(seconds) if self.name == NO_COMMUNICATION else max(seconds)
-        self.turns.append(Turn(middles[0], took / self.timed, max(sent) / self.steps))
+        self.turns.append(Turn(middles[0], took / self.timed, max(sent) / self.steps, *causes))
 
     def spent(self) -> float:
         return self.steps * sum(turn.seconds for turn in self.turns)
 
-    def _take(self, steps: int) -> None:
-        for _ in range(steps):
-            self.model.backward()
-            self.step()
+    def _take(self, steps: int) -> list[float]:
+        """Returns the seconds of each step's passes and of its ``step()``, in turn."""
+        times = [time.perf_counter()]
+        for work in (self.model.backward, self.step) * steps:
+            work()
+            times.append(time.perf_counter())
+        return [end - start for start, end in pairwise(times)]
 
 
 def fastest(name: str, entrant: Entrant) -> Runner:
@@ -133,11 +141,11 @@ def run_rounds(runners: dict[str, Runner], rounds: int, shares: dict[str, float]
 
 def standings(runners: dict[str, Runner]) -> Results:
     """Of those that have had a turn. Each turn is set against the baseline's just around it."""
-    when, unit, _ = np.array(runners[NO_COMMUNICATION].turns).T
+    when, unit, *_ = np.array(runners[NO_COMMUNICATION].turns).T
     results = {}
     for name, runner in runners.items():
         if runner.turns:
-            middles, seconds, sent = np.array(runner.turns).T
+            middles, seconds, sent, stepping, skew = np.array(runner.turns).T
             results[name] = {
                 "setting": runner.setting,
                 "ours": runner.entrant.ours,
@@ -147,6 +155,8 @@ def standings(runners: dict[str, Runner]) -> Results:
                 "over no communication": spread(
                     (seconds / np.interp(middles, when, unit)).tolist()
                 ),
+                "seconds in step()": spread(stepping.tolist()),
+                "seconds of skew": spread(skew.tolist()),
                 "MB": float(sent.mean()) / 1e6,
             }
     return results
@@ -175,13 +185,14 @@ def race(rounds: int, chosen: list[str] | None, link: str = "") -> Results:
 
 
 def show(link: str, results: Results) -> None:
-    print(f"\n{link:24}s/step  over no communication  over DDP  MB/step  turns")
+    print(f"\n{link:24}s/step  over no communication  over DDP  MB/step  turns  step() ms  skew ms")
     for name, row in results.items():
         over = row["over no communication"]
         print(
             f"{name:24}{row['seconds']['median']:6.3f}{over['median']:7.2f} "
             f"({over['q1']:5.2f} to {over['q3']:5.2f}){row['over DDP']['median']:9.2f}"
-            f"{row['MB']:9.2f}{row['turns']:7}  {row['setting']}",
+            f"{row['MB']:9.2f}{row['turns']:7}{row['seconds in step()']['median'] * 1e3:11.0f}"
+            f"{row['seconds of skew']['median'] * 1e3:9.0f}  {row['setting']}",
             flush=True,
         )
 

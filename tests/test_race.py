@@ -78,6 +78,12 @@ def test_close_entrants_get_every_round_and_slow_ones_few_at_their_best_setting(
     assert results["PowerSGD"]["over DDP"]["median"] == pytest.approx(0.5 / 4.25)
 
 
+def test_the_time_in_step_is_told_apart_from_the_passes(run):
+    results = run(0.75)
+    assert results["OneBitAdam"]["seconds in step()"]["median"] == 0.125
+    assert results[OVERLAP]["seconds in step()"]["median"] == 0.75 - COMPUTE
+
+
 def test_targets_are_judged_against_the_floor_and_the_fastest_peer(run):
     results = run(0.75)
     results["OneBitAdam"]["MB"] = 1.25  # a tenth of a second
