@@ -1,7 +1,8 @@
 """Loss against steps, bytes and modelled time, beside AdamW and every peer of the race.
 
-The entrants train three models on two Gloo ranks. A small GPT then tries ours on many simulated
-ranks, and at their weak spots. Finished runs are cached, so the command resumes.
+The entrants train three models on two Gloo ranks, which are a launcher's if there is one. A small
+GPT then tries ours on many simulated ranks, and at their weak spots. Finished runs are cached, so
+the command resumes.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from benchmarks import deepspeed_peer
+from benchmarks import deepspeed_peer, network
 from benchmarks.harness import on_gloo_ranks, save
 from benchmarks.losses import clock
 from benchmarks.losses.cache import Cache
@@ -21,10 +22,11 @@ from benchmarks.losses.models import IMAGE_FILES, TASKS
 from benchmarks.losses.plot import plot
 from benchmarks.losses.scenarios import SCENARIOS, Study
 from benchmarks.losses.standings import show, standings
+from compressed_optim.comm.launchers import detect
 
 RESULTS = Path("runs", "benchmarks")
 ENTRANTS = list(field(steps=0))
-SEEDS = 3
+RANKS, SEEDS = 2, 3
 
 
 def arguments() -> argparse.Namespace:
@@ -47,6 +49,7 @@ def arguments() -> argparse.Namespace:
     cache = parser.add_mutually_exclusive_group()
     cache.add_argument("--fresh", action="store_true", help="empty the cache first")
     cache.add_argument("--cached", action="store_true", help="train nothing; report and plot")
+    parser.add_argument("--local_rank", type=int, help=argparse.SUPPRESS)  # deepspeed passes it
     args = parser.parse_args()
 
     everything = not (args.models or args.entrants or args.scenarios)
@@ -62,6 +65,8 @@ def _problem(args: argparse.Namespace) -> str | None:
     """Whatever would otherwise fail an hour in, or be ignored."""
     if any(value is not None and not value > 0 for value in (args.seeds, args.lr, args.jobs)):
         return "--seeds, --lr and --jobs must be positive"
+    if (launch := detect()) and launch.world_size != RANKS:
+        return f"it trains on {RANKS} ranks, but the launcher started {launch.world_size}"
     if args.lr and not args.scenarios:
         return "--lr is the small GPT's; give --scenarios too, or drop it"
     if args.race and not args.models:
@@ -98,13 +103,20 @@ def main() -> None:
     args, cache = arguments(), Cache(RESULTS / "convergence-cache")
     contest = Contest(args.models, args.entrants, args.seeds or SEEDS, cache, args.images)
     study = Study(args.scenarios, args.seeds, args.lr, cache)
-    race = load_race(args.race or RESULTS / "race.json") if args.models else {}
-    if args.fresh and cache.folder.exists():
+    launch = detect()
+    first = not (launch and launch.rank)
+    race = load_race(args.race or RESULTS / "race.json") if args.models and first else {}
+    if args.fresh and first and cache.folder.exists():
         shutil.rmtree(cache.folder)
     # Otherwise glibc returns the activations' memory at each step, which takes a third longer.
     os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**30))
     if args.models and not args.cached:
-        on_gloo_ranks(contest.run)
+        if launch:
+            network.on_own_link(contest.run, launch)
+        else:
+            on_gloo_ranks(contest.run, RANKS)
+    if not first:
+        return
     if args.scenarios and not args.cached:
         study.run(args.jobs)
 

@@ -4,9 +4,12 @@ import json
 import math
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+import torch.distributed as dist
 
 from benchmarks import convergence
 from benchmarks.entrants import DDP, NO_COMMUNICATION, OVERLAP, WARM_UP
@@ -14,6 +17,7 @@ from benchmarks.losses import clock
 from benchmarks.losses.cache import Cache, NotRun
 from benchmarks.losses.contest import Contest, search
 from benchmarks.losses.training import FLOOR, Trial, finished, rate
+from tests.helpers import on_gloo
 
 # A plain step takes 0.5 s, and each bit per parameter is 1.25 MB, or 0.1 s on the link.
 RACE = {
@@ -123,3 +127,30 @@ def test_bad_arguments_fail_before_any_training(tmp_path, monkeypatch, capsys, a
     with pytest.raises(SystemExit):
         run_command(monkeypatch, tmp_path, *arguments)
     assert advice in capsys.readouterr().err
+
+
+def test_a_launcher_must_start_two_ranks(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["convergence", "--cached"])
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(SystemExit):
+        convergence.arguments()
+    assert "trains on 2 ranks, but the launcher started 3" in capsys.readouterr().err
+
+
+def resumed_with_a_disk_each(folder):
+    cache, trained = Cache(folder / str(dist.get_rank())), []
+
+    def train(trial, images):
+        trained.append(trial.lr)
+        return curve([DDP], [32], [(800, 3 + abs(math.log2(trial.lr / 1e-3)))])
+
+    if dist.get_rank() == 0:
+        cache.put(Trial("gpt", DDP, 1e-3).settings(), curve([DDP], [32], [(800, 3)]))
+    with patch("benchmarks.losses.contest.train", train):
+        Contest(["gpt"], [], 1, cache, Path()).run()
+    return trained
+
+
+def test_ranks_train_the_same_runs_though_only_the_first_has_the_cache(tmp_path):
+    assert on_gloo(2, partial(resumed_with_a_disk_each, tmp_path)) == [[5e-4, 2e-3]] * 2

@@ -37,7 +37,7 @@ def search(loss_at: Callable[[float], float], start: float) -> dict[float, float
 class Contest:
     models: list[str]
     entrants: list[str]
-    seeds: int  # for DDP and ours; the other peers have one
+    seeds: int  # for DDP, ours and any close peer; the others have one
     cache: Cache
     images: Path
 
@@ -46,7 +46,8 @@ class Contest:
         for seed in range(self.seeds):
             for model in self.models:
                 for name, entrant in field(TASKS[model].steps).items():
-                    if name == DDP or (name in self.entrants and (entrant.ours or not seed)):
+                    wanted = name in self.entrants and (entrant.ours or entrant.close or not seed)
+                    if wanted or name == DDP:
                         yield model, name, seed
 
     def trial(self, model: str, name: str, seed: int, measure: Measure) -> Trial:
@@ -77,15 +78,19 @@ class Contest:
             self._trained(self.trial(*entry, self._trained))
 
     def _trained(self, trial: Trial) -> Curve:
-        if not self.cache.has(trial.settings()):
-            start, curve = time.process_time(), train(trial, self.images)
-            if dist.get_rank() == 0:
-                self.cache.put(trial.settings(), curve)
-                print(
-                    f"  {trial.model}, {trial.entrant}, lr {trial.lr}, seed {trial.seed}: "
-                    f"{scheduled_loss(trial.model, curve):.4f}; {len(curve['sent'])} steps in "
-                    f"{time.process_time() - start:.0f} s of CPU",
-                    flush=True,
-                )
-            dist.barrier()
-        return self.cached(trial)
+        """Only rank 0 has the cache, because hosts need not share a disk."""
+        first, settings = dist.get_rank() == 0, trial.settings()
+        known = [self.cached(trial) if first and self.cache.has(settings) else None]
+        dist.broadcast_object_list(known)
+        if known[0]:
+            return known[0]
+        start, curve = time.process_time(), train(trial, self.images)
+        if first:
+            self.cache.put(settings, curve)
+            print(
+                f"  {trial.model}, {trial.entrant}, lr {trial.lr}, seed {trial.seed}: "
+                f"{scheduled_loss(trial.model, curve):.4f}; {len(curve['sent'])} steps in "
+                f"{time.process_time() - start:.0f} s of CPU",
+                flush=True,
+            )
+        return curve

@@ -31,6 +31,7 @@ class Entrant(NamedTuple):
     options: dict[str, Any]
     family: str = "Adam"  # whose learning rate it takes
     ours: bool = False
+    close: bool = False  # a peer so near ours in time that one seed cannot rank them
 
 
 def field(steps: int) -> dict[str, Entrant]:
@@ -54,7 +55,9 @@ def field(steps: int) -> dict[str, Entrant]:
         "PowerSGD, rank 1": Entrant(_power_sgd, {"rank": 1, "exact": short}),
         "PowerSGD, rank 4": Entrant(_power_sgd, {"rank": 4, "exact": short}),
         "Post-local SGD": Entrant(_post_local, {"period": LOCAL_STEPS, "exact": short}),
-        "Post-local SGD, period 32": Entrant(_post_local, {"period": 32, "exact": short}),
+        "Post-local SGD, period 32": Entrant(
+            _post_local, {"period": 32, "exact": short}, close=True
+        ),
         "DeepSpeed OneBitAdam": Entrant(_deepspeed, frozen),
         "DeepSpeed OneBitLamb": Entrant(_deepspeed, frozen, "LAMB"),
         "DeepSpeed ZeroOneAdam": Entrant(_deepspeed, frozen_local),
