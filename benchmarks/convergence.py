@@ -7,13 +7,12 @@ the command resumes.
 
 import argparse
 import json
-import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 from benchmarks import deepspeed_peer, network
-from benchmarks.harness import on_gloo_ranks, save
+from benchmarks.harness import keep_freed_memory, on_gloo_ranks, save
 from benchmarks.losses import clock
 from benchmarks.losses.cache import Cache
 from benchmarks.losses.contest import Contest
@@ -108,8 +107,7 @@ def main() -> None:
     race = load_race(args.race or RESULTS / "race.json") if args.models and first else {}
     if args.fresh and first and cache.folder.exists():
         shutil.rmtree(cache.folder)
-    # Otherwise glibc returns the activations' memory at each step, which takes a third longer.
-    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**30))
+    keep_freed_memory()
     if args.models and not args.cached:
         if launch:
             network.on_own_link(contest.run, launch)

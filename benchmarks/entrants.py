@@ -23,7 +23,7 @@ LOCAL_STEPS = 4  # ZeroOneAdam's default
 STEPS_BEFORE = 2000  # where our optimizers resume, so that refreshes have their steady interval
 SAMPLES = 4
 NO_COMMUNICATION, DDP, WARM_UP = "No communication", "DDP", "OneBitAdam, warm-up"
-OVERLAP = "OneBitAdam, overlap"
+OVERLAP, POST_LOCAL = "OneBitAdam, overlap", "Post-local SGD"
 
 Step = Callable[[], object]
 
@@ -41,6 +41,10 @@ def entrants() -> dict[str, Entrant]:
     def by_bucket(hook: Any) -> Entrant:
         return Entrant({f"buckets of {mb} MB": partial(_ddp, mb, None, hook) for mb in (4, 25)})
 
+    def by_batching(rank: int) -> Entrant:
+        ways = {"tensor by tensor": False, "batched by shape": True}
+        return Entrant({way: partial(_power_sgd, rank, batched) for way, batched in ways.items()})
+
     def only(build: Callable[..., Step], *args: Any, **options: Any) -> dict[str, Any]:
         return {"": partial(build, *args, **options)}
 
@@ -48,9 +52,9 @@ def entrants() -> dict[str, Entrant]:
         NO_COMMUNICATION: Entrant(only(lambda model: _adamw(model).step)),
         DDP: by_bucket(None),
         "DDP, fp16 hook": by_bucket(default_hooks.fp16_compress_hook),
-        "PowerSGD, rank 1": Entrant(only(_power_sgd, 1)),
-        "PowerSGD, rank 4": Entrant(only(_power_sgd, 4)),
-        "Post-local SGD": Entrant(only(_post_local), LOCAL_STEPS),
+        "PowerSGD, rank 1": by_batching(1),
+        "PowerSGD, rank 4": by_batching(4),
+        POST_LOCAL: Entrant(only(_post_local), LOCAL_STEPS),
         WARM_UP: Entrant(only(_warming_up), ours=True),
         "OneBitAdam": Entrant(only(_ours, OneBitAdam), ours=True),
         OVERLAP: Entrant(only(_ours, OneBitAdam, overlap=True), ours=True, background=True),
@@ -86,8 +90,8 @@ def _ddp(bucket_mb: int, state: object, hook: Any, model: Transformer) -> Step:
     return optimizer.step
 
 
-def _power_sgd(rank: int, model: Transformer) -> Step:
-    state = powerSGD_hook.PowerSGDState(None, rank, batch_tensors_with_same_shape=True)
+def _power_sgd(rank: int, batched: bool, model: Transformer) -> Step:
+    state = powerSGD_hook.PowerSGDState(None, rank, batch_tensors_with_same_shape=batched)
     state.start_powerSGD_iter = 0  # one bucket is never rebuilt, and Gloo hangs with several
     return _ddp(2**10, state, powerSGD_hook.powerSGD_hook, model)
 

@@ -110,6 +110,14 @@ def show(rows: dict[str, dict[str, float]]) -> None:
         print(f"  {title:32}{row['median']:7.2f} (quartiles {row['q1']:.2f} to {row['q3']:.2f})")
 
 
+def keep_freed_memory() -> None:
+    """In the processes that this one starts.
+
+    Otherwise glibc returns large tensors' pages at each step, which slows whoever allocates most.
+    """
+    os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**31))
+
+
 def on_gloo_ranks(work: Callable[[], None], world_size: int = 2) -> None:
     """Run ``work`` in local processes of one thread each."""
     with tempfile.TemporaryDirectory() as folder:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from benchmarks import network, race_targets
 from benchmarks.entrants import DDP, NO_COMMUNICATION, Entrant, entrants
-from benchmarks.harness import Transformer, save, spread
+from benchmarks.harness import Transformer, keep_freed_memory, save, spread
 from benchmarks.race_plot import plot
 from benchmarks.race_targets import Results
 from compressed_optim.comm.launchers import detect
@@ -30,11 +30,11 @@ LINKS = {
     "100 Mbit, 20 ms": ["--mbit=100", "--round-trip=20"],
 }
 # The time that an entrant gets per round, in steps with no communication.
-WITH_A_TARGET, WITHOUT = 2.0, 0.3
+WITH_A_TARGET, WITHOUT = 5.0, 0.3
 FEWEST_TURNS = 3
 CLOSE = 3.0  # times no communication. A slower rival needs no more turns than anyone else.
 TRIAL_SECONDS = 1.5  # for each of several settings
-SLOW_STEP = 1.0  # seconds, beside which the allocations of a first step do not matter
+SLOW_STEP = 6.0  # times no communication, beside which a first step's allocations do not matter
 BACKGROUND_STEPS = 3  # in a turn, so that its lead-in is not most of it
 
 
@@ -119,8 +119,8 @@ def run_rounds(runners: dict[str, Runner], rounds: int, shares: dict[str, float]
     others = [runner for runner in runners.values() if runner is not baseline]
     wanted = {r.name: turns_wanted(r, baseline, rounds, shares[r.name]) for r in others}
     results = standings(runners)
-    for runner in runners.values():
-        if runner.turns[0].seconds < SLOW_STEP:  # otherwise its trial counts
+    for name, runner in runners.items():
+        if results[name]["over no communication"]["median"] < SLOW_STEP:  # or its trial counts
             runner.turns.clear()
     baseline.take_turn()
     for done in range(1, rounds + 1):
@@ -197,6 +197,13 @@ def show(link: str, results: Results) -> None:
         )
 
 
+def report(links: dict[str, Results]) -> None:
+    """Show the newest link, and save all, so that a later failure loses none."""
+    show(*list(links.items())[-1])
+    path = save("race", {"links": links, "targets": race_targets.judge(links)})
+    plot(links, path.with_suffix(".png"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=40, help="slow entrants sit most out")
@@ -215,13 +222,13 @@ def main() -> None:
         links["this cluster"] = network.on_own_link(work, launch)
         if launch.rank:
             return
-        show(*next(iter(links.items())))
+        report(links)
     else:
+        keep_freed_memory()
         for link in args.links or LINKS:
             links[link] = network.on_hosts(partial(work, link), 2, link=LINKS[link])[0]
-            show(link, links[link])
-    race_targets.show(targets := race_targets.judge(links))
-    plot(links, save("race", {"links": links, "targets": targets}).with_suffix(".png"))
+            report(links)
+    race_targets.show(race_targets.judge(links))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ it makes two links with comm/testbed.py. Under a launcher, it measures the ranks
 """
 
 import argparse
+import gc
 import importlib
 import statistics
 import time
@@ -48,7 +49,7 @@ LINKS: dict[str, tuple[list[str], list[Case], list[Case]]] = {
     "250 Mbit": (["--mbit=250"], [(2, 1), (2, 4), (2, 16)], [(2, 64), (2, 128), (2, 250)]),
 }
 PER_RANK = {
-    "bits": "Bits per parameter",
+    "bits": "Payload bits per parameter",
     "collectives": "Collectives per step",
     "computation": "CPU seconds per step",
 }
@@ -89,6 +90,7 @@ def one_case(ranks: int, millions: int, group: dist.ProcessGroup) -> Row:
     names = "seconds", "busy", "computation", "bits", "collectives"
     row = dict(zip(names, np.median(everyone, axis=0).tolist(), strict=True))
     row["busy"] = float(everyone[:, 1].max())  # all wait for the slowest
+    row["collectives"] += ranks > 2  # Gloo's transport then makes the survey's sum of two
     return {"ranks": ranks, "parameters": size, **row}
 
 
@@ -99,6 +101,7 @@ def measure(cases: list[Case]) -> list[Row]:
     for ranks, millions in cases:
         if dist.get_rank() < ranks:
             rows.append(one_case(ranks, millions, groups[ranks]))
+        gc.collect()  # the largest cases do not fit in memory together
         dist.barrier()
     return rows
 
@@ -202,13 +205,13 @@ def main() -> None:
         if launch.rank:
             return
         links["this cluster"] = fit(rows, len(fitted))
+        show("this cluster", links["this cluster"])
     else:
         for name, (options, fitted, others) in LINKS.items():
             cases = fitted + others
             rows = network.on_hosts(partial(measure, cases), max(cases)[0], link=options)[0]
             links[name] = fit(rows, len(fitted))
-    for name, link in links.items():
-        show(name, link)
+            show(name, links[name])
     print(
         f"\nModelled: seconds per step of {PARAMETERS:,} parameters, {COMPUTE} of them computation"
     )

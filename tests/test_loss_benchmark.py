@@ -12,7 +12,7 @@ import pytest
 import torch.distributed as dist
 
 from benchmarks import convergence
-from benchmarks.entrants import DDP, NO_COMMUNICATION, OVERLAP, WARM_UP
+from benchmarks.entrants import DDP, NO_COMMUNICATION, POST_LOCAL, WARM_UP
 from benchmarks.losses import clock
 from benchmarks.losses.cache import Cache, NotRun
 from benchmarks.losses.contest import Contest, search
@@ -28,7 +28,7 @@ RACE = {
         (DDP, 3.7, 32),
         (WARM_UP, 3.8, 32),
         ("OneBitAdam", 0.6, 1),
-        (OVERLAP, 0.55, 1),
+        (POST_LOCAL, 1.5, 8),
         ("ZeroOneAdam", 0.52, 0.25),
     ]
 }
@@ -45,9 +45,7 @@ def curve(like, bits, losses=()):
         (["OneBitAdam"] * 2, [9, 1], 1.2 + 0.8),  # an early refresh
         (["OneBitAdam"], [0], 0.6),  # never faster than in the race
         (["ZeroOneAdam"] * 4, [1, 0, 0, 0], 4 * 0.52),
-        ([OVERLAP] * 2, [5, 1], 1.1),  # five bits hide behind a step
-        ([OVERLAP] * 2, [1, 9], 1.1 + 0.4),
-        ([NO_COMMUNICATION] * 2, [0, 32], 1 + 3.2),
+        ([NO_COMMUNICATION] * 2, [0, 32], 1 + 4.0),  # an average costs what it did in the race
     ],
 )
 def test_steps_cost_the_races_time_and_their_surplus_bytes(like, bits, seconds):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.entrants import DDP, NO_COMMUNICATION, OVERLAP
+from benchmarks.entrants import DDP, NO_COMMUNICATION, POST_LOCAL
 from benchmarks.losses.training import Curve
 
 LINK, MB_PER_SECOND = "100 Mbit", 100 / 8
@@ -23,21 +23,30 @@ def step_seconds(race: Race, name: str) -> float:
     return float(ratio * race[NO_COMMUNICATION]["seconds"]["median"])
 
 
+def can_time(curve: Curve, race: Race) -> bool:
+    return all((POST_LOCAL if name == NO_COMMUNICATION else name) in race for name in curve["like"])
+
+
 def elapsed(curve: Curve, race: Race) -> NDArray[np.float64]:
     """Seconds after each step from 0: the race's for such steps, plus any bytes beyond theirs."""
     scale = race[DDP]["MB"] / (4 * curve["parameters"])  # DDP sends four bytes a parameter
-    hidden = step_seconds(race, NO_COMMUNICATION)
     surplus: dict[str, float] = defaultdict(float)
     base, seconds = 0.0, [0.0]
     for name, sent in zip(curve["like"], curve["sent"], strict=True):
         base += step_seconds(race, name)
-        sending, steady = sent * scale / MB_PER_SECOND, race[name]["MB"] / MB_PER_SECOND
-        if name == OVERLAP:  # an exchange has the next step to travel in, and no longer
-            base += max(sending - max(steady, hidden), 0)
-        else:  # summed first, because local steps send in bursts
-            surplus[name] += sending - steady
+        # Summed first, because local steps send in bursts.
+        surplus[name] += (sent * scale - race[name]["MB"]) * _seconds_per_mb(race, name)
         seconds.append(base + sum(max(total, 0) for total in surplus.values()))
     return np.array(seconds)
+
+
+def _seconds_per_mb(race: Race, name: str) -> float:
+    """What a plain step sends is post-local SGD's average, whose cost the race has measured."""
+    if name != NO_COMMUNICATION:
+        return 1 / MB_PER_SECOND
+    return float(
+        (step_seconds(race, POST_LOCAL) - step_seconds(race, name)) / race[POST_LOCAL]["MB"]
+    )
 
 
 def steps_to(target: float, losses: list[tuple[int, float]]) -> float | None:

@@ -13,7 +13,7 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.deepspeed_peer import Peer
-from benchmarks.entrants import DDP, LOCAL_STEPS, NO_COMMUNICATION, OVERLAP, WARM_UP
+from benchmarks.entrants import DDP, LOCAL_STEPS, NO_COMMUNICATION, OVERLAP, POST_LOCAL, WARM_UP
 from compressed_optim import OneBitAdam, OneBitLamb, ZeroOneAdam
 
 COMMON: dict[str, Any] = {"betas": (0.9, 0.99), "weight_decay": 0.01}
@@ -54,7 +54,7 @@ def field(steps: int) -> dict[str, Entrant]:
         "DDP, fp16 hook": Entrant(partial(_ddp, default_hooks.fp16_compress_hook), {}),
         "PowerSGD, rank 1": Entrant(_power_sgd, {"rank": 1, "exact": short}),
         "PowerSGD, rank 4": Entrant(_power_sgd, {"rank": 4, "exact": short}),
-        "Post-local SGD": Entrant(_post_local, {"period": LOCAL_STEPS, "exact": short}),
+        POST_LOCAL: Entrant(_post_local, {"period": LOCAL_STEPS, "exact": short}),
         "Post-local SGD, period 32": Entrant(
             _post_local, {"period": 32, "exact": short}, close=True
         ),

@@ -40,7 +40,7 @@ def outcome(trial: Trial, curve: Curve, race: clock.Race) -> dict[str, Any]:
     final = scheduled_loss(trial.model, curve)
     target = final if trial.entrant == DDP else trial.target
     spent = {"steps": np.arange(len(curve["sent"]) + 1), "MB": np.cumsum([0, *curve["sent"]]) / 1e6}
-    if race.keys() >= set(curve["like"]):
+    if clock.can_time(curve, race):
         spent[SECONDS] = clock.elapsed(curve, race)
 
     def at(steps: Any) -> dict[str, Any]:
