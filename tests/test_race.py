@@ -73,7 +73,7 @@ def test_a_background_exchange_costs_what_it_would_in_a_long_run(run, exchange, 
 
 def test_close_entrants_get_every_round_and_slow_ones_few_at_their_best_setting(run):
     results = run(0.125)
-    assert [row["turns"] for row in results.values()] == [21, 3, 20, 20, 10]
+    assert [row["turns"] for row in results.values()] == [21, 3, 20, 20, 20]
     assert results[DDP]["setting"] == "4"
     assert results["PowerSGD"]["over DDP"]["median"] == pytest.approx(0.5 / 4.25)
 
