@@ -57,7 +57,7 @@ class ExactUpdate:
         summed: GradientSum | None
         if early and early.applies:
             summed, folded = early.take(survey), 1.0
-            arrivals = summed.arrivals(self._run.options["max_grad_norm"])
+            arrivals = summed.arrivals(self._run.max_norm)
         else:
             summed, arrivals, folded = self._add_up(grads, survey, clip, others)
         total = summed.column if summed else grads
@@ -83,7 +83,7 @@ class ExactUpdate:
     ) -> tuple[GradientSum | None, Iterator[Slices], float]:
         """The sum, unless ``grads`` will do; its slices as they arrive; the clipping it lacks."""
         share, present = self._share, survey.present
-        max_norm = self._run.options["max_grad_norm"] if clip is None else 0.0
+        max_norm = self._run.max_norm if clip is None else 0.0
         folded = 1.0 if clip is None else clip
         if share.peers.world_size == 1:
             factor = clip_factor(survey.mean_squared_norm + float(others), max_norm)

@@ -116,7 +116,7 @@ class ExactRule(Rule):
         return sums
 
     def _squared_norm(self, sums: Gradients, found: Findings) -> Tensor | float:
-        if not (sums and self.run.options["max_grad_norm"]):
+        if not (sums and self.run.max_norm):
             return 0.0
         if self.run.share.peers.world_size == 1:
             return float(found.squares[list(sums)].sum())

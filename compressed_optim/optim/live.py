@@ -89,7 +89,7 @@ class LiveRule(Rule):
             if not run.progress.compressing:
                 self._exact = ExactUpdate(run, self.trust)  # frees the warm-up's buffers
                 run.progress.compressing = True
-            clip = clip_factor(survey.squared_norm, run.options["max_grad_norm"])
+            clip = clip_factor(survey.squared_norm, run.max_norm)
             survey = self._step_exact_groups(grads, survey, hyper, clip)
             if self.trust:
                 ratio = self.trust.of_compressed_step(survey, hyper, clip)
@@ -157,7 +157,7 @@ class LocalStepsRule(LiveRule):
         if alone:  # a peer's own gradient is longer than the mean, by the noise ratio
             squared_norm = survey.mean_squared_norm / overall_noise_ratio(run.share)
             run.grad_norm = squared_norm**0.5
-        clip = clip_factor(squared_norm, run.options["max_grad_norm"]) if survey.usable else 0.0
+        clip = clip_factor(squared_norm, run.max_norm) if survey.usable else 0.0
         own = self._step_exact_groups(grads, survey, hyper, clip)
         if last:
             self._local.step_and_exchange(grads, own, hyper, clip)

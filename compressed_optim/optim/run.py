@@ -62,6 +62,7 @@ class Run:
         replicas = self.mesh.between if self.mesh else self.watched
         self.drift = drift.Drift(self.parameters, replicas, options)
         self.has_saved = False
+        self.default_max_norm = 0.0  # a config's, which yields to any other clipping
         self.attached = False  # to a DDP model, which offers gradients as it finishes them
         # Of the last step:
         self.stepped_alone = False
@@ -78,6 +79,11 @@ class Run:
             self.background()  # for its errors
         if sharded is not None and (remark := mesh.remark(sharded, levels, options)):
             self.notify_once("identical", remark)  # the survey would find the same, and know less
+
+    @property
+    def max_norm(self) -> float:
+        """What a step clips the mean gradient to; 0 if it does not clip."""
+        return float(self.options["max_grad_norm"] or self.default_max_norm)
 
     def new_share(self, *, sliced: bool) -> Share:
         if self.mesh:

@@ -89,7 +89,7 @@ class PublishedRule(Rule):
         else:
             if self._sum is None or not np.array_equal(self._sum.present, survey.present):
                 self._sum = GradientSum(run.share, survey.present)
-            max_norm = run.options["max_grad_norm"] if clip is None else 0.0
+            max_norm = run.max_norm if clip is None else 0.0
             list(self._sum.all_reduce(grads, max_norm, survey.sum_of_squares))
             run.grad_norm = self._sum.norm if max_norm else run.grad_norm
             grads = self._sum.column
@@ -117,7 +117,7 @@ class PublishedRule(Rule):
     def _clip_factor(self, survey: Survey, *, alone: bool) -> float:
         """A rank knows its own norm exactly. That of the mean is estimated."""
         squared_norm = survey.mean_squared_norm if alone else survey.squared_norm
-        return clip_factor(squared_norm, self.run.options["max_grad_norm"])
+        return clip_factor(squared_norm, self.run.max_norm)
 
     def _gradient(self, member: Member, grads: Column, scale: float) -> Tensor:
         """A scaled float32 copy in the parameter's own shape; zero if this rank has none."""
