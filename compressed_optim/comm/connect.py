@@ -38,7 +38,7 @@ def connect(
 
 def require_still_alone(transport: Transport) -> None:
     """Refuse to train alone because the process group came too late."""
-    if isinstance(transport, Solo) and dist.is_initialized() and dist.get_world_size() > 1:
+    if type(transport) is Solo and dist.is_initialized() and dist.get_world_size() > 1:
         raise RuntimeError(
             f"rank {dist.get_rank()} called init_process_group after it built this object, which "
             "therefore talks to no other rank. Build it afterwards."

@@ -1,6 +1,5 @@
 """An Accelerator that leaves averaging, clipping and loss scaling to our optimizers."""
 
-import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from compressed_optim.integrations._extras import needing
 from compressed_optim.integrations._prepared import Prepared
 from compressed_optim.notices import notify
 from compressed_optim.optim.base import DataParallelOptimizer
-from compressed_optim.optim.scaler import GradScaler
 from compressed_optim.schedules.base import Schedule
 
 with needing("accelerate"):
@@ -51,8 +49,6 @@ def take_over(accelerator: Accelerator) -> None:
     extend(accelerator, _Overrides)
     accelerator._replicas = WeakKeyDictionary()
     accelerator.register_load_state_pre_hook(accelerator._note_checkpoint)
-    if accelerator.scaler is not None:
-        accelerator.scaler.__class__ = GradScaler  # which keeps the script's settings
 
 
 class _Overrides(Accelerator):
@@ -103,33 +99,6 @@ class _Overrides(Accelerator):
             )
         self._checked = True
         super().backward(loss, **kwargs)
-
-    def clip_grad_norm_(
-        self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
-    ) -> Any:
-        given = list(parameters)
-        trained = {p for p in given if p.requires_grad}
-        if not (owners := [each for each in self._ours() if each.trained() & trained]):
-            return super().clip_grad_norm_(given, max_norm, norm_type)
-        if norm_type != 2:
-            raise ValueError(f"norm_type is {norm_type}, but the optimizer clips only the 2-norm")
-        if (own := owners[0].trained()) != trained and max_norm != math.inf:
-            raise ValueError(
-                "the optimizer clips all of its parameters, and no others, but clip_grad_norm_() "
-                f"was given {len(own & trained)} of its {len(own)} and {len(trained - own)} "
-                "others. Clip each optimizer's in a call of their own, and freeze those that have "
-                "none with requires_grad_(False)."
-            )
-        return owners[0].clip(max_norm)
-
-    def clip_grad_value_(self, parameters: Iterable[Tensor], clip_value: float) -> None:
-        given = list(parameters)
-        if self.num_processes > 1 and any(each.trained() & {*given} for each in self._ours()):
-            notify(
-                "clip_grad_value_() clips each rank's own gradients, not their mean. "
-                "accelerator.clip_grad_norm_() clips the mean."
-            )
-        super().clip_grad_value_(given, clip_value)
 
     def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         super().log(self._traffic() | values, *args, **kwargs)

@@ -1,6 +1,5 @@
 """One of our optimizers, inside the wrapper that Accelerate puts around it."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ from compressed_optim.checkpoints.team import Team
 from compressed_optim.integrations import _rank_states
 from compressed_optim.optim import saved_format
 from compressed_optim.optim.base import DataParallelOptimizer
-from compressed_optim.optim.options import number
 
 
 class Prepared:
@@ -46,20 +44,10 @@ class Prepared:
         return {p for p in self._run.parameters.tensors if p.requires_grad}
 
     def clip(self, max_norm: float) -> Tensor:
-        """Have the next step clip. The result is the last step's norm, until that step's is known.
-
-        It starts finite, or a script that skips a step with a bad norm would never step again.
-        """
-        if max_norm != math.inf:
-            max_norm = number("max_norm", max_norm, zero=False)
-            if self._own_max_norm not in (0, max_norm):
-                raise ValueError(
-                    f"clip_grad_norm_() was given {max_norm}, but the optimizer's max_grad_norm is "
-                    f"{self._own_max_norm}; keep one"
-                )
-            self._max_norm = max_norm
+        """Have the next step clip, which saves a round trip. That step fills in the result."""
+        self._max_norm = max_norm
         if self._norm is None:
-            self._norm = self._last_norm().nan_to_num(0.0, 0.0).to(self._run.device)
+            self._norm = torch.zeros((), device=self._run.device)
         return self._norm
 
     def synchronize(self) -> None:

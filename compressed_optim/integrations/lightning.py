@@ -7,14 +7,12 @@ from typing import Any
 from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
-import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from compressed_optim.integrations._extras import needing
 from compressed_optim.integrations._lightning_checkpoints import Checkpoints, ours
 from compressed_optim.notices import notify
 from compressed_optim.optim.base import DataParallelOptimizer
-from compressed_optim.optim.scaler import GradScaler
 from compressed_optim.schedules.base import DeepSpeedSchedule, Schedule
 
 # Lightning comes under two names, whose classes differ. Either's Trainer takes either's callbacks,
@@ -58,9 +56,6 @@ class CompressedOptimCallback(_lightning.Callback):  # type: ignore[name-defined
         precision.clip_gradients = partial(_clip, precision)
         trainer.fit_loop.on_run_end = partial(self._end_training, trainer)
         self._checkpoints.take_over(trainer)
-        if isinstance(theirs := getattr(precision, "scaler", None), torch.amp.GradScaler):
-            precision.scaler = GradScaler(theirs._device, enabled=theirs.is_enabled())
-            precision.scaler.load_state_dict(theirs.state_dict())
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not ours(trainer):
@@ -113,7 +108,7 @@ def _clip(
     clip_val: float = 0.0,
     gradient_clip_algorithm: Any = "norm",
 ) -> None:
-    """In place of the plugin's, which would clip this rank's own gradients."""
+    """In place of the plugin's. Clipping by the norm within the step saves a round trip."""
     inner = getattr(optimizer, "_optimizer", optimizer)  # of a LightningOptimizer
     if not isinstance(inner, DataParallelOptimizer):
         type(precision).clip_gradients(precision, optimizer, clip_val, gradient_clip_algorithm)
@@ -121,10 +116,8 @@ def _clip(
     if clip_val <= 0:
         return
     if gradient_clip_algorithm != "norm":
-        raise ValueError(
-            f"{type(inner).__name__} cannot clip by value, because no rank has the mean "
-            'gradient. Use gradient_clip_algorithm="norm".'
-        )
+        precision.clip_grad_by_value(optimizer, clip_val)
+        return
     if inner not in _own_limits:
         _own_limits[inner] = inner._run.options["max_grad_norm"]
         inner.register_step_post_hook(_stop_clipping)
@@ -169,6 +162,8 @@ def _set_up_optimizers(trainer: Any) -> None:
 
     with patch.object(module, "configure_optimizers", in_lightnings_form):
         type(trainer.strategy).setup_optimizers(trainer.strategy, trainer)
+    for optimizer in ours(trainer).values() if trainer.gradient_clip_val is not None else ():
+        optimizer._run.default_max_norm = 0.0
     # Not in a hook: the Tuner trains without callbacks, and scripts rebuild optimizers midway.
     if isinstance(trainer.strategy.model, DistributedDataParallel):
         for optimizer in ours(trainer).values():

@@ -1,5 +1,6 @@
 """Our optimizers under the Hugging Face Trainer."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -155,6 +156,19 @@ class _Overrides(Trainer):
             notes = remarks(config, num_training_steps, scheduler)
             announce(config, notes + displaced(config, self.args))
         return super().create_scheduler(num_training_steps, optimizer)
+
+    def _clip_grad_norm(self, model: Any) -> Any:
+        return self._later(model, self.args.max_grad_norm, super()._clip_grad_norm)
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        return self._later(model, 0.0, super()._get_grad_norm) if grad_norm is None else grad_norm
+
+    def _later(self, model: Any, max_norm: float, at_once: Callable[[Any], Any]) -> Any:
+        """The Trainer reads the norm only after the step, so the optimizer can clip in that."""
+        prepared = Prepared.of(self.optimizer)
+        if prepared.trained() != {p for p in model.parameters() if p.requires_grad}:
+            return at_once(model)
+        return prepared.clip(max_norm)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:

@@ -1,9 +1,11 @@
 """The bookkeeping that all the optimizers share."""
 
+import copy
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar, NamedTuple, Self, overload
 
 import numpy as np
 import torch
@@ -12,9 +14,26 @@ from torch.optim.optimizer import ParamsT
 
 from compressed_optim.comm.connect import require_still_alone
 from compressed_optim.notices import notify
-from compressed_optim.optim import ddp, exporting, options, saved_shards, saved_state
+from compressed_optim.optim import (
+    attaching,
+    clipping,
+    exporting,
+    ignored,
+    options,
+    saved_format,
+    saved_shards,
+    saved_state,
+)
+from compressed_optim.optim.ignored import Ignored
+from compressed_optim.optim.passes import Passes
 from compressed_optim.optim.rule import Rule
 from compressed_optim.optim.run import Run
+from compressed_optim.optim.survey import Purpose
+
+
+class Measurement(NamedTuple):
+    norm: float | None  # of the mean gradient, if that is known without averaging it
+    together: bool  # all ranks have asked, so they can average it
 
 
 class DataParallelOptimizer(torch.optim.Optimizer):
@@ -22,8 +41,6 @@ class DataParallelOptimizer(torch.optim.Optimizer):
 
     # What a parameter group may set, besides lr, betas, eps and weight_decay.
     _GROUP_KEYS: ClassVar[frozenset[str]] = frozenset()
-    # So torch's GradScaler calls step() even after an overflow, which the other ranks wait for.
-    _step_supports_amp_scaling = True
     _run: Run
 
     def __init__(
@@ -39,6 +56,8 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         self._run = Run(type(self).__name__, self.param_groups, settings, process_group)
         self._rule: Rule | None = None
         self._last_step = 0, np.zeros(0, np.int64)  # its bytes, and the sizes that stepped
+        self._ignored: Ignored | None = None
+        clipping.register(self)
 
     @abstractmethod
     def _new_rule(self) -> Rule: ...
@@ -53,23 +72,30 @@ class DataParallelOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Take one step from each rank's own gradients. Every rank must call it."""
         loss = None if closure is None else torch.enable_grad()(closure)()
-        run = self._run
+        run, passes = self._run, self._run.passes
         require_still_alone(run.transport)
-        sent_before = run.progress.bytes_sent
-        with self._working() as rule, self._unscaling(), run.keeping_watch():
-            stepped = rule.step()
-        self._last_step = run.progress.bytes_sent - sent_before, run.parameters.sizes[stepped]
+        grads = (p.grad for p in run.parameters.tensors)
+        if passes.skipped and not any(grad is not None and grad.any() for grad in grads):
+            passes.skipped = False  # zero_grad() has taken this rank's part
+        else:
+            self._take_step()
         return loss
 
-    def attach(self, model: nn.Module) -> None:
-        """Stop a ``DistributedDataParallel`` model from averaging this optimizer's gradients.
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch. If that comes in place of a step on only some ranks, all skip the step."""
+        super().zero_grad(set_to_none)
+        self._run.squared_norms = np.zeros(0)
+        self._after_clearing()
 
-        Call it before the first backward pass. DDP goes on averaging any other parameters.
+    def attach(self, model: nn.Module) -> None:
+        """Keep all of a model in step, as DDP would. Call it on every rank, before training.
+
+        A ``DistributedDataParallel`` wrapper stops averaging this optimizer's gradients, and does
+        the rest as before. Without one, all ranks take rank 0's frozen parameters and buffers, and
+        the gradients that another package's optimizer needs are averaged.
         """
-        if self._run.mesh:
-            raise TypeError("attach() is for DistributedDataParallel; a sharded model needs none")
-        ddp.attach(model, self._offer, self._run.parameters.numbers, self._run.transport)
-        self._run.attached = True
+        with self._working():
+            attaching.attach(model, self)
 
     def synchronize(self) -> None:
         """Make replicas agree, before evaluating or saving. Every rank must call it.
@@ -77,6 +103,8 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         Only ZeroOneAdam's local steps let them differ. With ``overlap``, this applies the last
         step's update. Otherwise it does nothing.
         """
+        if self._run.passes.replaced:
+            self._after_clearing()
         with self._working() as rule, self._run.keeping_watch():
             rule.synchronize()
 
@@ -112,7 +140,9 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             self._check_group(self.param_groups[-1])
             if hasattr(self, "_run"):
                 self._run.groups = self.param_groups
+                self._run.writes.look(self._run)
                 self._run.join({len(self.param_groups) - 1: self.param_groups[-1]})
+                self._run.writes.accept(self._run)
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
@@ -122,11 +152,15 @@ class DataParallelOptimizer(torch.optim.Optimizer):
 
         def annotate(_: object, saved: dict[str, Any]) -> None:
             saved_state.annotate(saved, self._run)
+            if own := self._ignored:
+                header = saved["param_groups"][0][saved_format.KEY]
+                header[ignored.KEY] = own.numbers, own.optimizer.state_dict()
             if self._run.mesh:
                 saved |= saved_shards.common_form(saved, self._run)
 
         self._run.parameters.require_unchanged(self.param_groups)
         self._run.wait_for_background()
+        self._run.writes.look(self._run)
         self._run.has_saved = True
         with self.register_state_dict_post_hook(annotate, prepend=True):
             return super().state_dict()
@@ -137,19 +171,31 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         If the model is sharded, every rank must call it at the same time.
         """
         restored: saved_state.Restored
+        own: Ignored | None = None
         run = self._run
 
         def take_over(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            nonlocal restored
+            nonlocal restored, own
             with self._working() as rule:
                 restored = rule.restore(saved_shards.opened(saved, run))
-            for group, own in zip(restored.groups, self.param_groups, strict=True):
-                self._check_group(group | {"params": own["params"]})
+            for group, ours in zip(restored.groups, self.param_groups, strict=True):
+                self._check_group(group | {"params": ours["params"]})
+            if (
+                theirs := saved.get("param_groups", [{}])[0]
+                .get(saved_format.KEY, {})
+                .get(ignored.KEY)
+            ):
+                own = Ignored(self, theirs[0])
+                own.optimizer.load_state_dict(theirs[1])
             # Torch would cast the state to each parameter's type, so it gets only the groups.
             return {"state": {}, "param_groups": restored.groups}
 
         def install(_: object) -> None:
             self.state.update(restored.states)
+            self._ignored = own
+            run.parameters.ignored.update(own.numbers if own else ())
+            run.writes.expect_load(set(run.progress.writes))
+            run.passes, run.scales_may_differ = Passes(), True
             run.parameters.orders, run.progress = restored.orders, restored.progress
             run.groups, run.state = self.param_groups, self.state
             run.share, self._rule = restored.share, None
@@ -169,19 +215,89 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         """State for a ``torch.optim.AdamW`` over the same groups. Every rank must call it."""
         self.synchronize()
         with self._working():
-            return exporting.to_adamw(self._run)
+            exported = exporting.to_adamw(self._run)
+        if own := self._ignored:
+            states = own.optimizer.to_adamw_state_dict()["state"]
+            exported["state"] |= {own.numbers[place]: state for place, state in states.items()}
+        return exported
 
     def __getstate__(self) -> dict[str, Any]:
         """For copies and pickles. A rule holds only buffers, and pointers that a copy must not."""
         self._run.wait_for_background()
-        own = {name: getattr(self, name) for name in ("_settings", "_run", "_last_step")}
+        own = {
+            name: getattr(self, name) for name in ("_settings", "_run", "_last_step", "_ignored")
+        }
         return super().__getstate__() | own | {"_rule": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        clipping.register(self)
 
     def _check_group(self, group: dict[str, Any]) -> None:
         options.check_group(group, self._GROUP_KEYS, self._settings)
 
-    def _offer(self, numbers: list[int]) -> None:
-        self._current_rule().offer(numbers)
+    def _alone(self, groups: list[dict[str, Any]], settings: dict[str, Any], link: object) -> Self:
+        """Another optimizer of this class, with options that have been checked already."""
+        other = object.__new__(type(self))
+        DataParallelOptimizer.__init__(other, groups, self.defaults, settings, link)
+        return other
+
+    def _take_step(self, purpose: Purpose = Purpose.STEP) -> None:
+        run, before = self._run, copy.copy(self._run.progress)
+        try:
+            with self._surveying(purpose) as rule, run.keeping_watch():
+                stepped = rule.step()
+        finally:
+            passes, run.passes = run.passes, Passes(expected=run.passes.finished)
+        skipped = run.progress.skipped_steps > before.skipped_steps
+        run.passes.skipped = skipped and purpose is Purpose.DISCARD
+        if self._ignored and purpose is Purpose.STEP and not skipped:
+            self._ignored.step(run)
+        if passes.norm is not None:
+            run.grad_norm = passes.norm
+        self._last_step = run.progress.bytes_sent - before.bytes_sent, run.parameters.sizes[stepped]
+
+    def _measure(self, numbers: list[int], *, norms: bool) -> Measurement | None:
+        """For a script that clips these tensors. None if DDP would not have averaged them yet."""
+        run = self._run
+        if run.passes.replaced:
+            self._after_clearing()
+        passes = run.passes
+        if passes.expected and not passes.finished:  # so other ranks may be anywhere
+            held = [n for n in numbers if run.parameters.tensors[n].grad is not None]
+            if passes.started or not norms or len(run.squared_norms) < len(run.parameters):
+                return None
+            return Measurement(math.sqrt(run.squared_norms[held].sum()), together=False)
+        with self._surveying(Purpose.MEASURE, numbers) as rule:
+            _, survey = rule.survey(run.hyperparameters())
+            squares = rule.squared_norms(survey) if norms else None
+        passes.measured = True
+        run.measured_overflow |= not survey.finite.all()
+        if survey.alone:
+            shown = (p for p in run.parameters.tensors if p.grad is not None)
+            passes.shown = next(((p, p.grad) for p in shown), None)
+        together = survey.measuring.all and not survey.alone
+        if squares is None:
+            return Measurement(None, together)
+        if passes.norm is None:
+            passes.norm = math.sqrt(squares.sum() + survey.ignored_squares)
+        return Measurement(math.sqrt(squares[numbers].sum() + survey.ignored_squares), together)
+
+    def _before_forward(self) -> None:
+        passes, tensors = self._run.passes, self._run.parameters.tensors
+        if passes.finished and all(p.grad is None for p in tensors):
+            self._after_clearing()
+        self._run.passes.started = True
+
+    def _after_clearing(self) -> None:
+        """Of gradients that no step has used. The other ranks may be taking that step."""
+        run, passes = self._run, self._run.passes
+        bad = passes.shown and not math.isfinite(passes.norm or 0)
+        if bad or ((passes.finished or passes.shown) and not run.progress.discards_routinely):
+            if run.replicas.world_size > 1:
+                self._take_step(Purpose.DISCARD)
+        elif passes.finished or passes.measured:
+            run.passes = Passes(expected=passes.finished)
 
     def _current_rule(self) -> Rule:
         if self._rule is None:
@@ -189,16 +305,16 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         return self._rule
 
     @contextmanager
-    def _unscaling(self) -> Iterator[None]:
-        """A loss scaler sets these two attributes for the length of a step."""
-        run, scale = self._run, None
-        if (found := getattr(self, "found_inf", None)) is not None:
-            scale, run.scaler_overflowed = getattr(self, "grad_scale", None), bool(found)
-        try:
-            with run.parameters.scaled(1.0 if scale is None else float(scale)):
-                yield
-        finally:
-            run.scaler_overflowed = None
+    def _surveying(self, purpose: Purpose, numbers: list[int] | None = None) -> Iterator[Rule]:
+        """``numbers`` are the tensors that are to count in the norm, if not all are."""
+        run, own = self._run, self._run.parameters.ignored
+        with self._working() as rule:
+            if own and len(own) > len(self._ignored.numbers if self._ignored else ()):
+                older, self._ignored = self._ignored, Ignored(self, sorted(own))
+                self._ignored.take_over(run, older)
+            run.ignored_squares = ignored.squared_norm(run, own.intersection(numbers or own))
+            run.purpose = purpose
+            yield rule
 
     @contextmanager
     def _working(self) -> Iterator[Rule]:
@@ -211,6 +327,11 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         inferring = torch.is_inference_mode_enabled()
         outside = torch.inference_mode(False) if inferring else nullcontext()
         with outside, torch.no_grad(), run.naming_the_step():
-            yield self._current_rule()
-        run.progress.bytes_sent += peers.bytes_sent
-        peers.bytes_sent = 0
+            run.writes.look(run)
+            try:
+                yield self._current_rule()
+            finally:
+                run.writes.accept(run)
+        for link in (peers, run.replicas):
+            run.progress.bytes_sent += link.bytes_sent
+            link.bytes_sent = 0

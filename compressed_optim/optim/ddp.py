@@ -1,8 +1,9 @@
 """Stops DistributedDataParallel from averaging the gradients that an optimizer exchanges."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary, WeakMethod
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, ref
 
 import torch
 import torch.distributed as dist
@@ -12,9 +13,12 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from compressed_optim.comm.torch_distributed import TorchTransport
-from compressed_optim.comm.transport import Transport, gather_json
+from compressed_optim.comm.transport import gather_json
 
-Offer = Callable[[list[int]], None]  # an optimizer's method, which hears of finished gradients
+if TYPE_CHECKING:
+    from compressed_optim.optim.base import DataParallelOptimizer
+
+Owner = tuple["ref[DataParallelOptimizer]", Mapping[Tensor, int]]
 
 
 @dataclass
@@ -22,10 +26,10 @@ class _Claims:
     """For one model, each attached optimizer and its parameters, which can grow in number."""
 
     group: dist.ProcessGroup
-    owners: list[tuple[WeakMethod[Offer], Mapping[Tensor, int]]] = field(default_factory=list)
+    owners: list[Owner] = field(default_factory=list)
 
     def include(self, parameter: Tensor) -> bool:
-        owners = [offer() for offer, parameters in self.owners if parameter in parameters]
+        owners = [owner() for owner, parameters in self.owners if parameter in parameters]
         # Averaging again instead could hang: ranks do not all free an optimizer at the same time.
         if owners and not any(owners):
             raise RuntimeError(
@@ -34,35 +38,42 @@ class _Claims:
             )
         return bool(owners)
 
-    def offer(self, finished: list[Tensor]) -> None:
-        """Only to a tensor's latest optimizer: ranks may differ in whether an old one is gone."""
-        for method, parameters in reversed(self.owners):
-            if (offer := method()) and (
-                own := [parameters[p] for p in finished if p in parameters]
-            ):
-                offer(own)
-            finished = [p for p in finished if p not in parameters]
+    def latest(self, tensors: list[Tensor]) -> Iterator[tuple["DataParallelOptimizer", list[int]]]:
+        """Only a tensor's latest optimizer: ranks may differ in whether an old one is gone."""
+        for owner, parameters in reversed(self.owners):
+            own = [parameters[p] for p in tensors if p in parameters]
+            if own and (optimizer := owner()):
+                yield optimizer, own
+            tensors = [p for p in tensors if p not in parameters]
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A copy of the model lists its hooks, but calls none. A process group cannot be copied."""
-        return tuple, ()
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, model: DistributedDataParallel, _: object) -> None:
+        """Before each forward pass."""
+        joining = model._join_config
+        if joining.enable and not joining.throw_on_early_termination and self.group.size() > 1:
+            raise RuntimeError(
+                "join() cannot work with this optimizer, whose step() every rank must call equally "
+                "often. Give all ranks as many batches, as DistributedSampler does; or pass "
+                "throw_on_early_termination=True, which ends the loop on all when one runs out."
+            )
+        for owner, _ in self.owners if torch.is_grad_enabled() else ():
+            if optimizer := owner():
+                optimizer._before_forward()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model is not attached. As a hook, ``{}.get`` returns the inputs."""
+        return getattr, ({}, "get")
 
 
 # DDP takes a single hook, which all the optimizers of a model share.
 _claims: WeakKeyDictionary[nn.Module, _Claims] = WeakKeyDictionary()
 
 
-def attach(
-    model: nn.Module, offer: Offer, parameters: Mapping[Tensor, int], transport: Transport
-) -> None:
-    model = getattr(model, "_orig_mod", model)  # from torch.compile
-    if not isinstance(model, DistributedDataParallel):
-        raise TypeError(
-            f"attach() takes the DistributedDataParallel wrapper, not {type(model).__name__}. "
-            "A model that is not wrapped needs no attach()."
-        )
-    if not any(p in parameters for p in model.parameters()):
-        raise ValueError("this optimizer has none of the model's parameters")
+def attach(model: DistributedDataParallel, optimizer: "DataParallelOptimizer") -> None:
+    run = optimizer._run
+    if run.mesh:
+        raise TypeError("a sharded model cannot also be wrapped in DistributedDataParallel")
+    transport = run.transport
     theirs = sorted(dist.get_process_group_ranks(model.process_group))
     if isinstance(transport, TorchTransport):
         same = sorted(dist.get_process_group_ranks(transport.group)) == theirs
@@ -79,8 +90,10 @@ def attach(
     if model not in _claims:
         claims = _Claims(model.process_group)
         model.register_comm_hook(claims, _hook)
+        model.register_forward_pre_hook(claims)
         _claims[model] = claims
-    _claims[model].owners.append((WeakMethod(offer), parameters))
+    _claims[model].owners.append((ref(optimizer), run.parameters.numbers))
+    run.attached = True
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -90,7 +103,9 @@ def _hook(claims: _Claims, bucket: GradBucket) -> Future[Tensor]:
         if not claims.include(parameter):
             dist.all_reduce(grad.div_(claims.group.size()), group=claims.group)
         return _finished(grad)
-    claims.offer(bucket.parameters())
+    for optimizer, numbers in claims.latest(bucket.parameters()):
+        optimizer._run.passes.finished = True
+        optimizer._current_rule().offer(numbers)
     return _average_unclaimed(claims, bucket)
 
 

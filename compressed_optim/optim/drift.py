@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from compressed_optim.comm.fusing import broadcast
 from compressed_optim.comm.transport import Transport, gather_json
 from compressed_optim.kernels.tables import Flags
 from compressed_optim.notices import notify
+from compressed_optim.optim.checksums import sum_of_bits
 from compressed_optim.optim.parameters import Parameters, State, indices
 from compressed_optim.optim.share import Share
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 
 
@@ -66,17 +67,17 @@ class Drift:
         problem = (
             f"After step {step}, the replicas on ranks {ranks} differ from rank {source}'s in "
             f"{len(differing)} tensor(s), the first of which is {parameters.labels[differing[0]]}. "
-            "Something changed or loaded weights on only some ranks, or memory is faulty."
+            "Something wrote through .data on only some ranks, or memory is faulty."
         )
         if not self._repair:
             raise RuntimeError(f"{problem} on_drift='repair' would give them that rank's values.")
         for number in differing:
-            _hand_out(parameters.copies(number), source, self._transport)
+            broadcast(parameters.copies(number), self._transport, source=source)
         # Moments that all peers should hold alike may be the cause, and would part them again.
         sound = gather_json(share.peers, self._transport.rank not in ranks, parameters.device)
         for entry in (state.get(parameters.tensors[number], {}) for number in differing):
             moments = [entry[key] for key in _MOMENTS if key in entry and "exp_avg" in entry]
-            _hand_out(moments, int(np.argmax(sound)), share.peers)
+            broadcast(moments, share.peers, source=int(np.argmax(sound)))
         notify(f"{problem} All ranks now have rank {source}'s values.")
         return True
 
@@ -88,24 +89,10 @@ class Drift:
         return max(candidates, key=lambda rank: sums.count(sums[rank]))
 
     def _sums(self) -> list[int]:
-        """One per watched tensor. Sums of integers are the same in any order, on any device."""
+        """One per watched tensor."""
         copies = [self._parameters.copies(number) for number in indices(self._watched)]
-        sums = [torch.stack([_sum_of_bits(t) for t in tensors]).sum() for tensors in copies]
+        sums = [torch.stack([sum_of_bits(t) for t in tensors]).sum() for tensors in copies]
         if not sums:
             return []
         values: list[int] = self._parameters.summed_over_shards(torch.stack(sums)).cpu().tolist()
         return values
-
-
-def _hand_out(tensors: list[Tensor], source: int, transport: Transport) -> None:
-    """Transports broadcast only from rank 0. A sum of bytes and zeros is exact from any rank."""
-    for tensor in filter(Tensor.numel, tensors):
-        own = tensor.detach().contiguous().view(-1).view(torch.uint8)
-        values = own.float().mul_(transport.rank == source)
-        transport.all_reduce(values).wait()
-        tensor.detach().copy_(values.byte().view(tensor.dtype).view(tensor.shape))
-
-
-def _sum_of_bits(tensor: Tensor) -> Tensor:
-    bits = tensor.detach().view(_INTEGERS[tensor.itemsize])
-    return bits.sum(dtype=torch.promote_types(bits.dtype, torch.int32)).long()

@@ -1,7 +1,7 @@
 """Starts an exact step's all-reduce during the backward pass, as DDP does.
 
 The collectives are the same, and so are the results, whether a backward pass starts them or
-``step()`` does. Each ``.grad`` stays this rank's own.
+``step()`` does, or the script's call for a norm. Each ``.grad`` stays this rank's own.
 """
 
 import operator
@@ -17,6 +17,7 @@ from torch import Tensor
 from compressed_optim.comm.transport import Pending
 from compressed_optim.kernels.tables import Column, Flags, upload
 from compressed_optim.optim.gradient_sum import GradientSum, batches_of
+from compressed_optim.optim.parameters import Floats
 from compressed_optim.optim.run import Run
 from compressed_optim.optim.survey import Survey
 
@@ -34,7 +35,8 @@ class EarlySum:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._open, self._armed, self._used = True, False, False
+        self.overlaps = True  # with the backward pass, where the run allows it
+        self._armed = self._used = self._measured = False
         self._sum: GradientSum | None = None
         self._members: Flags = np.zeros(0, np.bool_)
         self._batches: list[list[int]] = []
@@ -49,18 +51,12 @@ class EarlySum:
 
     @property
     def applies(self) -> bool:
-        run = self._run
-        return (
-            self._open
-            and run.attached
-            and run.transport.world_size > 1
-            and run.transport.name != "mpi"  # whose collectives advance only inside its calls
-            and run.options["communication_dtype"] is not torch.float16  # scaled by the survey
-        )
+        """Whether this step is to ``take`` its sum from here."""
+        return self._measured or self._can_overlap()
 
     def offer(self, numbers: Iterable[int]) -> None:
         """A backward pass has finished these tensors' gradients."""
-        if not self._open:
+        if not self.overlaps:
             return
         self._passes.update(numbers)
         while self._is_armed() and self._sent < len(self._batches):
@@ -69,24 +65,14 @@ class EarlySum:
             with torch.no_grad(), self._run.parameters.scaled(self._scale):
                 self._send_next()
 
-    @contextmanager
-    def stepping(self) -> Iterator[None]:
-        """Around a step, survey included."""
-        if not self.applies:
-            yield
-            return
-        run, self._used = self._run, False
+    def check(self) -> None:
+        """Before a survey: start to find out whether any rank's gradients have changed."""
         if self._is_armed():
             self._send_the_rest()
-            now = self._survey(run.parameters.gradients(run.kernels))
-            changed = (now != self._surveyed).any().float().view(1)
-            self._verdict = run.watched.all_reduce(changed), changed
-        yield
-        self._discard()
-        self._armed = self._used and self._misses <= MISSES_ALLOWED
-        self._history.append(self._passes)
-        self._expected, self._passes = reduce(operator.or_, self._history), Counter()
-        self._scale = run.parameters.grad_scale
+            if self._verdict:
+                self._verdict[0].wait()
+            changed = (self._survey_all() != self._surveyed).any().float().view(1)
+            self._verdict = self._run.watched.all_reduce(changed), changed
 
     def take(self, survey: Survey) -> GradientSum:
         """The sum of this step's gradients, on its way."""
@@ -97,33 +83,67 @@ class EarlySum:
         elif self._verdict:
             pending, changed = self._verdict
             pending.wait()
-            self._verdict = None
-            self._judge(missed=bool(changed))
+            self._verdict, missed = None, bool(changed)
+            if not self._measured:
+                self._misses = self._misses + 1 if missed else 0
+            if missed:
+                self._discard()
         else:  # a step that raised may have left its sum behind
             self._discard()
-        self._armed = False
-        self._send_the_rest()
         assert self._sum
+        self._armed = False
+        if not self._sent:
+            self._sum.fit_to_float16(survey.sum_of_squares)
+        self._send_the_rest()
         return self._sum
 
+    def measure(self, survey: Survey) -> Floats:
+        """The squared norm of each tensor's mean gradient. The step will use the same sum."""
+        run = self._run
+        run.share.bind(run.state, np.zeros_like(survey.present))
+        squares = self.take(survey).squared_norms() / run.share.peers.world_size**2
+        run.share.peers.broadcast(squares).wait()  # torch rounds differently on other processors
+        self._armed, self._measured, self._surveyed = True, True, self._survey_all()
+        return squares.cpu().numpy()
+
+    @contextmanager
+    def scaling(self, factors: Floats) -> Iterator[None]:
+        """Around the multiplying of each tensor's gradient, by the same factor on all ranks."""
+        intact = self._measured and self._is_armed()
+        intact = intact and bool((self._survey_all() == self._surveyed).all())
+        yield
+        if intact and self._sum:
+            self._sum.scale(factors)
+            self._surveyed = self._survey_all()
+
+    def end_step(self) -> None:
+        if not self.applies:
+            return
+        self._discard()
+        self._armed = self._used and self._can_overlap() and self._misses <= MISSES_ALLOWED
+        self._used = self._measured = False
+        self._history.append(self._passes)
+        self._expected, self._passes = reduce(operator.or_, self._history), Counter()
+        self._scale = self._run.loss_scale
+
     def close(self) -> None:
-        """No more exact steps will come, so free the buffers."""
-        self._open, self._armed, self._sum, self._averagers = False, False, None, []
+        """The next steps will not be exact, so free the buffers."""
+        self._discard()
+        self.overlaps = self._armed = self._measured = False
+        self._sum, self._averagers, self._members = None, [], np.zeros(0, np.bool_)
+
+    def _can_overlap(self) -> bool:
+        run = self._run
+        return (
+            self.overlaps
+            and run.attached
+            and run.transport.world_size > 1
+            and run.transport.name != "mpi"  # whose collectives advance only inside its calls
+            and run.options["communication_dtype"] is not torch.float16  # scaled by the survey
+        )
 
     def _is_armed(self) -> bool:
         return self._armed and len(self._members) == len(self._run.parameters)
-
-    def _judge(self, *, missed: bool) -> None:
-        self._misses = self._misses + 1 if missed else 0
-        if missed:
-            self._discard()
-        if self._misses > MISSES_ALLOWED:
-            self._run.notify_once(
-                "changed",
-                "Gradients keep changing between backward() and step(), so exact steps no longer "
-                "overlap the backward pass. Each rank holds only its own gradients: in place of "
-                "clip_grad_norm_() and unscale_(), give the optimizer max_grad_norm.",
-            )
 
     def _lay_out(self, stepping: Flags) -> None:
         """For the tensors that have ever stepped, so that a resumed run adds in the same order."""
@@ -150,6 +170,9 @@ class EarlySum:
 
     def _survey(self, grads: Column) -> Tensor:
         return self._run.kernels.survey(grads, seed=0)
+
+    def _survey_all(self) -> Tensor:
+        return self._survey(self._run.parameters.gradients(self._run.kernels))
 
     def _discard(self) -> None:
         """Let what was sent arrive, so that its buffers are free."""

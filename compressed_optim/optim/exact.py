@@ -54,10 +54,11 @@ class ExactUpdate:
             momentum, maximum = self._columns.shaped("exp_avg"), self._columns.shaped(MAXIMUM)
         moments = momentum, self._columns.shaped("exp_avg_sq")
         steps = share.read("step", np.int64) + 1
+        others = others + survey.ignored_squares * share.peers.world_size**2
         summed: GradientSum | None
         if early and early.applies:
             summed, folded = early.take(survey), 1.0
-            arrivals = summed.arrivals(self._run.max_norm)
+            arrivals = summed.arrivals(self._run.max_norm, others)
         else:
             summed, arrivals, folded = self._add_up(grads, survey, clip, others)
         total = summed.column if summed else grads
@@ -86,7 +87,7 @@ class ExactUpdate:
         max_norm = self._run.max_norm if clip is None else 0.0
         folded = 1.0 if clip is None else clip
         if share.peers.world_size == 1:
-            factor = clip_factor(survey.mean_squared_norm + float(others), max_norm)
+            factor = clip_factor(survey.mean_squared_norms.sum() + float(others), max_norm)
             if factor >= SMALLEST_FOLDED_CLIP:
                 return None, iter([Slices.whole(grads.sizes, present)]), folded * factor
         if self._sum is None or not np.array_equal(self._sum.present, present):

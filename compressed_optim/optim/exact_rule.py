@@ -8,10 +8,9 @@ from compressed_optim.comm.fusing import broadcast
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Mirror, Slices
 from compressed_optim.optim import float64, lazy_rows
 from compressed_optim.optim.census import Census, Findings, Gradients, Rows
-from compressed_optim.optim.early_sum import EarlySum
 from compressed_optim.optim.exact import MAXIMUM, MOMENTS, ExactUpdate, adam_scalars, prepare
 from compressed_optim.optim.float64 import Operands
-from compressed_optim.optim.parameters import Hyperparameters, indices
+from compressed_optim.optim.parameters import Floats, Hyperparameters, indices
 from compressed_optim.optim.rule import Rule
 from compressed_optim.optim.run import Run
 from compressed_optim.optim.survey import Survey
@@ -22,28 +21,36 @@ class ExactRule(Rule):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._update, self._early = ExactUpdate(run), EarlySum(run)
+        self._update = ExactUpdate(run)
+        self._apart: tuple[Gradients, Findings] | None = None  # in this step
 
-    def step(self) -> Flags:
-        run, hyper = self.run, self.run.hyperparameters()
-        if run.parameters.doubles.any() or hyper.lazy_mode.any():
-            self._early.close()
-            return self._mixed_step(hyper)
-        with self._early.stepping():
-            grads, survey = run.survey(hyper)
-            if survey.usable:
-                run.share.bind(run.state, survey.present)
-                self._update.step(grads, survey, run.eased(hyper), early=self._early)
-                run.progress.step += 1
-        return survey.stepping
-
-    def offer(self, numbers: list[int]) -> None:
-        self._early.offer(numbers)
-
-    def _mixed_step(self, hyper: Hyperparameters) -> Flags:
-        run, share, doubles = self.run, self.run.share, self.run.parameters.doubles
+    def survey(self, hyper: Hyperparameters) -> tuple[Column, Survey]:
+        self._apart = None
+        if not (self.run.parameters.doubles.any() or hyper.lazy_mode.any()):
+            return super().survey(hyper)
+        self.early.close()
         own = self._gradients_apart(hyper)
         grads, survey, found = self._survey(own, hyper)
+        self._apart = own, found
+        return grads, survey
+
+    def update(self, grads: Column, survey: Survey, hyper: Hyperparameters) -> Flags:
+        run, (apart, self._apart) = self.run, (self._apart, None)
+        if apart:
+            return self._mixed_step(grads, survey, hyper, *apart)
+        if survey.usable:
+            run.share.bind(run.state, survey.present)
+            self._update.step(grads, survey, run.eased(hyper), early=self.early)
+            run.progress.step += 1
+        return survey.stepping
+
+    def squared_norms(self, survey: Survey) -> Floats | None:
+        return None if self._apart else super().squared_norms(survey)
+
+    def _mixed_step(
+        self, grads: Column, survey: Survey, hyper: Hyperparameters, own: Gradients, found: Findings
+    ) -> Flags:
+        run, share, doubles = self.run, self.run.share, self.run.parameters.doubles
         apart = found.dense | found.sparse
         stepping = survey.stepping | apart
         if survey.finite.all() and not found.finite.all():
@@ -68,7 +75,7 @@ class ExactRule(Rule):
         own: Gradients = {}
         for number in indices(parameters.doubles | (hyper.lazy_mode > 0)):
             p = parameters.tensors[number]
-            if (grad := p.grad) is None or not p.numel():
+            if (grad := p.grad) is None or not p.numel() or number in parameters.ignored:
                 continue
             if hyper.lazy_mode[number] and grad.layout is not torch.strided and grad.sparse_dim():
                 parameters.require_as_added(number)

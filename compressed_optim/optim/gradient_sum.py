@@ -51,7 +51,8 @@ class GradientSum:
         sizes, device = share.sizes, share.device
         self._buckets: list[_Bucket] = []
         views: list[Tensor | None] = [None] * len(sizes)
-        self._sent: list[tuple[_Bucket, Pending]] = []
+        self._sent: list[tuple[_Bucket, Pending | None]] = []  # None once it has arrived
+        self._gains: Floats | None = None
         for batch in batches or batches_of(share.parameters.sizes, present):
             numbers = sorted(number for number in batch if present[number])
             buffer, placed = make_room(sizes, numbers, views, device)
@@ -73,29 +74,40 @@ class GradientSum:
             others: The squared norm of the sum of any other gradients that count in the norm.
         """
         self.discard()  # what a step that raised has left behind would be applied twice
-        gains = self._float16_gains(grads, sum_of_squares) if self._dtype is torch.float16 else None
+        if self._dtype is torch.float16 and sum_of_squares is None:
+            squares = self._share.kernels.survey(grads, seed=0)[:, SKETCH].contiguous()
+            self._share.peers.all_reduce(squares).wait()
+            sum_of_squares = squares.cpu().numpy().astype(np.float64) / self._share.peers.world_size
+        if sum_of_squares is not None:
+            self.fit_to_float16(sum_of_squares)
         for index in range(len(self._buckets)):
-            self.send(index, grads, gains)
-        return self.arrivals(max_norm, others, gains)
+            self.send(index, grads)
+        return self.arrivals(max_norm, others)
 
-    def send(self, index: int, grads: Column, gains: Floats | None = None) -> None:
+    def fit_to_float16(self, sum_of_squares: Floats) -> None:
+        """Send each tensor times the largest power of two that cannot make its sum overflow."""
+        if self._dtype is torch.float16:
+            share = self._share
+            unseen = share.sizes * float(np.finfo(np.float32).tiny)  # squares may have underflowed
+            _, exponents = np.frexp(share.peers.world_size * np.sqrt(sum_of_squares + unseen))
+            self._gains = np.ldexp(1.0, FLOAT16_EXPONENT - exponents)
+
+    def send(self, index: int, grads: Column) -> None:
         """Start on one bucket."""
         share, bucket = self._share, self._buckets[index]
         if not bucket.numbers:  # this share has no slice of them
             return
         share.kernels.collect(bucket.placed, grads, bucket.buffer.view(torch.uint8))
-        if gains is not None:
-            self._multiply(bucket, gains)
+        if self._gains is not None:
+            self._multiply(bucket, self._gains)
         if self._dtype is torch.float32:
             self._sent.append((bucket, share.peers.all_reduce(bucket.buffer)))
         else:
             self._sent.append((bucket, SumInParts(share.peers, bucket.buffer, self._dtype)))
 
-    def arrivals(
-        self, max_norm: float, others: Tensor | float = 0.0, gains: Floats | None = None
-    ) -> Iterator[Slices]:
+    def arrivals(self, max_norm: float, others: Tensor | float = 0.0) -> Iterator[Slices]:
         """The rest of ``all_reduce``, once every bucket has been sent."""
-        arrivals, self.clip = self._arrivals(gains), None
+        arrivals, self.clip = self._arrivals(), None
         if max_norm:  # nothing can move until the whole norm is known
             arrivals = iter(list(arrivals))
             self.clip = self._clip_factor(max_norm, others)
@@ -106,35 +118,38 @@ class GradientSum:
 
     def discard(self) -> None:
         """Wait for what was sent, which nothing will read."""
-        list(self._arrivals(None))
+        list(self._arrivals())
+
+    def squared_norms(self) -> Tensor:
+        """Of each whole tensor's sum. It waits for that, which ``arrivals`` can still yield."""
+        self._sent = [(bucket, None) for bucket in self._arrivals()]
+        return self._squares().sum(dim=0)
+
+    def scale(self, factors: Floats) -> None:
+        """Multiply each tensor's sum, which must have arrived."""
+        for bucket, _ in self._sent:
+            self._multiply(bucket, factors)
 
     @property
     def _dtype(self) -> torch.dtype:
         wanted: torch.dtype | None = self._share.parameters.options["communication_dtype"]
         return wanted if wanted and self._share.peers.world_size > 1 else torch.float32
 
-    def _arrivals(self, gains: Floats | None) -> Iterator[_Bucket]:
+    def _arrivals(self) -> Iterator[_Bucket]:
         sent, self._sent = self._sent, []
         for _, pending in sent:
             if isinstance(pending, SumInParts):
                 pending.add_own_part()
         for bucket, pending in sent:
-            pending.wait()
-            if gains is not None:
-                self._multiply(bucket, 1 / gains)
+            if pending is not None:
+                pending.wait()
+                if self._gains is not None:
+                    self._multiply(bucket, 1 / self._gains)
             yield bucket
 
-    def _float16_gains(self, grads: Column, sum_of_squares: Floats | None) -> Floats:
-        """For each tensor, the largest power of two that cannot make its sum overflow."""
-        share = self._share
-        if sum_of_squares is None:
-            squares = share.kernels.survey(grads, seed=0)[:, SKETCH].contiguous()
-            share.peers.all_reduce(squares).wait()
-            sum_of_squares = squares.cpu().numpy().astype(np.float64) / share.peers.world_size
-        unseen = share.sizes * float(np.finfo(np.float32).tiny)  # squares may have underflowed
-        _, exponents = np.frexp(share.peers.world_size * np.sqrt(sum_of_squares + unseen))
-        gains: Floats = np.ldexp(1.0, FLOAT16_EXPONENT - exponents)
-        return gains
+    def _squares(self) -> Tensor:
+        rows = self._share.of_every_share(self._share.kernels.survey(self.column, seed=0))
+        return rows[:, :, SKETCH].double()
 
     def _multiply(self, bucket: _Bucket, factors: Floats) -> None:
         views = [self.column[number] for number in bucket.numbers]
@@ -143,8 +158,7 @@ class GradientSum:
     def _clip_factor(self, max_norm: float, others: Tensor | float) -> Tensor:
         """It stays on the device, which the step has waited for once already."""
         share = self._share
-        squares = share.of_every_share(share.kernels.survey(self.column, seed=0))[:, :, SKETCH]
-        norm = (squares.double().sum() + others).sqrt_().view(1) / share.peers.world_size
+        norm = (self._squares().sum() + others).sqrt_().view(1) / share.peers.world_size
         self.norm = norm
         factor: Tensor = (max_norm / (norm + 1e-6)).clamp_(max=1)
         share.peers.broadcast(factor).wait()  # torch rounds differently on other processors

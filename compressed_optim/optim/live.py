@@ -10,12 +10,10 @@ from torch import Tensor
 
 from compressed_optim.kernels.tables import Column, Flags, upload
 from compressed_optim.optim import late, local, saved_state
-from compressed_optim.optim.early_sum import EarlySum
-from compressed_optim.optim.edits import Edits
 from compressed_optim.optim.exact import ExactUpdate
 from compressed_optim.optim.noise import noise_ratio, overall_noise_ratio, update_noise_ratio
 from compressed_optim.optim.one_bit import OneBitUpdate, live_scalars
-from compressed_optim.optim.parameters import Hyperparameters, indices
+from compressed_optim.optim.parameters import Floats, Hyperparameters, indices
 from compressed_optim.optim.rule import Rule
 from compressed_optim.optim.run import Run
 from compressed_optim.optim.survey import Survey, clip_factor
@@ -25,39 +23,30 @@ from compressed_optim.optim.trust import Trust
 class LiveRule(Rule):
     """OneBitAdam's, and OneBitLamb's if the options have a ``max_coeff``."""
 
-    _IF_EDITED = (
-        "Parameters were changed while overlap still owed them an update, which is now applied to "
-        "the new values."
-    )
-
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.trust = Trust(run.share) if "max_coeff" in run.options else None
         self._exact = ExactUpdate(run, self.trust)
         self._one_bit = (late.OverlappedUpdate if run.options.get("overlap") else OneBitUpdate)(run)
-        self._early = EarlySum(run)
-        self._edits = Edits(run, self._IF_EDITED)
         self._can_compress = run.share.peers.world_size > 1
         self._kept_exact: Flags = np.zeros(0, np.bool_)
 
-    def step(self) -> Flags:
-        run, hyper = self.run, self.run.hyperparameters()
+    def survey(self, hyper: Hyperparameters) -> tuple[Column, Survey]:
+        self.early.check()
         lamb = self.trust and self._can_compress
-        self._edits.check()
-        with self._early.stepping():
-            grads, survey = run.survey(hyper, self._trust_extras if lamb else None)
-            if survey.usable:
-                self._update(grads, survey, hyper)
+        return self.run.survey(hyper, self._trust_extras if lamb else None)
+
+    def update(self, grads: Column, survey: Survey, hyper: Hyperparameters) -> Flags:
+        if survey.usable:
+            self._update(grads, survey, hyper)
         if self._due():
-            self._early.close()
-        self._edits.watch(run.progress.late_tensors)
+            self.early.close()
         return survey.stepping
 
-    def offer(self, numbers: list[int]) -> None:
-        self._early.offer(numbers)
+    def next_is_exact(self) -> bool:
+        return not self._due()
 
     def synchronize(self) -> None:
-        self._edits.check()
         late.settle(self.run, self._one_bit)
 
     def phase(self) -> str:
@@ -84,7 +73,7 @@ class LiveRule(Rule):
         if self._can_compress:
             update_noise_ratio(run.share, survey)
         if not self._due():
-            self._exact.step(grads, survey, run.eased(hyper), early=self._early)
+            self._exact.step(grads, survey, run.eased(hyper), early=self.early)
         else:
             if not run.progress.compressing:
                 self._exact = ExactUpdate(run, self.trust)  # frees the warm-up's buffers
@@ -131,25 +120,31 @@ class LiveRule(Rule):
 class LocalStepsRule(LiveRule):
     """ZeroOneAdam's: as a run goes on, peers take more steps between exchanges."""
 
-    _IF_EDITED = (
-        "Parameters were changed between two of ZeroOneAdam's exchanges. The next one compresses "
-        "that change as if it were training, which garbles a large one."
-    )
-
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._local = local.LocalUpdate(run, self._one_bit)
         self._heard_from_all = False
 
-    def step(self) -> Flags:
-        run, hyper = self.run, self._begin()
-        window = local.steps_per_exchange(run.progress.step + 1, run.options)
-        in_window = run.progress.local_steps > 0 or (run.progress.compressing and window > 1)
-        if not in_window:
-            return super().step()
-        last = run.progress.local_steps + 1 >= window
+    def survey(self, hyper: Hyperparameters) -> tuple[Column, Survey]:
+        self._hear_from_all(hyper)
+        if not self._in_window():
+            return super().survey(hyper)
+        last = self._ends_window()
         alone = not last and not hyper.non_freeze.any()
-        grads, survey = run.survey(hyper, self._local.extras if last else None, alone=alone)
+        return self.run.survey(hyper, self._local.extras if last else None, alone=alone)
+
+    def squared_norms(self, survey: Survey) -> Floats | None:
+        if not survey.alone:
+            return super().squared_norms(survey)
+        self.run.share.bind(self.run.state, np.zeros_like(survey.present))
+        if not survey.measuring.all:
+            return survey.mean_squared_norms / overall_noise_ratio(self.run.share)
+        return survey.mean_squared_norms / self._overall_noise_ratio()
+
+    def update(self, grads: Column, survey: Survey, hyper: Hyperparameters) -> Flags:
+        if not self._in_window():
+            return super().update(grads, survey, hyper)
+        run, alone, last = self.run, survey.alone, self._ends_window()
         if not (alone or survey.usable):
             return survey.stepping
         run.share.bind(run.state, survey.present & survey.usable)
@@ -163,12 +158,12 @@ class LocalStepsRule(LiveRule):
             self._local.step_and_exchange(grads, own, hyper, clip)
         else:
             self._local.step(grads, own.only(survey.finite.all()), hyper, clip)
-            self._edits.watch(indices(own.stepping))
         run.progress.step += 1
         return survey.stepping
 
     def synchronize(self) -> None:
-        run, hyper = self.run, self._begin()
+        run, hyper = self.run, self.run.hyperparameters()
+        self._hear_from_all(hyper)
         if run.progress.local_steps:
             _, survey = run.survey(hyper, self._local.extras, gradients=False)
             self._local.exchange(survey, hyper)
@@ -176,11 +171,24 @@ class LocalStepsRule(LiveRule):
     def phase(self) -> str:
         return "local" if self.run.progress.local_steps else super().phase()
 
-    def _begin(self) -> Hyperparameters:
-        run, hyper = self.run, self.run.hyperparameters()
-        if not self._heard_from_all:  # after a load, ranks may not even agree on what comes next
-            _, survey = run.survey(hyper, gradients=False)
-            late.apply(run, self._one_bit, survey, hyper)  # the state may be from an overlapped run
+    def _in_window(self) -> bool:
+        progress = self.run.progress
+        return progress.local_steps > 0 or (progress.compressing and not self._ends_window())
+
+    def _ends_window(self) -> bool:
+        progress = self.run.progress
+        window = local.steps_per_exchange(progress.step + 1, self.run.options)
+        return progress.local_steps + 1 >= window
+
+    def _overall_noise_ratio(self) -> float:
+        """The same on all ranks of a host, which must all clip by one factor."""
+        share = self.run.share
+        own = upload(np.array([overall_noise_ratio(share)]), share.device)
+        return float(share.of_every_share(own).cpu().numpy().mean())
+
+    def _hear_from_all(self, hyper: Hyperparameters) -> None:
+        """After a load, ranks may not even agree on what comes next."""
+        if not self._heard_from_all:
+            _, survey = self.run.survey(hyper, gradients=False)
+            late.apply(self.run, self._one_bit, survey, hyper)  # from an overlapped run's state
             self._heard_from_all = True
-        self._edits.check()
-        return hyper

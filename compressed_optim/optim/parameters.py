@@ -25,7 +25,8 @@ from compressed_optim.kernels.tables import (
     Slices,
 )
 from compressed_optim.kernels.wire import Ints
-from compressed_optim.optim import masters, replaced
+from compressed_optim.optim import masters, modules, replaced
+from compressed_optim.optim.checksums import sums_of_bits
 from compressed_optim.optim.float_copies import FloatCopies
 from compressed_optim.optim.shards import Box
 
@@ -91,6 +92,8 @@ class Parameters:
         self.labels: list[str] = []
         self.numbers: dict[Tensor, int] = {}
         self.masters: dict[int, Tensor] = {}  # of 16-bit tensors, laid out as by ``zeros``
+        self.ignored: set[int] = set()  # on DDP's ignore list, and so each rank's own
+        self._overwritten: set[Tensor] = set()  # by rank 0's values, on some rank
         self.grad_scale: float = 1.0  # what each ``.grad`` is yet to be divided by
         self._groups: list[int] = []
         self._listed: list[list[Tensor]] = []  # by group, as they were added
@@ -133,6 +136,16 @@ class Parameters:
         for tensor in added:
             if tensor.requires_grad:
                 self.precise(self.numbers[tensor])
+
+    def ignore(self, tensors: set[Tensor]) -> None:
+        """Leave those of these that are ours to each rank."""
+        numbers = {self.numbers[tensor] for tensor in tensors if tensor in self.numbers}
+        if lost := [n for n in sorted(numbers) if self.tensors[n] in self._overwritten]:
+            raise ValueError(
+                f"{self.labels[lost[0]]} is on DDP's ignore list, but was not when the optimizer "
+                "gave it rank 0's values. Set that list before you build the optimizer."
+            )
+        self.ignored |= numbers
 
     def require_unchanged(self, groups: list[dict[str, Any]]) -> None:
         listed = [group["params"] for group in groups]
@@ -242,17 +255,17 @@ class Parameters:
     @contextmanager
     def scaled(self, grad_scale: float) -> Iterator[None]:
         """Meanwhile, ``gradients`` divides by this."""
-        self.grad_scale = grad_scale
+        before, self.grad_scale = self.grad_scale, grad_scale
         try:
             yield
         finally:
-            self.grad_scale = 1.0
+            self.grad_scale = before
 
     def gradients(self, kernels: Kernels) -> Column:
         """Without their scale. Each ``.grad`` stays as it is."""
         self._require_not_replaced()
         grads = self._gradients()
-        for number in self._withheld:
+        for number in chain(self._withheld, self.ignored):
             grads[number] = None
         for number, (grad, order) in enumerate(zip(grads, self.orders, strict=True)):
             if grad is None:
@@ -315,9 +328,17 @@ class Parameters:
         return tensor
 
     def _hand_out(self, added: list[Tensor], transport: Transport) -> list[Order]:
-        """Give new parameters rank 0's values. Returns their orders."""
-        orders = gather_json(transport, [_memory_order(p) for p in added], self.device)[0]
-        broadcast(added, transport)
+        """Give new parameters rank 0's values, but for ignored ones. Returns their orders."""
+        sums = sums_of_bits(added) if transport.world_size > 1 else []
+        reports = gather_json(transport, [[_memory_order(p) for p in added], sums], self.device)
+        (orders, first), others = reports[0], [sums for _, sums in reports[1:]]
+        differing = {
+            p for own in others for p, a, b in zip(added, first, own, strict=True) if a != b
+        }
+        ignored = modules.ignored() if differing else set()
+        self.ignored |= {n for n, p in enumerate(added, start=len(self)) if p in ignored}
+        self._overwritten |= differing - ignored
+        broadcast([p for p in added if p not in ignored], transport)
         return [order and tuple(order) for order in orders]
 
     def _gradients(self) -> list[Tensor | None]:

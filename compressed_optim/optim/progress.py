@@ -1,6 +1,7 @@
 """What an optimizer knows about its run as a whole."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -23,4 +24,11 @@ class Progress:
     late_lr: list[float] = field(default_factory=list)  # at these rates
     late_decay: list[float] = field(default_factory=list)  # and after these decays
     ahead_lr: list[float] = field(default_factory=list)  # by tensor, of the guess to take back
+    has_skipped_alone: bool = False  # so this rank's scheduler may be behind the others'
+    discards_routinely: bool = False  # the script throws gradients away as a part of its steps
+    # By tensor: a checksum and the kind of a write that other ranks have yet to hear of; and the
+    # first and the last of the steps in a row before which the script wrote.
+    writes: dict[int, list[Any]] = field(default_factory=dict)
+    write_streaks: dict[int, list[int]] = field(default_factory=dict)
+    weight_sums: list[int] = field(default_factory=list)  # of the weights that it was saved with
     counters: dict[str, float] = field(default_factory=dict)  # of DeepSpeed's rules

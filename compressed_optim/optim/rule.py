@@ -3,9 +3,12 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from compressed_optim.kernels.tables import Flags
+from compressed_optim.kernels.tables import Column, Flags
 from compressed_optim.optim import saved_state
+from compressed_optim.optim.early_sum import EarlySum
+from compressed_optim.optim.parameters import Floats, Hyperparameters
 from compressed_optim.optim.run import Run
+from compressed_optim.optim.survey import Survey
 
 
 class Rule(ABC):
@@ -15,14 +18,42 @@ class Rule(ABC):
     """
 
     def __init__(self, run: Run) -> None:
-        self.run = run
+        self.run, self.early = run, EarlySum(run)
 
-    @abstractmethod
     def step(self) -> Flags:
         """Take a step, or skip it, and count that. Returns the tensors that had gradients."""
+        hyper = self.run.hyperparameters()
+        grads, survey = self.survey(hyper)
+        while survey.measuring.any:  # some ranks have asked for a norm, and will step later
+            grads, survey = self.survey(hyper)
+        stepping = self.update(grads, survey, hyper)
+        self.early.end_step()
+        return stepping
 
-    def offer(self, numbers: list[int]) -> None:  # noqa: B027
+    def survey(self, hyper: Hyperparameters) -> tuple[Column, Survey]:
+        """The collectives with which the next step begins. They can be repeated."""
+        self.early.check()
+        return self.run.survey(hyper)
+
+    @abstractmethod
+    def update(self, grads: Column, survey: Survey, hyper: Hyperparameters) -> Flags:
+        """The rest of ``step``."""
+
+    def squared_norms(self, survey: Survey) -> Floats | None:
+        """Of each tensor's mean gradient, as the next step would clip by them; None if unknown."""
+        peers = self.run.share.peers.world_size
+        if survey.alone or not survey.usable or survey.peers_look_identical(peers):
+            return survey.mean_squared_norms
+        if survey.measuring.all and self.next_is_exact():
+            return self.early.measure(survey)
+        return survey.squared_norms
+
+    def next_is_exact(self) -> bool:
+        return True
+
+    def offer(self, numbers: list[int]) -> None:
         """Hear that a backward pass has finished these tensors' gradients."""
+        self.early.offer(numbers)
 
     def synchronize(self) -> None:  # noqa: B027
         """Make replicas agree, if this rule ever lets them differ."""

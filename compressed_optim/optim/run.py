@@ -1,5 +1,6 @@
 """What an optimizer's rule works with: the ranks, the parameters, the options and the progress."""
 
+import math
 import zlib
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
@@ -15,20 +16,24 @@ from compressed_optim.comm.connect import connect
 from compressed_optim.comm.fusing import broadcast
 from compressed_optim.comm.grid import Grid
 from compressed_optim.comm.hosts import Levels, two_levels
-from compressed_optim.comm.transport import gather_json, require_agreement
+from compressed_optim.comm.transport import Metered, gather_json, require_agreement
 from compressed_optim.comm.watched import LostRankError, Watched
-from compressed_optim.kernels.tables import Column, Flags
+from compressed_optim.kernels.tables import Column, Flags, upload
 from compressed_optim.notices import notify
-from compressed_optim.optim import averaged, drift, masks, mesh, shards
+from compressed_optim.optim import averaged, drift, masks, mesh, shards, sharing_writes
+from compressed_optim.optim.buffers import Buffers
 from compressed_optim.optim.host_share import HostShare
 from compressed_optim.optim.mesh_share import MeshShare
 from compressed_optim.optim.parameters import Hyperparameters, Parameters, State, indices
+from compressed_optim.optim.passes import Passes
 from compressed_optim.optim.progress import Progress
 from compressed_optim.optim.sharded_parameters import ShardedParameters
 from compressed_optim.optim.share import Share
-from compressed_optim.optim.survey import Claims, Extras, Survey
+from compressed_optim.optim.survey import Claims, Extras, Purpose, Survey
+from compressed_optim.optim.writes import Writes
 
 REBUILD_STEPS = 32
+ROUTINE_DISCARDS = 3  # more than so many, and one in 20 steps, are no accidents
 Groups = list[dict[str, Any]]
 
 
@@ -59,21 +64,30 @@ class Run:
         self.watched = Watched(self.transport, options["timeout"])  # for steps
         self.kernels = kernels.select(device)
         self.progress = Progress()
-        replicas = self.mesh.between if self.mesh else self.watched
-        self.drift = drift.Drift(self.parameters, replicas, options)
+        self.replicas = Metered(self.mesh.between if self.mesh else self.watched)
+        self.drift = drift.Drift(self.parameters, self.replicas.inner, options)
+        self.writes, self.buffers, self.passes = Writes(), Buffers(), Passes()
+        self.purpose = Purpose.STEP  # of the surveys that concern gradients
+        self.ignored_squares = 0.0  # for those surveys too
         self.has_saved = False
         self.default_max_norm = 0.0  # a config's, which yields to any other clipping
         self.attached = False  # to a DDP model, which offers gradients as it finishes them
+        self.expect_identical_gradients = False  # we have averaged some for the script
         # Of the last step:
-        self.stepped_alone = False
+        self.stepped_together = False  # with all ranks in step()
         self.grad_norm: float | Tensor | None = None  # a tensor is read only if asked for
-        self.scaler_overflowed: bool | None = None  # None without a loss scaler
+        self.squared_norms = np.zeros(0)  # by tensor, estimated
+        # For a loss scaler:
+        self.loss_scale, self.scales_may_differ, self.measured_overflow = 1.0, True, False
+        self.scaler_overflowed: bool | None = None  # None without one
+        self._discards = 0
         self._local_streak = 0  # of steps that this rank has skipped alone
         self._noticed: set[str] = set()
         self.join(dict(enumerate(groups)))
         hierarchical = sharded is None and options.get("hierarchical", False)
         self.levels: Levels | None = two_levels(self.transport, hierarchical, device)
         self.share = self.new_share(sliced=True)
+        self.writes.accept(self)
         self._backgrounds: dict[int, Background] = {}  # by number of peers, which a load can change
         if options.get("overlap") and self.share.peers.world_size > 1:
             self.background()  # for its errors
@@ -108,7 +122,7 @@ class Run:
 
     def join(self, groups: dict[int, dict[str, Any]]) -> None:
         """Take on numbered groups that are in ``self.groups``. Every rank must call it."""
-        self._require_agreement()
+        self._require_agreement(rates=not self.progress.has_skipped_alone)
         self.parameters.add(groups, self.transport)
 
     def hyperparameters(self) -> Hyperparameters:
@@ -133,23 +147,30 @@ class Run:
         settings = zlib.crc32(np.array(hyper, np.float32).tobytes(), progress.step)
         if checksums := self._checksums():
             settings = zlib.crc32(repr(checksums).encode(), settings)
-        if not alone and self._drift_check_due():
+        if checked := not alone and self._drift_check_due():
             settings ^= self.drift.checksum(progress.step)
         own = self.parameters.gradients(self.kernels) if gradients else self.parameters.nothing()
-        overflowed = gradients and bool(self.scaler_overflowed)
-        claims = Claims(settings, progress.lacks_state, self.has_saved, overflowed)
+        purpose = self.purpose if gradients else Purpose.STEP
+        overflowed = bool(self.scaler_overflowed) or not math.isfinite(self.ignored_squares)
+        claims = Claims(
+            settings,
+            self.writes.checksum(self) ^ (0 if alone else self.buffers.checksum()),
+            progress.lacks_state,
+            self.has_saved,
+            progress.has_skipped_alone,
+            purpose,
+            self.ignored_squares if gradients else 0.0,
+            purpose is Purpose.DISCARD or (gradients and overflowed),
+        )
         grads, survey = self.share.survey(own, progress.step + 1, claims, extras, alone=alone)
+        self._share_writes(survey)
         if not alone:
-            self._heed_claims(survey)
+            self._heed_claims(survey, hyper, checked=checked)
             self.drift.watch(survey.stepping)
         if gradients:
-            whole = alone or self.share.peers.world_size == 1
-            self.grad_norm = (survey.mean_squared_norm if whole else survey.squared_norm) ** 0.5
-            self.stepped_alone = alone
-        if not survey.finite.all():
-            self.count_skip(survey.finite, alone=alone)
-        elif not alone and survey.peers_look_identical(self.share.peers.world_size):
-            self.notify_once("identical", averaged.notice())
+            self.scales_may_differ |= alone or survey.discarding.any
+            if not survey.measuring.any:
+                self._heed_gradients(survey)
         return grads, survey
 
     @contextmanager
@@ -165,11 +186,12 @@ class Run:
         if in_window and self._drift_check_due():  # the next survey would find them apart again
             self.survey(self.hyperparameters(), gradients=False)
 
-    def count_skip(self, finite: Flags, *, alone: bool = False) -> None:
+    def count_skip(self, finite: Flags, *, alone: bool = False, discarded: bool = False) -> None:
         progress, number = self.progress, indices(~finite)[0]
         progress.skipped_steps += 1
         progress.skip_streak += not alone
         self._local_streak += alone
+        progress.has_skipped_alone |= alone or discarded
         streak = self._local_streak if alone else progress.skip_streak
         if (limit := self.options["max_skipped_steps"]) is not None and streak > limit:
             self._give_up(number, streak, alone=alone)
@@ -177,10 +199,11 @@ class Run:
             self.drift.check_soon()
         if self.scaler_overflowed is None:  # a scaler finds its scale by overflowing
             who = f"Rank {self.transport.rank}" if alone else "All ranks"
+            cause = f"the gradient of {self.parameters.labels[number]} was not finite"
             self.notify_once(
                 "skipped",
-                f"{who} skipped step {progress.step + 1}: {'' if alone else 'on some rank '}the "
-                f"gradient of {self.parameters.labels[number]} was not finite. stats() counts "
+                f"{who} skipped step {progress.step + 1}: {'' if alone else 'on some rank '}"
+                f"{'the script threw its gradients away' if discarded else cause}. stats() counts "
                 "this and any further skips.",
             )
 
@@ -211,8 +234,8 @@ class Run:
             notify(message)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy must not use our threads."""
-        return vars(self) | {"_backgrounds": {}}
+        """A copy must not use our threads, and is attached to no model."""
+        return vars(self) | {"_backgrounds": {}, "attached": False, "passes": Passes()}
 
     def _watching(self, levels: Levels) -> Levels:
         return Levels(*(Watched(level, self.options["timeout"]) for level in levels))
@@ -237,23 +260,55 @@ class Run:
             "data there, lower the learning rate, or raise max_skipped_steps."
         )
 
-    def _heed_claims(self, survey: Survey) -> None:
+    def _share_writes(self, survey: Survey) -> None:
+        agreed = survey.same_writes_by_share if self.mesh else survey.same_writes
+        if not agreed:
+            in_host = self._watching(self.levels).within if survey.alone and self.levels else None
+            sharing_writes.share(self, in_host)
+        if not survey.alone:
+            self.writes.finish(self)
+            self.buffers.share(self.watched, self.device, agreed=agreed)
+
+    def _heed_gradients(self, survey: Survey) -> None:
+        alone, peers = survey.alone, self.share.peers.world_size
+        self.stepped_together = not (alone or survey.discarding.any)
+        if survey.discarding.all and not alone:  # so nobody is taking a step
+            self._discards += not self.passes.measured
+            routine = self._discards > ROUTINE_DISCARDS + self.progress.step // 20
+            self.progress.discards_routinely |= routine
+            return
+        whole = alone or peers == 1
+        self.squared_norms = survey.mean_squared_norms if whole else survey.squared_norms
+        self.grad_norm = (survey.mean_squared_norm if whole else survey.squared_norm) ** 0.5
+        if not survey.finite.all():
+            self.count_skip(survey.finite, alone=alone, discarded=survey.discarding.any)
+        elif not (alone or self.expect_identical_gradients) and survey.peers_look_identical(peers):
+            self.notify_once("identical", averaged.notice())
+
+    def _heed_claims(self, survey: Survey, hyper: Hyperparameters, *, checked: bool) -> None:
         self.has_saved = False
+        self.progress.has_skipped_alone |= survey.has_skipped_alone
         if survey.lacks_state:
             self._start_rebuilding()
-        if not survey.same_settings:  # replicas would drift apart; find out why, and raise
-            self._require_agreement()
-            if not (survey.lacks_state or self.progress.local_steps):
+        if survey.same_settings:
+            pass
+        elif survey.discarding.any or survey.measuring.only_some:  # at other places in the script
+            self.drift.check_soon()
+        else:  # replicas would drift apart; find out why, and raise
+            self._require_agreement(rates=not survey.has_skipped_alone)
+            if survey.has_skipped_alone:
+                self._follow_first_rank(hyper)
+            if checked and not survey.lacks_state:
                 self.progress.repairs += self.drift.settle(
                     self.progress.step, self.share, self.state
                 )
-        if survey.only_some_saved and self.mesh:
+        if survey.saved.only_some and self.mesh:
             self.notify_once(
                 "slices",
                 "Only some ranks called state_dict(), but each holds just its shard of the "
                 "optimizer's state. Use save_checkpoint or torch.distributed.checkpoint.",
             )
-        elif survey.only_some_saved and self.share.ranks_per_host > 1:
+        elif survey.saved.only_some and self.share.ranks_per_host > 1:
             self.notify_once(
                 "slices",
                 "Only some ranks called state_dict(), but with two levels each holds just a slice "
@@ -261,28 +316,45 @@ class Run:
                 "every rank, or pass hierarchical=False.",
             )
 
-    def _checksums(self) -> dict[str, int]:
+    def _follow_first_rank(self, hyper: Hyperparameters) -> None:
+        """A script that skips a step on one rank may hold that rank's scheduler back, for good."""
+        progress, window = self.progress, len(self.progress.window_lr)
+        own = np.concatenate([*hyper, progress.window_lr, progress.window_decay])
+        first = upload(own.copy(), self.device)
+        self.watched.broadcast(first).wait()
+        table, sums = np.split(values := first.cpu().numpy(), [np.size(hyper)])
+        for field, row in zip(hyper, table.reshape(len(hyper), -1), strict=True):
+            field[:] = row
+        progress.window_lr, progress.window_decay = sums[:window].tolist(), sums[window:].tolist()
+        if not np.array_equal(own, values):
+            self.notify_once(
+                "schedule",
+                "A rank has skipped a step alone, and its learning rate is no longer rank 0's. "
+                "Every step that exchanges now takes rank 0's, which costs it more round trips.",
+            )
+
+    def _checksums(self, *, rates: bool = True) -> dict[str, int]:
         """Of what must agree, besides options and this step's hyperparameters."""
         sums = {
             f"exp_avg_mask of group {number} (by its checksum)": masks.checksum(mask)
             for number, group in enumerate(self.groups)
             if (mask := group.get("exp_avg_mask")) is not None
         }
-        if window := self.progress.window_lr + self.progress.window_decay:
+        if rates and (window := self.progress.window_lr + self.progress.window_decay):
             name = "lr or weight_decay during the last local steps (by their checksum)"
             sums[name] = zlib.crc32(np.array(window, np.float32).tobytes())
         return sums
 
-    def _require_agreement(self) -> None:
+    def _require_agreement(self, *, rates: bool = True) -> None:
         facts: dict[str, object] = {"the optimizer": self.name}
         local = ("comm_backend_name", "cuda_aware", "timeout")
         facts |= {key: str(value) for key, value in self.options.items() if key not in local}
         facts["the number of steps taken (did every rank load its state?)"] = self.progress.step
-        for number, group in enumerate(self.groups):
+        for number, group in enumerate(self.groups if rates else ()):
             settings = Hyperparameters.of_group(group, self.options)
             settings["betas"] = [settings.pop("beta1"), settings.pop("beta2")]
             facts |= {f"{key} of group {number}": value for key, value in settings.items()}
-        require_agreement(self.transport, facts | self._checksums(), self.device)
+        require_agreement(self.transport, facts | self._checksums(rates=rates), self.device)
 
     def _start_rebuilding(self) -> None:
         old = self.progress

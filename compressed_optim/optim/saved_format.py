@@ -6,12 +6,13 @@ optimizer state drop unknown top-level keys, but keep groups whole.
 
 import copy
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from compressed_optim.optim import writes
 from compressed_optim.optim.live_state import RESIDUAL
 from compressed_optim.optim.parameters import State
 from compressed_optim.optim.progress import Progress
@@ -42,7 +43,8 @@ SHAPED = {
 PACKED = {"update_bits", "late_bits"}  # and that in the one-bit format
 _PROGRESS_IN_VERSION_1 = {"step", "skipped_steps", "compressing", "refresh_cursor", "bytes_sent"}
 # Written only if set. torch.distributed.checkpoint refuses files that lack a fresh header's key.
-_OPTIONAL = {"late_tensors", "late_lr", "late_decay", "ahead_lr"}
+_OPTIONAL = {"late_tensors", "late_lr", "late_decay", "ahead_lr", "has_skipped_alone"}
+_OPTIONAL |= {"discards_routinely", "writes", "write_streaks", "weight_sums"}
 _NEW_IN_VERSION_2 = {"rule": "live", "local_rank": 0, "ranks_per_host": 1}
 
 Saved = dict[str, Any]
@@ -60,7 +62,8 @@ def write(saved: Saved, run: Run) -> None:
         if state or (tensor.requires_grad and run.share.ranks_per_host > 1):
             states[index] = state
     saved["state"] = states
-    saved["param_groups"][0][KEY] = new_header(run, run.progress) | place_of(run)
+    progress = replace(run.progress, weight_sums=writes.saved_sums(run))
+    saved["param_groups"][0][KEY] = new_header(run, progress) | place_of(run)
 
 
 def place_of(run: Run) -> Header:
@@ -116,7 +119,7 @@ def read_header(saved: Saved) -> Header:
 
 
 def progress_of(header: Header) -> Progress:
-    return Progress(**{f.name: copy.copy(header[f.name]) for f in fields(Progress)})
+    return Progress(**{f.name: copy.deepcopy(header[f.name]) for f in fields(Progress)})
 
 
 def indexed(saved: Saved, run: Run) -> Iterator[tuple[Tensor, int | str]]:

@@ -1,85 +1,108 @@
-"""Loss scaling, with one decision for all ranks."""
+"""Makes torch's ``GradScaler`` take one decision for all ranks, when it steps our optimizers.
 
+An overflow on any rank makes all ranks skip the step and lower the scale. In ZeroOneAdam's local
+steps a rank does both alone, and at the next exchange all take the lowest scale. With any other
+optimizer the scaler is as it was.
+"""
+
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.amp.grad_scaler import OptState
+from torch.amp.grad_scaler import GradScaler, OptState
 
 from compressed_optim.optim.base import DataParallelOptimizer
 from compressed_optim.optim.run import Run
 
+__all__ = ["GradScaler"]
 
-class GradScaler(torch.amp.GradScaler):
-    """torch's ``GradScaler``, with the same arguments, whose scale is the same on all ranks.
+Method = Callable[..., Any]
 
-    An overflow on any rank makes all ranks skip the step and lower the scale. In ZeroOneAdam's
-    local steps a rank does both alone, and at the next exchange all take the lowest scale. The
-    optimizer unscales and clips, so there is no need for ``unscale_``, and float16 parameters work.
 
-    Example::
+def _around(name: str) -> Callable[[Method], None]:
+    """A scaler sees only this rank's overflows, and torch has no hook to tell it of others."""
 
-        scaler = GradScaler("cuda")
-        with torch.autocast("cuda", torch.float16):
-            loss = model(batch)
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-    """
+    def install(ours: Method) -> None:
+        theirs = getattr(GradScaler, name)
+        setattr(GradScaler, name, wraps(theirs)(lambda *args, **kw: ours(theirs, *args, **kw)))
 
-    _may_differ = True  # between ranks
-    # Since the last update:
-    _stepped_alone = False
-    _lowest: Tensor | None = None  # scale and growth count of any rank
+    return install
 
-    def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
-        if not (self._enabled and isinstance(optimizer, DataParallelOptimizer)):
-            return super().step(optimizer, *args, **kwargs)
-        if any(value is not None for value in (*args, *kwargs.values())):
-            raise RuntimeError("Closure use is not currently supported if GradScaler is enabled.")
-        record, run = self._per_optimizer_states[id(optimizer)], optimizer._run
-        if record["stage"] is OptState.STEPPED:
-            raise RuntimeError("step() has already been called since the last update().")
-        if self._scale is None:  # a rank may have had nothing to scale yet
-            self._lazy_init_scale_growth_tracker(run.device)
-        scale, _ = self._check_scale_growth_tracker("step")
 
-        # As torch hands them to its fused optimizers. The survey finds overflows by itself.
-        unscaled = record["stage"] is OptState.UNSCALED
-        found = [flag.to(scale.device) for flag in record["found_inf_per_device"].values()]
-        handed = {"grad_scale": None if unscaled else scale, "found_inf": sum(found)}
-        skipped_before = run.progress.skipped_steps
-        vars(optimizer).update(handed)
-        try:
+@_around("unscale_")
+def _unscale(theirs: Method, self: GradScaler, optimizer: Any) -> None:
+    inner = getattr(optimizer, "_optimizer", optimizer)  # of a LightningOptimizer
+    if not (self._enabled and isinstance(inner, DataParallelOptimizer)):
+        theirs(self, optimizer)
+        return
+    record, run = _record(self, optimizer, inner._run), inner._run
+    if not any(p.dtype is torch.float16 and p.grad is not None for p in run.parameters.tensors):
+        theirs(self, optimizer)
+        return
+    # float16 could not hold the results. The optimizer divides as it reads, for a norm too.
+    scale, _ = self._check_scale_growth_tracker("unscale_")
+    run.parameters.grad_scale = float(scale)
+    record["found_inf_per_device"] = {scale.device: torch.zeros_like(scale)}
+
+
+@_around("step")
+def _step(theirs: Method, self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    inner = getattr(optimizer, "_optimizer", optimizer)
+    if not (self._enabled and isinstance(inner, DataParallelOptimizer)):
+        return theirs(self, optimizer, *args, **kwargs)
+    if any(value is not None for value in (*args, *kwargs.values())):
+        raise RuntimeError("Closure use is not currently supported if GradScaler is enabled.")
+    record, run = _record(self, optimizer, inner._run), inner._run
+    if record["stage"] is OptState.STEPPED:
+        raise RuntimeError("step() has already been called since the last update().")
+    scale, tracker = self._check_scale_growth_tracker("step")
+
+    # The optimizer finds overflows by itself, but for those that clipping has hidden.
+    found = [flag.to(scale.device) for flag in record["found_inf_per_device"].values()]
+    run.loss_scale, run.scaler_overflowed = float(scale), bool(sum(found))
+    skipped_before = run.progress.skipped_steps
+    try:
+        with run.parameters.scaled(1.0 if record["stage"] is OptState.UNSCALED else run.loss_scale):
             optimizer.step()
-        finally:
-            for name in handed:
-                delattr(optimizer, name)
+    finally:
+        run.scaler_overflowed = None
+    overflow = torch.full_like(scale, run.progress.skipped_steps > skipped_before)
+    record["stage"], record["found_inf_per_device"] = OptState.STEPPED, {scale.device: overflow}
+    if run.scales_may_differ and run.stepped_together:
+        run.scales_may_differ, record["lowest"] = False, _lowest_of_all(run, scale, tracker)
+    return None
 
-        overflow = torch.full_like(scale, run.progress.skipped_steps > skipped_before)
-        record["stage"], record["found_inf_per_device"] = OptState.STEPPED, {scale.device: overflow}
-        self._stepped_alone |= run.stepped_alone
-        if self._may_differ and self._lowest is None and not run.stepped_alone:
-            self._lowest = self._lowest_of_all(run)
-        return None
 
-    def update(self, new_scale: float | Tensor | None = None) -> None:
-        if self._lowest is not None:  # only now, when all optimizers have used this rank's scale
-            scale, tracker = self._check_scale_growth_tracker("update")
-            scale.copy_(self._lowest[0])
-            tracker.copy_(self._lowest[1])
-        self._may_differ = self._stepped_alone or (self._may_differ and self._lowest is None)
-        self._stepped_alone, self._lowest = False, None
-        super().update(new_scale)
+@_around("update")
+def _update(theirs: Method, self: GradScaler, *args: Any, **kwargs: Any) -> None:
+    for record in self._per_optimizer_states.values() if self._enabled else ():
+        if (run := record.get("run")) is None:
+            continue
+        run.parameters.grad_scale = 1.0
+        scale, tracker = self._check_scale_growth_tracker("update")
+        if record["stage"] is not OptState.STEPPED and run.measured_overflow:
+            record["found_inf_per_device"] = {scale.device: torch.ones_like(scale)}
+        if "lowest" in record:  # only now, when all optimizers have used this rank's scale
+            scale.copy_(record["lowest"][0])
+            tracker.copy_(record["lowest"][1])
+    theirs(self, *args, **kwargs)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._may_differ = True
 
-    def _lowest_of_all(self, run: Run) -> Tensor:
-        scale, tracker = self._check_scale_growth_tracker("step")
-        own = torch.stack([scale.double(), tracker.double()]).to(run.device)
-        everyone = own.new_empty(run.transport.world_size, 2)
-        with run.naming_the_step():
-            run.watched.all_gather(everyone, own).wait()
-        return everyone.amin(dim=0)
+def _record(scaler: GradScaler, optimizer: object, run: Run) -> dict[str, Any]:
+    """What the scaler keeps of an optimizer until its next update."""
+    if scaler._scale is None:  # a rank may have had nothing to scale yet
+        scaler._lazy_init_scale_growth_tracker(run.device)
+    record = scaler._per_optimizer_states[id(optimizer)]
+    if "run" not in record:
+        record["run"], run.measured_overflow = run, False
+    return record
+
+
+def _lowest_of_all(run: Run, scale: Tensor, tracker: Tensor) -> Tensor:
+    own = torch.stack([scale.double(), tracker.double()]).to(run.device)
+    everyone = own.new_empty(run.transport.world_size, 2)
+    with run.naming_the_step():
+        run.watched.all_gather(everyone, own).wait()
+    return everyone.amin(dim=0)

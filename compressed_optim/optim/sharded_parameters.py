@@ -14,7 +14,6 @@ from compressed_optim.comm.hosts import Levels
 from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.tables import Column, Flags
 from compressed_optim.optim import mesh, shards
-from compressed_optim.optim.leftover_clipping import ClippingCheck
 from compressed_optim.optim.parameters import Hyperparameters, Order, Parameters
 from compressed_optim.optim.shards import Box, is_sharded
 
@@ -36,7 +35,6 @@ class ShardedParameters(Parameters):
         super().__init__(device, options)
         self._like, (self._within, self._between) = like, levels
         self._plain: list[int] = []
-        self._clipping: ClippingCheck | None = None
 
     def add(self, groups: dict[int, dict[str, Any]], transport: Transport) -> None:
         fellows = mesh.fellows_of(self._like)
@@ -56,14 +54,6 @@ class ShardedParameters(Parameters):
         super().add(groups, transport)
         self.doubles[:] = False
         self._plain = [n for n, tensor in enumerate(self.tensors) if not is_sharded(tensor)]
-        # On a 2-D mesh FSDP has averaged the replicas, and clipping its gradients is right.
-        if not self._clipping and self._between.world_size > 1 and self._like.device_mesh.ndim == 1:
-            trained = [
-                (size, number)
-                for number, (p, size) in enumerate(zip(self.tensors, self.sizes, strict=True))
-                if size and p.requires_grad and is_sharded(p)
-            ]
-            self._clipping = ClippingCheck(self.tensors[min(trained)[1]]) if trained else None
 
     def require_unchanged(self, groups: list[dict[str, Any]]) -> None:
         super().require_unchanged(groups)
@@ -115,8 +105,6 @@ class ShardedParameters(Parameters):
         return [None] * len(added)
 
     def _gradients(self) -> list[Tensor | None]:
-        if self._clipping:
-            self._clipping.before_step()
         grads = [shards.local(p.grad) if is_sharded(p.grad) else None for p in self.tensors]
         trained = [n for n in self._plain if self.tensors[n].requires_grad]
         for batch in fuse({n: 4 * self.tensors[n].numel() for n in trained}):

@@ -78,6 +78,15 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local().detach() if is_sharded(tensor) else tensor
 
 
+def replicated(value: Tensor, like: Tensor) -> Tensor:
+    """``value``, which is the same on all ranks, on the mesh of ``like`` if that has one."""
+    if not is_sharded(like):
+        return value
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(value, like.device_mesh)
+
+
 def spread(own: Tensor, box: Box, like: "DTensor") -> "DTensor":
     """The tensor, on the mesh of ``like``, of which ``own`` is a shard. It sends nothing."""
     from torch.distributed.tensor import DTensor, Shard

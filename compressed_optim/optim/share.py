@@ -106,5 +106,5 @@ class Share:
         report = report_on(grads, held, seed, claims, extras, self.kernels)
         if not alone:
             self.peers.all_reduce(report).wait()
-        peers = 1 if alone else self.peers.world_size
+        peers = None if alone else self.peers.world_size
         return Survey.read(self.of_every_share(report), self.local_rank, peers, claims, self.sizes)

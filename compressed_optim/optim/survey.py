@@ -6,6 +6,7 @@ that result is the one place where a step waits for a GPU.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -17,23 +18,53 @@ from compressed_optim.kernels.tables import Column, Flags, upload
 from compressed_optim.kernels.wire import Ints
 from compressed_optim.optim.parameters import Floats
 
-# A report has a row per tensor, which starts with its sketch, and then a row of claims.
+# A report has a row per tensor, which starts with its sketch, and then the rows of claims.
 _SQUARES, _POWER, _HELD, _WIDTH = range(SKETCH, SKETCH + 4)
 
+_CLAIM_ROWS, _HASH_BITS = 2, 15
+
 Extras = Callable[[Column], Tensor]  # given the gradients, more floats for each tensor's row
+
+
+class Purpose(Enum):
+    """Why a rank takes part in a survey."""
+
+    STEP = auto()
+    MEASURE = auto()  # the script has asked for a norm
+    DISCARD = auto()  # the script has thrown its gradients away, where other ranks may step
 
 
 class Claims(NamedTuple):
     """What a rank tells the others about itself."""
 
     settings: int  # a hash of what must be the same on all ranks
+    writes: int  # and one of what the script has written into the model
     lacks_state: bool
     has_saved: bool  # since the last survey
-    overflowed: bool = False  # says a loss scaler, though the gradients may have been changed since
+    has_skipped_alone: bool
+    purpose: Purpose
+    ignored_squares: float  # of the gradients that DDP's ignore list keeps on this rank
+    overflowed: bool  # says a loss scaler, though the gradients may have been changed since
 
-    def row(self) -> list[int]:
-        bits = [self.settings >> bit & 1 for bit in range(_WIDTH - 2)]
-        return [self.lacks_state, self.has_saved, *bits]
+    def cells(self) -> list[float]:
+        purposes = self.purpose is Purpose.MEASURE, self.purpose is Purpose.DISCARD
+        flags = self.lacks_state, self.has_saved, self.has_skipped_alone, *purposes
+        return [*flags, self.ignored_squares, *_bits(self.settings), *_bits(self.writes)]
+
+
+class Ranks(NamedTuple):
+    """Of which a claim is true."""
+
+    any: bool
+    all: bool
+
+    @classmethod
+    def of(cls, means: list[float]) -> "Ranks":
+        return cls(any(means), min(means) == 1)
+
+    @property
+    def only_some(self) -> bool:
+        return self.any and not self.all
 
 
 @dataclass(slots=True)
@@ -41,13 +72,20 @@ class Survey:
     """Arrays are by tensor."""
 
     # Of whole tensors, and the same on all ranks:
+    alone: bool  # no other peer was asked
     same_settings: bool
+    same_writes: bool
+    same_writes_by_share: bool  # peers agree, though their shares may not
     lacks_state: bool  # on any rank
-    only_some_saved: bool
+    has_skipped_alone: bool  # likewise
+    saved: Ranks
+    measuring: Ranks
+    discarding: Ranks
     stepping: Flags  # has a gradient on any rank
     finite: Flags
-    squared_norm: float  # of the mean gradient, estimated
-    mean_squared_norm: float  # the mean over peers of that of their own
+    squared_norms: Floats  # of the mean gradient, estimated
+    mean_squared_norms: Floats  # the mean over peers of those of their own
+    ignored_squares: float  # the mean over ranks
     extras: Floats  # means over peers, for each share of each tensor
     # Of this rank's share, and the same on its peers:
     present: Flags
@@ -56,29 +94,48 @@ class Survey:
     mean_power: Floats  # |sketch(mean g)|^2, which estimates |mean g|^2
 
     @classmethod
-    def read(cls, sums: Tensor, share: int, peers: int, claims: Claims, sizes: Ints) -> "Survey":
-        """``sums`` holds, for each share, the sum of its peers' reports."""
+    def read(
+        cls, sums: Tensor, share: int, peers: int | None, claims: Claims, sizes: Ints
+    ) -> "Survey":
+        """``sums`` holds, for each share, the sum of its ``peers``' reports; if None, its own."""
         with np.errstate(over="ignore", invalid="ignore"):
-            means = sums.cpu().numpy().astype(np.float64) / peers
-            rows = means[:, :-1, :_WIDTH]
-            lacking, saved, *bits = means[:, -1, :_WIDTH].T.tolist()  # each by share
+            means = sums.cpu().numpy().astype(np.float64) / (peers or 1)
+            rows = means[:, :-_CLAIM_ROWS, :_WIDTH]
+            cells = means[:, -_CLAIM_ROWS:, :_WIDTH].reshape(len(means), -1).T.tolist()
+            lacking, saved, skipped, measuring, discarding, ignored, *bits = cells  # each by share
+            settings, writes = bits[:_HASH_BITS], bits[_HASH_BITS : 2 * _HASH_BITS]
             power = (rows[:, :, :SKETCH] ** 2).sum(axis=2)
             stepping = np.asarray(rows[:, :, _HELD].any(axis=0))
             return cls(
+                alone=peers is None,
                 # A bit that differs on any rank has a mean that no rank holds.
-                same_settings=bits == [[bit] * len(means) for bit in claims.row()[2:]],
+                same_settings=settings == [[bit] * len(means) for bit in _bits(claims.settings)],
+                same_writes=writes == [[bit] * len(means) for bit in _bits(claims.writes)],
+                same_writes_by_share=set().union(*writes) <= {0, 1},
                 lacks_state=any(lacking),
-                only_some_saved=0 < sum(saved) < len(saved),
+                has_skipped_alone=any(skipped),
+                saved=Ranks.of(saved),
+                measuring=Ranks.of(measuring),
+                discarding=Ranks.of(discarding),
                 stepping=stepping,
                 finite=np.asarray(np.isfinite(rows).all(axis=(0, 2))),
-                squared_norm=float(power.sum()),
-                mean_squared_norm=float(rows[:, :, _SQUARES].sum()),
-                extras=means[:, :-1, _WIDTH:],
+                squared_norms=power.sum(axis=0),
+                mean_squared_norms=rows[:, :, _SQUARES].sum(axis=0),
+                ignored_squares=sum(ignored) / len(ignored),
+                extras=means[:, :-_CLAIM_ROWS, _WIDTH:],
                 present=stepping & (sizes > 0),
                 sum_of_squares=rows[share, :, _SQUARES],
                 local_power=rows[share, :, _POWER],
                 mean_power=power[share],
             )
+
+    @property
+    def squared_norm(self) -> float:
+        return float(self.squared_norms.sum()) + self.ignored_squares
+
+    @property
+    def mean_squared_norm(self) -> float:
+        return float(self.mean_squared_norms.sum()) + self.ignored_squares
 
     @property
     def usable(self) -> bool:
@@ -100,21 +157,27 @@ def report_on(
 ) -> Tensor:
     """This rank's report, on the gradients' device."""
     own = kernels.survey(grads, seed)
-    known = np.zeros((len(held) + 1, _WIDTH), np.float32)
-    known[:-1, _HELD], known[-1] = held, claims.row()
+    count, cells = len(held), claims.cells()
+    known = np.zeros((count + _CLAIM_ROWS, _WIDTH), np.float32)
+    known[:count, _HELD], known[count:].reshape(-1)[: len(cells)] = held, cells
     if own.is_cpu:  # where NumPy's few operations cost a fraction of torch's
-        known[:-1, :_POWER] = rows = own.numpy()
+        known[:count, :_POWER] = rows = own.numpy()
         with np.errstate(over="ignore", invalid="ignore"):
-            known[:-1, _POWER] = np.square(rows[:, :SKETCH], dtype=np.float64).sum(axis=1)
+            known[:count, _POWER] = np.square(rows[:, :SKETCH], dtype=np.float64).sum(axis=1)
     report = upload(known, own.device)
     if not own.is_cpu:
-        report[:-1, :_POWER] = own
-        report[:-1, _POWER] = own[:, :SKETCH].double().square_().sum(dim=1)
+        report[:count, :_POWER] = own
+        report[:count, _POWER] = own[:, :SKETCH].double().square_().sum(dim=1)
     if claims.overflowed:
         report[int(held.argmax()), _SQUARES] = np.inf
     if extras is None:
         return report
-    return torch.cat([report, torch.nn.functional.pad(extras(grads), (0, 0, 0, 1))], dim=1)
+    more = torch.nn.functional.pad(extras(grads), (0, 0, 0, _CLAIM_ROWS))
+    return torch.cat([report, more], dim=1)
+
+
+def _bits(hashed: int) -> list[int]:
+    return [hashed >> bit & 1 for bit in range(_HASH_BITS)]
 
 
 def clip_factor(squared_norm: float, max_norm: float) -> float:

@@ -96,8 +96,12 @@ def halve_once_on_one_rank(network, step, rank):
         network.branches[0].weight.grad.data.mul_(0.5)  # which bumps no version counter
 
 
-def clip_locally(network, step, rank):
+def clip(network, step, rank):
     nn.utils.clip_grad_norm_(network.parameters(), 0.01)
+
+
+def halve(network, step, rank):
+    network.first.weight.grad.mul_(0.5)
 
 
 SCENARIOS = {
@@ -112,6 +116,8 @@ SCENARIOS = {
     "accumulating in sync": ({}, {"passes": lambda step: 2, "no_sync": False}),
     "accumulating unevenly": ({}, {"passes": lambda step: 1 + (step == 5), "no_sync": False}),
     "edited": ({}, {"edit": halve_once_on_one_rank}),
+    "always edited": ({}, {"edit": halve}),
+    "clipped": ({}, {"edit": clip}),
     "scaled": ({}, {"scaled": True, "poisoned": (3, 14), "options": {"max_grad_norm": 0.5}}),
     "bfloat16 on the wire": ({}, {"options": {"communication_dtype": torch.bfloat16}}),
     "AdamW": ({}, {"kind": AdamW, "options": {"max_grad_norm": 0.5}}),
@@ -190,9 +196,6 @@ def everything():
     for name, (ddp, arguments) in SCENARIOS.items():
         bare = results["plain"][1] if name in SAME_AS_PLAIN else train(**arguments)
         results[name] = train(ddp, **arguments), bare
-    with warnings.catch_warnings(record=True, action="always") as seen:
-        results["clipped"] = train({}, edit=clip_locally), train(edit=clip_locally)
-    results["warnings"] = [str(warning.message) for warning in seen]
     torch.compiler.reset()
     with torch._dynamo.config.patch(optimize_ddp="python_reducer", compiled_autograd=True):
         results["python reducer"] = train({}, compiled=True), results["plain"][1]
@@ -204,7 +207,7 @@ def ranks():
     return on_gloo(2, everything)
 
 
-@pytest.mark.parametrize("name", [*SCENARIOS, "clipped", "python reducer"])
+@pytest.mark.parametrize("name", [*SCENARIOS, "python reducer"])
 def test_replicas_are_identical_to_those_of_a_model_that_is_not_wrapped(ranks, name):
     assert_identical([run["weights"] for rank in ranks for run in rank[name]])
     losses = ranks[0][name][0]["losses"]
@@ -222,7 +225,7 @@ def test_compressed_steps_send_what_the_formula_says(ranks, name):
         assert_traffic(sent, parameters=size, steps=STEPS - EXACT, refresh_interval=INTERVAL)
 
 
-@pytest.mark.parametrize("name", [*OVERLAPPED, "accumulating in sync"])
+@pytest.mark.parametrize("name", [*OVERLAPPED, "accumulating in sync", "clipped"])
 def test_an_exact_step_sends_its_gradients_once_and_before_backward_returns(ranks, name):
     run = ranks[0][name][0]
     full = 4 * len(run["weights"])
@@ -236,9 +239,8 @@ def test_gradients_that_change_after_backward_are_sent_again_in_that_step_alone(
     assert times == [1, 1, 1, 1, 2, 1, 1, 1]
 
 
-def test_a_script_that_always_changes_its_gradients_is_told_once_and_pays_no_more(ranks):
-    assert ["max_grad_norm" in text for text in ranks[0]["warnings"]] == [True]
-    run = ranks[0]["clipped"][0]
+def test_a_script_that_always_changes_its_gradients_soon_pays_no_more(ranks):
+    run = ranks[0]["always edited"][0]
     assert run["sent"][EXACT - 1] == pytest.approx(4 * len(run["weights"]), rel=0.02)
 
 

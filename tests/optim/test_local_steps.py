@@ -230,15 +230,3 @@ def test_a_rate_that_differed_in_one_local_step_raises_at_the_exchange():
         ValueError, match="ranks differ in lr or weight_decay during the last local"
     ):
         simulate(2, work)
-
-
-def test_weights_that_are_replaced_between_exchanges_get_a_notice():
-    def work(transport, stop):
-        params, optimizer = start(transport)
-        take_steps(optimizer, params, stop, transport.rank)
-        params[-1].detach().fill_(1)
-        optimizer.step()
-
-    simulate(2, lambda transport: work(transport, 12))
-    with pytest.warns(Notice, match=r"Call synchronize\(\) before you load"):
-        simulate(2, lambda transport: work(transport, 10))

@@ -9,7 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from compressed_optim import Adam, AdamScale, AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam, kernels
+from compressed_optim import (
+    Adam,
+    AdamScale,
+    AdamW,
+    GradScaler,
+    OneBitAdam,
+    OneBitLamb,
+    ZeroOneAdam,
+    kernels,
+)
 from compressed_optim.comm.threads import simulate
 from tests.helpers import assert_identical, flat, gradient, parameters
 
@@ -61,10 +70,7 @@ def take_step(optimizer, params, step, rank, scale=1.0):
 
 
 def step_with_scale(optimizer, scale):
-    """As a loss scaler does."""
-    if scale != 1:
-        optimizer.grad_scale, optimizer.found_inf = torch.tensor(scale), torch.tensor(0.0)
-    optimizer.step()
+    GradScaler("cpu", init_scale=scale, enabled=scale != 1).step(optimizer)
 
 
 def precise(optimizer, params):

@@ -134,7 +134,7 @@ def everything():
     results["warnings"] = [str(warning.message) for warning in seen]
     model = DistributedDataParallel(Network())
     results["errors"] = [
-        error_from(lambda: OneBitAdam(model.parameters()).attach(model.module)),
+        error_from(lambda: OneBitAdam(model.parameters()).attach(model.state_dict())),
         error_from(lambda: OneBitAdam(parameters()).attach(model)),
         error_from(lambda: OneBitAdam(model.parameters(), process_group=pair).attach(model)),
         error_from(lambda: connect(None, "nccl", torch.device("cpu"))),

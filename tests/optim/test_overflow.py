@@ -126,16 +126,6 @@ def test_a_rank_lowers_its_scale_alone_in_a_local_step():
     assert scales == [[8, 8, 8, 4], [8, 4, 4, 4]]
 
 
-@pytest.mark.parametrize("unscale", [False, True])
-def test_torchs_own_scaler_neither_hangs_nor_changes_the_run(unscale):
-    def run(transport, scaler):
-        kind = KINDS["OneBitAdam"]
-        return scaled_run(transport, kind, scaler("cpu"), {(1, 0), (6, 1)}, unscale=unscale)[0]
-
-    ours = simulate(2, lambda transport: run(transport, GradScaler))
-    assert_identical(ours + simulate(2, lambda t: run(t, torch.amp.GradScaler), timeout=10))
-
-
 def test_it_serves_torchs_optimizers_too():
     p, scaler = parameters([(2,)])[0], GradScaler("cpu", init_scale=4.0)
     before, sgd = p.detach().clone(), torch.optim.SGD([p], lr=1)

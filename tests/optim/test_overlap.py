@@ -178,21 +178,6 @@ def test_a_state_that_has_lost_what_a_tensor_is_owed_is_refused():
     assert "parameter 4 of group 0 lacks late_bits" in errors[0]
 
 
-@pytest.mark.parametrize("then", ["step", "synchronize"])
-def test_new_weights_get_a_notice_if_an_update_is_owed(then):
-    def edit(transport, synchronized):
-        params, optimizer = start(transport, overlap=True)
-        take_steps(optimizer, params, 6, transport.rank)
-        if synchronized:
-            optimizer.synchronize()
-        params[-1].detach().zero_()
-        getattr(optimizer, then)()
-
-    simulate(2, lambda t: edit(t, synchronized=True))
-    with pytest.warns(Notice, match="still owed them an update"):
-        simulate(2, lambda t: edit(t, synchronized=False))
-
-
 def test_a_rank_that_synchronizes_alone_raises():
     def work(transport):
         params, optimizer = start(transport, overlap=True)

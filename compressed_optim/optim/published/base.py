@@ -31,21 +31,26 @@ class PublishedRule(Rule):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._sum: GradientSum | None = None
+        self.early.overlaps = False
 
-    def step(self) -> Flags:
-        run, hyper = self.run, self.run.hyperparameters()
-        grads, survey = run.survey(hyper)
+    def update(self, grads: Column, survey: Survey, hyper: Hyperparameters) -> Flags:
+        run = self.run
         if survey.usable:
             progress = run.progress
             with self._members(hyper, survey) as members:
-                if not progress.compressing and progress.step < published_warmup(run.options):
+                if self.next_is_exact():
                     self._exact_step(members, grads, survey)
                 else:
                     if not progress.compressing:
                         progress.compressing, self._sum = True, None  # frees the warm-up's buffers
+                        self.early.close()
                     self._compressed_step(members, self._own_gradients(members, grads, survey))
             progress.step += 1
         return survey.stepping
+
+    def next_is_exact(self) -> bool:
+        progress = self.run.progress
+        return not progress.compressing and progress.step < published_warmup(self.run.options)
 
     def phase(self) -> str:
         return "compressed" if self.run.progress.compressing else "warmup"
@@ -87,12 +92,18 @@ class PublishedRule(Rule):
         if ranks == 1:
             clip = self._clip_factor(survey, alone=True) if clip is None else clip
         else:
-            if self._sum is None or not np.array_equal(self._sum.present, survey.present):
-                self._sum = GradientSum(run.share, survey.present)
             max_norm = run.max_norm if clip is None else 0.0
-            list(self._sum.all_reduce(grads, max_norm, survey.sum_of_squares))
-            run.grad_norm = self._sum.norm if max_norm else run.grad_norm
-            grads = self._sum.column
+            others = survey.ignored_squares * ranks**2
+            if self.early.applies:
+                summed = self.early.take(survey)
+                list(summed.arrivals(max_norm, others))
+            else:
+                if self._sum is None or not np.array_equal(self._sum.present, survey.present):
+                    self._sum = GradientSum(run.share, survey.present)
+                summed = self._sum
+                list(summed.all_reduce(grads, max_norm, survey.sum_of_squares, others))
+            run.grad_norm = summed.norm if max_norm else run.grad_norm
+            grads = summed.column
         for member in members:
             if not member.state:
                 member.state = run.state[run.parameters.tensors[member.number]]

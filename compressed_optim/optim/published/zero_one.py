@@ -36,15 +36,21 @@ class PublishedZeroOne(PublishedRule):
         super().__init__(run)
         self._heard_from_all = False  # after a load, ranks may not agree on what comes next
 
-    def step(self) -> Flags:
-        run, hyper = self.run, self.run.hyperparameters()
-        progress = run.progress
-        counters = _COUNTERS | progress.counters
-        local = (progress.step + _HEAD_START) % max(counters["local_interval"], 1) != 0
-        alone = local and not hyper.non_freeze.any()
+    def survey(self, hyper: Hyperparameters) -> tuple[Column, Survey]:
+        alone = self._next_is_local() and not hyper.non_freeze.any()
         if alone and not self._heard_from_all:
             self._survey(hyper, gradients=False)
-        grads, survey = self._survey(hyper, alone=alone)
+        self.early.check()
+        return self._survey(hyper, alone=alone)
+
+    def next_is_exact(self) -> bool:
+        step, counters = self.run.progress.step, _COUNTERS | self.run.progress.counters
+        first_stage = not counters["local_interval"] and step < published_warmup(self.run.options)
+        return first_stage and (step + _HEAD_START) % counters["variance_interval"] == 0
+
+    def update(self, grads: Column, survey: Survey, hyper: Hyperparameters) -> Flags:
+        progress, local, alone = self.run.progress, self._next_is_local(), survey.alone
+        counters = _COUNTERS | progress.counters
         if not (alone or survey.usable):
             return survey.stepping
         with self._members(hyper, survey) as members:
@@ -53,6 +59,12 @@ class PublishedZeroOne(PublishedRule):
         progress.compressing |= not exact
         progress.step += 1
         return survey.stepping
+
+    def _next_is_local(self) -> bool:
+        progress = self.run.progress
+        return (progress.step + _HEAD_START) % max(
+            progress.counters.get("local_interval", 0), 1
+        ) != 0
 
     def _move(
         self,
@@ -69,6 +81,7 @@ class PublishedZeroOne(PublishedRule):
         if counters["local_interval"] or progress.step >= published_warmup(run.options):
             if not counters["local_interval"]:
                 counters["local_interval"], self._sum = 1, None
+                self.early.close()
                 for member in members:  # they are errors of gradients, and will be of distances
                     drop_residuals(member.state)
             # A rank that skips alone still counts the step, or it would miss the next exchange.
@@ -80,7 +93,7 @@ class PublishedZeroOne(PublishedRule):
             longest = run.options["local_step_clipper"]
             counters["local_interval"] = min(counters["local_interval"], longest)
             exact = False
-        elif exact := (progress.step + _HEAD_START) % counters["variance_interval"] == 0:
+        elif exact := self.next_is_exact():
             self._exact_step(members, grads, survey)
             _count(counters, "variance", run.options["var_update_scaler"])
         else:

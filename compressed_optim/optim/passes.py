@@ -1,0 +1,29 @@
+"""Follows a script's backward passes, to tell when it throws their gradients away.
+
+Under DDP all ranks see the same gradients, so a script that skips a bad batch does so on all. Here
+one rank may do it alone, and must then take part in the step that the others are taking.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass
+class Passes:
+    """Since the last step, or the last gradients that were thrown away."""
+
+    expected: bool = False  # before that, DDP finished a backward pass
+    started: bool = False  # DDP has begun a forward pass
+    finished: bool = False  # DDP has finished a backward pass, outside no_sync
+    measured: bool = False  # the script has asked for a norm
+    norm: float | None = None  # of all gradients, before the script clipped them
+    shown: tuple[Tensor, Tensor] | None = (
+        None  # in a local step: a parameter, and what was measured
+    )
+    skipped: bool = False  # this rank has taken its part in this step, by skipping it
+
+    @property
+    def replaced(self) -> bool:
+        """Whether the gradients that were measured in a local step are gone."""
+        return self.shown is not None and self.shown[0].grad is not self.shown[1]

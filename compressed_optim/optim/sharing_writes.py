@@ -1,0 +1,116 @@
+"""Gives all replicas what a script has written on only some, or during local steps."""
+
+import zlib
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from compressed_optim.comm.fusing import broadcast
+from compressed_optim.comm.transport import Transport, gather_json
+from compressed_optim.optim import modules
+from compressed_optim.optim.writes import NOT_LOADED
+
+if TYPE_CHECKING:
+    from compressed_optim.optim.run import Run
+
+WIDEST_SPREAD = 100  # in learning rates: local steps cannot take replicas further apart
+
+
+def share(run: "Run", host: Transport | None = None) -> None:
+    """Every rank must call it, or in a local step every rank of a ``host``."""
+    progress, everyone, replicas = run.progress, host or run.watched, host or run.replicas
+    size = everyone.world_size // replicas.world_size  # under FSDP, a replica is several ranks
+
+    def gather(value: object) -> list[list[Any]]:
+        rows = gather_json(everyone, value, run.device)
+        return [rows[first : first + size] for first in range(0, len(rows), size)]
+
+    reports = [[dict(shard) for shard in replica] for replica in gather([*progress.writes.items()])]
+    written = sorted({number for replica in reports for shard in replica for number in shard})
+    writes = {n: [[shard.get(n) for shard in replica] for replica in reports] for n in written}
+    writes = {n: each for n, each in writes.items() if each.count(each[0]) < len(each)}
+    sums = gather([_checksum(run.writes.copies(run, number)) for number in writes])
+    for place, (number, each) in enumerate(writes.items()):
+        kinds = [{write[1] for write in replica if write} for replica in each]
+        writers = [r for r, own in enumerate(kinds) if own - {NOT_LOADED}] or [*range(len(each))]
+        values = [tuple(shard[place] for shard in replica) for replica in sums]
+        if len(set(values)) > 1:
+            agreed = len({values[r] for r in writers}) == 1
+            _reconcile(run, number, writers, everyone, replicas, agreed=agreed)
+        progress.writes[number] = next(
+            w for r in (*writers, *range(len(each))) for w in each[r] if w
+        )
+        if host is None and 0 <= number < len(progress.window_lr):
+            _restart_window(run, number)
+
+
+def _reconcile(
+    run: "Run",
+    number: int,
+    writers: list[int],
+    everyone: Transport,
+    replicas: Transport,
+    *,
+    agreed: bool,
+) -> None:
+    copies = run.writes.copies(run, number)
+    trained = number >= 0 and run.parameters.tensors[number].requires_grad
+    label = run.parameters.labels[number] if number >= 0 else "a parameter that is not trained"
+    problem = f"Before step {run.progress.step + 1}, the script wrote to {label} on ranks {writers}"
+    if not agreed:
+        if not trained:
+            return
+        if run.parameters.tensors[number] in modules.renormalized():
+            run.writes.exempt.add(number)
+            return
+        if run.progress.local_steps and _average(run, number, writers, everyone, replicas):
+            return
+        problem += ", with different values"
+        if not run.writes.starting:  # where rank 0's weights win, as when DDP starts
+            raise RuntimeError(
+                f"{problem}, so replicas would stay apart. Write the same values on every rank "
+                "(seed any random ones alike), or write them on one rank only."
+            )
+    if not agreed or len(writers) < replicas.world_size:
+        if run.options["on_drift"] == "raise":
+            raise RuntimeError(f"{problem}. on_drift='repair' would give all ranks the first's.")
+        run.notify_once("written", f"{problem}. All ranks now have rank {writers[0]}'s values.")
+        broadcast(copies, replicas, source=writers[0])
+
+
+def _average(
+    run: "Run", number: int, writers: list[int], everyone: Transport, replicas: Transport
+) -> bool:
+    """Take the writers' exact mean, if local steps can explain how they differ."""
+    tensor, *_, precise = 2 * [copy.detach() for copy in run.parameters.copies(number)]
+    wrote, rates = replicas.rank in writers, run.progress.window_lr[number : number + 1]
+    mean = (precise if wrote else torch.zeros_like(precise)).clone(
+        memory_format=torch.contiguous_format
+    )
+    if mean.numel():
+        replicas.all_reduce(mean).wait()
+    mean /= len(writers)
+    allowed = mean.abs().mul_(4 * torch.finfo(tensor.dtype).eps).add_(WIDEST_SPREAD * sum(rates))
+    if any(
+        gather_json(everyone, wrote and bool(((precise - mean).abs() > allowed).any()), run.device)
+    ):
+        return False
+    precise.copy_(mean)
+    tensor.copy_(mean)
+    return True
+
+
+def _restart_window(run: "Run", number: int) -> None:
+    """Replicas agree on this tensor now, so the next exchange concerns only what follows."""
+    progress, state = run.progress, run.state.get(run.parameters.tensors[number], {})
+    for key in ("anchor", "travel"):
+        state.pop(key, None)
+    progress.window_lr[number] = 0.0
+    if progress.window_decay:
+        progress.window_decay[number] = 1.0
+
+
+def _checksum(tensors: list[Tensor]) -> int:
+    flat = (t.detach().cpu().contiguous().view(-1) for t in tensors if t.numel())
+    return sum(zlib.crc32(values.view(torch.uint8).numpy().data) for values in flat)
