@@ -1,16 +1,28 @@
 """Replaces each rank's own gradients by their exact mean, as DDP does."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from compressed_optim.comm.fusing import fuse
 from compressed_optim.comm.transport import SumInParts
 from compressed_optim.optim import shards
-from compressed_optim.optim.run import Run
+
+if TYPE_CHECKING:
+    from compressed_optim.optim.run import Run
+
+
+def squared_norm(grads: list[Tensor]) -> float:
+    """Of this rank's own."""
+    values = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+    wide = (part.to(torch.promote_types(part.dtype, torch.float32)) for part in values)
+    norms = [torch.linalg.vector_norm(part) for part in wide]
+    return float(torch.stack(norms).square().sum()) if norms else 0.0
 
 
 @torch.no_grad()
-def average(parameters: list[Tensor], run: Run, bound: float | None = None) -> bool:
+def average(parameters: list[Tensor], run: "Run", bound: float | None = None) -> bool:
     """Every rank must call it. A missing gradient counts as zero. Returns whether it sent any.
 
     With a ``bound``, only the gradients that pass it on some rank are averaged.

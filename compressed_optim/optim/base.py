@@ -201,6 +201,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             run.share, self._rule = restored.share, None
             run.parameters.load_masters(restored.masters)
             run.drift.expect_new_weights()
+            run.hand_clipping.watch(run)
             if restored.notices:
                 notify(" ".join(restored.notices))
 
@@ -246,6 +247,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         run, before = self._run, copy.copy(self._run.progress)
         try:
             with self._surveying(purpose) as rule, run.keeping_watch():
+                run.hand_clipping.compare(run)
                 stepped = rule.step()
         finally:
             passes, run.passes = run.passes, Passes(expected=run.passes.finished)
@@ -253,6 +255,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         run.passes.skipped = skipped and purpose is Purpose.DISCARD
         if self._ignored and purpose is Purpose.STEP and not skipped:
             self._ignored.step(run)
+        run.hand_clipping.watch(run)
         if passes.norm is not None:
             run.grad_norm = passes.norm
         self._last_step = run.progress.bytes_sent - before.bytes_sent, run.parameters.sizes[stepped]

@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from compressed_optim.comm.transport import Solo
+from compressed_optim.optim import averaging
 from compressed_optim.optim.run import Run
 from compressed_optim.optim.survey import clip_factor
 
@@ -18,12 +17,7 @@ _ALONE = {"comm_backend_name": "auto", "cuda_aware": False, "max_grad_norm": 0.0
 def squared_norm(run: Run, numbers: set[int]) -> float:
     """Of this rank's gradients of these tensors, without their loss scale."""
     grads = [g for n in sorted(numbers) if (g := run.parameters.tensors[n].grad) is not None]
-    if not grads:
-        return 0.0
-    values = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
-    wide = [part.to(torch.promote_types(part.dtype, torch.float32)) for part in values]
-    norm = torch.stack([torch.linalg.vector_norm(part) for part in wide]).norm()
-    return float(norm.mul(run.parameters.unscaling).float().square())
+    return averaging.squared_norm(grads) * run.parameters.unscaling**2
 
 
 class _OnPurpose(Solo):

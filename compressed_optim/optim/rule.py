@@ -26,6 +26,9 @@ class Rule(ABC):
         grads, survey = self.survey(hyper)
         while survey.measuring.any:  # some ranks have asked for a norm, and will step later
             grads, survey = self.survey(hyper)
+        unequal = survey.usable and not (survey.same_factors or survey.alone)
+        if unequal and self.run.hand_clipping.take_back(self.run):
+            grads, survey = self.survey(hyper)
         stepping = self.update(grads, survey, hyper)
         self.early.end_step()
         return stepping

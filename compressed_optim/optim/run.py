@@ -22,6 +22,7 @@ from compressed_optim.kernels.tables import Column, Flags, upload
 from compressed_optim.notices import notify
 from compressed_optim.optim import averaged, drift, masks, mesh, shards, sharing_writes
 from compressed_optim.optim.buffers import Buffers
+from compressed_optim.optim.hand_clipping import HandClipping
 from compressed_optim.optim.host_share import HostShare
 from compressed_optim.optim.mesh_share import MeshShare
 from compressed_optim.optim.parameters import Hyperparameters, Parameters, State, indices
@@ -67,6 +68,7 @@ class Run:
         self.replicas = Metered(self.mesh.between if self.mesh else self.watched)
         self.drift = drift.Drift(self.parameters, self.replicas.inner, options)
         self.writes, self.buffers, self.passes = Writes(), Buffers(), Passes()
+        self.hand_clipping = HandClipping()
         self.purpose = Purpose.STEP  # of the surveys that concern gradients
         self.ignored_squares = 0.0  # for those surveys too
         self.has_saved = False
@@ -88,6 +90,7 @@ class Run:
         self.levels: Levels | None = two_levels(self.transport, hierarchical, device)
         self.share = self.new_share(sliced=True)
         self.writes.accept(self)
+        self.hand_clipping.watch(self)
         self._backgrounds: dict[int, Background] = {}  # by number of peers, which a load can change
         if options.get("overlap") and self.share.peers.world_size > 1:
             self.background()  # for its errors
@@ -97,7 +100,8 @@ class Run:
     @property
     def max_norm(self) -> float:
         """What a step clips the mean gradient to; 0 if it does not clip."""
-        return float(self.options["max_grad_norm"] or self.default_max_norm)
+        limits = self.options["max_grad_norm"] or self.default_max_norm, self.hand_clipping.max_norm
+        return float(min(filter(None, limits), default=0))
 
     def new_share(self, *, sliced: bool) -> Share:
         if self.mesh:
@@ -160,6 +164,7 @@ class Run:
             progress.has_skipped_alone,
             purpose,
             self.ignored_squares if gradients else 0.0,
+            self.hand_clipping.factor or 1.0,
             purpose is Purpose.DISCARD or (gradients and overflowed),
         )
         grads, survey = self.share.survey(own, progress.step + 1, claims, extras, alone=alone)

@@ -18,24 +18,26 @@ class Samples:
     def keep(self, tensors: list[Tensor]) -> None:
         self._values = self._read(tensors) if tensors else None
 
-    def changed(self, tensors: list[Tensor]) -> list[int]:
-        """The places of those that differ from the ones that were kept, if any were."""
+    def changed(self, tensors: list[Tensor]) -> dict[int, float]:
+        """By the place of each that differs from what was kept: the share of it that does."""
         if (before := self._values) is None:
-            return []
+            return {}
         sizes = [len(view) for view in self._views]
         now = self._read(tensors[: len(sizes)])
         if now.shape != before.shape or now.device != before.device or torch.equal(now, before):
-            return []
+            return {}
         same = (now == before) | (now.isnan() & before.isnan())
-        return [place for place, part in enumerate(same.cpu().split(sizes)) if not part.all()]
+        parts = enumerate(same.logical_not_().cpu().split(sizes))
+        return {place: float(part.float().mean()) for place, part in parts if part.any()}
 
     def _read(self, tensors: list[Tensor]) -> Tensor:
         if (pointers := [tensor.data_ptr() for tensor in tensors]) != self._pointers:
-            self._pointers, self._views = pointers, [_spaced(tensor) for tensor in tensors]
+            self._pointers, self._views = pointers, [spaced(tensor) for tensor in tensors]
         return torch.cat(self._views)
 
 
-def _spaced(tensor: Tensor) -> Tensor:
+def spaced(tensor: Tensor) -> Tensor:
+    """A view of evenly spaced elements."""
     if not (tensor.is_floating_point() and tensor.element_size() > 1 and all(tensor.stride())):
         return torch.empty(0, device=tensor.device)
     gap = min(tensor.numel() // AT_LEAST | 1, WIDEST_GAP)

@@ -44,7 +44,7 @@ PACKED = {"update_bits", "late_bits"}  # and that in the one-bit format
 _PROGRESS_IN_VERSION_1 = {"step", "skipped_steps", "compressing", "refresh_cursor", "bytes_sent"}
 # Written only if set. torch.distributed.checkpoint refuses files that lack a fresh header's key.
 _OPTIONAL = {"late_tensors", "late_lr", "late_decay", "ahead_lr", "has_skipped_alone"}
-_OPTIONAL |= {"discards_routinely", "writes", "write_streaks", "weight_sums"}
+_OPTIONAL |= {"clips_by_hand", "discards_routinely", "writes", "write_streaks", "weight_sums"}
 _NEW_IN_VERSION_2 = {"rule": "live", "local_rank": 0, "ranks_per_host": 1}
 
 Saved = dict[str, Any]

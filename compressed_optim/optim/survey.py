@@ -4,6 +4,7 @@ Whatever decides which collectives follow is computed from its result, so all ra
 that result is the one place where a step waits for a GPU.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -44,12 +45,21 @@ class Claims(NamedTuple):
     has_skipped_alone: bool
     purpose: Purpose
     ignored_squares: float  # of the gradients that DDP's ignore list keeps on this rank
+    factor: float  # by which the script has scaled this rank's gradients
     overflowed: bool  # says a loss scaler, though the gradients may have been changed since
 
     def cells(self) -> list[float]:
         purposes = self.purpose is Purpose.MEASURE, self.purpose is Purpose.DISCARD
         flags = self.lacks_state, self.has_saved, self.has_skipped_alone, *purposes
-        return [*flags, self.ignored_squares, *_bits(self.settings), *_bits(self.writes)]
+        level = math.log(self.factor)
+        return [
+            *flags,
+            self.ignored_squares,
+            level,
+            level**2,
+            *_bits(self.settings),
+            *_bits(self.writes),
+        ]
 
 
 class Ranks(NamedTuple):
@@ -74,6 +84,7 @@ class Survey:
     # Of whole tensors, and the same on all ranks:
     alone: bool  # no other peer was asked
     same_settings: bool
+    same_factors: bool
     same_writes: bool
     same_writes_by_share: bool  # peers agree, though their shares may not
     lacks_state: bool  # on any rank
@@ -102,7 +113,8 @@ class Survey:
             means = sums.cpu().numpy().astype(np.float64) / (peers or 1)
             rows = means[:, :-_CLAIM_ROWS, :_WIDTH]
             cells = means[:, -_CLAIM_ROWS:, :_WIDTH].reshape(len(means), -1).T.tolist()
-            lacking, saved, skipped, measuring, discarding, ignored, *bits = cells  # each by share
+            lacking, saved, skipped, measuring, discarding, ignored = cells[:6]  # each by share
+            (level, square), bits = (sum(each) / len(each) for each in cells[6:8]), cells[8:]
             settings, writes = bits[:_HASH_BITS], bits[_HASH_BITS : 2 * _HASH_BITS]
             power = (rows[:, :, :SKETCH] ** 2).sum(axis=2)
             stepping = np.asarray(rows[:, :, _HELD].any(axis=0))
@@ -110,6 +122,7 @@ class Survey:
                 alone=peers is None,
                 # A bit that differs on any rank has a mean that no rank holds.
                 same_settings=settings == [[bit] * len(means) for bit in _bits(claims.settings)],
+                same_factors=square - level**2 < 1e-5 * (1 + square),
                 same_writes=writes == [[bit] * len(means) for bit in _bits(claims.writes)],
                 same_writes_by_share=set().union(*writes) <= {0, 1},
                 lacks_state=any(lacking),

@@ -43,7 +43,8 @@ class Writes:
     def accept(self, run: "Run") -> None:
         """Take the weights as they are, after the optimizer's own work on them."""
         self._versions = _versions(run.parameters.tensors), _versions(self.others)
-        self._samples.keep(run.parameters.local if run.progress.local_steps else [])
+        local = run.progress.compressing and "local_step_clipper" in run.options
+        self._samples.keep(run.parameters.local if local else [])
 
     def expect_load(self, written: set[int]) -> None:
         """Weights are loaded before or after the state is, and perhaps on rank 0 alone."""
@@ -56,13 +57,17 @@ class Writes:
             return
         written = {*_changed(self._versions[0], parameters.tensors)}
         written |= {~place for place in _changed(self._versions[1], self.others)}
-        written.update(self._samples.changed(parameters.local))
+        sampled = self._samples.changed(parameters.local)
+        # A clamp through .data shows only now and then, and in few elements.
+        slight = {number for number, share in sampled.items() if share < 0.5} - written
+        written.update(sampled)
         if not written and self._before_load is None:
             return
         loading, self._before_load = self._before_load, None
         kinds = (
             self._by_streak(run, written) if loading is None else _by_sums(run, written | loading)
         )
+        kinds |= dict.fromkeys(slight if loading is None else (), HABIT)
         trained = [n for n in kinds if n >= 0 and parameters.tensors[n].requires_grad]
         # Other tensors may differ on purpose, so it counts only whether a rank has written them.
         marks = {n: 0 for n, kind in kinds.items() if kind != HABIT}

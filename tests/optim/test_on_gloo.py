@@ -192,7 +192,7 @@ def test_a_forked_worker_can_collect_an_optimizer_that_had_its_own_communicator(
 
 def test_a_wrong_set_up_is_named(ranks):
     unwrapped, foreign, other_group, backend, gone = ranks[1]["errors"]
-    assert "takes the DistributedDataParallel wrapper" in unwrapped
+    assert "takes an nn.Module" in unwrapped
     assert "none of the model's parameters" in foreign
     assert "process_group=model.process_group" in other_group
     assert "uses gloo" in backend

@@ -11,6 +11,7 @@ from compressed_optim.optim.scaler import GradScaler
 from tests.helpers import assert_identical, flat, parameters, set_gradients, take_steps
 from tests.optim.kinds import KINDS, every_kind
 
+pytestmark = pytest.mark.filterwarnings("ignore:clip_grad_value_.. needs the exact mean")
 SHAPES = [(5,), (40, 60)]
 
 

@@ -24,18 +24,24 @@ def mean_gradients(step, ranks, shapes=SHAPES):
 
 
 def by_hand(params, limit):
+    norm = sum(p.grad.data.norm() ** 2 for p in params) ** 0.5
+    for p in params if norm > limit else ():
+        p.grad.data.mul_(limit / norm)
+
+
+def in_two_calls(params, limit):
     clip_grads_with_norm_(params, limit, get_total_norm([p.grad.detach() for p in params]))
 
 
-@pytest.mark.parametrize("clip", [clip_grad_norm_, clip_grad_value_, by_hand])
+@pytest.mark.parametrize("clip", [clip_grad_norm_, clip_grad_value_, in_two_calls, by_hand])
 @pytest.mark.parametrize("kind", [OneBitAdam, OneBitLamb, AdamW])
 def test_one_weight_finds_the_mean_of_the_ranks_targets(kind, clip):
     def work(transport):
         weight = nn.Parameter(torch.ones(1))
         warm = {} if kind is AdamW else {"freeze_step": 10}
         optimizer = kind([weight], 0.05, weight_decay=0, process_group=transport, **warm)
-        for step in range(250):
-            optimizer.param_groups[0]["lr"] = 0.05 * (1 - step / 250)
+        for step in range(120):
+            optimizer.param_groups[0]["lr"] = 0.3 * (1 - step / 120)
             (weight - [10, -2][transport.rank]).square().backward()
             clip([weight], 1.0)
             optimizer.step()
@@ -155,7 +161,9 @@ def test_one_rank_alone_can_log_the_norm(kind):
             set_gradients(params, step, transport.rank)
             if logging and transport.rank == 0:
                 norm = get_total_norm([p.grad for p in params])
-                assert norm == pytest.approx(flat(mean_gradients(step, 2)).norm(), rel=0.3)
+                assert norm.item() == pytest.approx(
+                    flat(mean_gradients(step, 2)).norm().item(), 0.3
+                )
             optimizer.step()
         optimizer.synchronize()
         return flat(params)
@@ -196,6 +204,28 @@ def test_torchs_scaler_sees_any_ranks_overflow(kind, style, dtype):
     assert_identical(finals)
     assert scales[0][:6] == scales[1][:6] == [64, 32, 32, 32, 16, 16]
     assert scales[0][-1] == scales[1][-1] == 8
+
+
+@pytest.mark.parametrize("limit", [1, 45, 1000])
+def test_clipping_by_hand_clips_the_mean_whichever_ranks_it_touches(limit):
+    """The ranks' own norms are about 25, 50 and 75."""
+
+    def train(optimizer, params, ranks):
+        for step in range(20):
+            for rank in ranks:
+                (params[0] @ gradient(300, 0, step, rank) * (rank + 1) / len(ranks)).backward()
+            by_hand(params, limit)
+            optimizer.step()
+            optimizer.zero_grad()
+        return params[0].detach()
+
+    def work(transport):
+        params = parameters([(300,)])
+        return train(AdamW(params, eps=1, process_group=transport), params, [transport.rank])
+
+    params = parameters([(300,)])
+    expected = train(torch.optim.AdamW(params, eps=1), params, range(3))
+    torch.testing.assert_close(simulate(3, work)[0], expected, rtol=0, atol=2e-6)
 
 
 def test_other_tensors_and_other_optimizers_get_torchs_own_result():
