@@ -198,7 +198,12 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             run.passes, run.scales_may_differ = Passes(), True
             run.parameters.orders, run.progress = restored.orders, restored.progress
             run.groups, run.state = self.param_groups, self.state
-            run.share, self._rule = restored.share, None
+            # A rank may be loading alone. It must send what the others expect, to tell them so.
+            early, self._rule = self._current_rule().early, None
+            if early.is_armed() and type(restored.share) is type(run.share):
+                self._current_rule().early = early
+            else:
+                run.share = restored.share
             run.parameters.load_masters(restored.masters)
             run.drift.expect_new_weights()
             run.hand_clipping.watch(run)

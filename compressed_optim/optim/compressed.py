@@ -66,7 +66,7 @@ class OneBitAdam(CompressedOptimizer):
     Example::
 
         optimizer = OneBitAdam(model.parameters(), lr=1e-3, freeze_step=100)
-        optimizer.attach(model)  # only if model is wrapped in DistributedDataParallel
+        optimizer.attach(model)
         loss.backward(); optimizer.step(); optimizer.zero_grad()
 
     Args:
@@ -78,9 +78,9 @@ class OneBitAdam(CompressedOptimizer):
         betas: The decay rates of the momentum and the variance.
         eps: Added to the denominator. It must be positive.
         weight_decay: Decoupled, as in AdamW.
-        max_grad_norm: Clips the mean gradient to this global norm; 0 turns clipping off. Gradients
-            stay local, so use this instead of ``clip_grad_norm_``. The norm is exact in warm-up,
-            and estimated afterwards.
+        max_grad_norm: Clips the mean gradient to this global norm; 0 turns clipping off. It
+            does what ``clip_grad_norm_`` does, with one round trip fewer. The norm is exact in
+            warm-up, and estimated afterwards.
         refresh_interval: The steps between refreshes of ``d``. By default an eighth of the steps
             so far, up to 128.
         process_group: The ranks that share these parameters, as a torch.distributed group or an

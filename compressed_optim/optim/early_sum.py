@@ -59,7 +59,7 @@ class EarlySum:
         if not self.overlaps:
             return
         self._passes.update(numbers)
-        while self._is_armed() and self._sent < len(self._batches):
+        while self.is_armed() and self._sent < len(self._batches):
             if any(self._passes[n] < (self._expected[n] or 1) for n in self._batches[self._sent]):
                 break
             with torch.no_grad(), self._run.parameters.scaled(self._scale):
@@ -67,7 +67,7 @@ class EarlySum:
 
     def check(self) -> None:
         """Before a survey: start to find out whether any rank's gradients have changed."""
-        if self._is_armed():
+        if self.is_armed():
             self._send_the_rest()
             if self._verdict:
                 self._verdict[0].wait()
@@ -109,7 +109,7 @@ class EarlySum:
     @contextmanager
     def scaling(self, factors: Floats) -> Iterator[None]:
         """Around the multiplying of each tensor's gradient, by the same factor on all ranks."""
-        intact = self._measured and self._is_armed()
+        intact = self._measured and self.is_armed()
         intact = intact and bool((self._survey_all() == self._surveyed).all())
         yield
         if intact and self._sum:
@@ -142,7 +142,7 @@ class EarlySum:
             and run.options["communication_dtype"] is not torch.float16  # scaled by the survey
         )
 
-    def _is_armed(self) -> bool:
+    def is_armed(self) -> bool:
         return self._armed and len(self._members) == len(self._run.parameters)
 
     def _lay_out(self, stepping: Flags) -> None:

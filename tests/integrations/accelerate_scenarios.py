@@ -18,7 +18,7 @@ from benchmarks.traffic import bytes_on_sockets
 from compressed_optim import AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam
 from compressed_optim.integrations.accelerate import setup
 from compressed_optim.schedules import WarmupDecayLR
-from tests.helpers import error_from, flat
+from tests.helpers import error_from, flat, gradient
 from tests.integrations.checks import noticing
 from tests.integrations.hugging_face import forget_accelerators
 
@@ -80,13 +80,12 @@ class Loop:
                     accelerator.backward(loss * torch.inf if spoilt else loss)
                     if accelerator.sync_gradients:
                         norm = accelerator.clip_grad_norm_(self.model.parameters(), self.max_norm)
-                        early = norm.item()
+                        self.norms.append(norm.item())
                     self.optimizer.step()
                     if accelerator.sync_gradients or accelerator.step_scheduler_with_optimizer:
                         self.scheduler.step()
                     self.optimizer.zero_grad()
             self.losses.append(loss.item())
-            self.norms.append((early, norm.item()))
             self.skips.append(accelerator.optimizer_step_was_skipped)
         return self
 
@@ -251,11 +250,22 @@ def wrong_set_ups():
         Loop(one_bit, with_setup=False).run(range(2))
     with noticing() as without_ours:
         Loop(torch.optim.AdamW).run(range(2))
-    loop = Loop(one_bit).run(range(1))
-    loop.accelerator.backward(loop.model(torch.ones(16)).sum())
-    with noticing() as by_value:
-        loop.accelerator.clip_grad_value_(loop.model.parameters(), 1.0)
-    return {"without setup": without_setup, "without ours": without_ours, "by value": by_value}
+    return {"without setup": without_setup, "without ours": without_ours}
+
+
+def spiked():
+    loop, skipped = Loop(one_bit), []
+    for step in range(12):
+        spike = 1e4 if step in (2, 9) and dist.get_rank() else 1
+        loop.accelerator.backward(
+            loop.model(gradient((4, 16), 0, step, dist.get_rank())).square().mean() * spike
+        )
+        if loop.accelerator.clip_grad_norm_(loop.model.parameters(), 1.0) < 100:
+            loop.optimizer.step()
+        else:
+            skipped.append(step)
+        loop.optimizer.zero_grad()
+    return skipped
 
 
 def shrunk():
@@ -266,25 +276,17 @@ def shrunk():
 
 
 def refusals():
-    def clipping(build, pick=slice(None), *arguments):
-        loop = Loop(build)
-        params = list(loop.model.parameters())[pick]
-        return error_from(lambda: loop.accelerator.clip_grad_norm_(params, *arguments))
-
     def elsewhere(name, value, call, **options):
         accelerator = new_accelerator(**options)
         with mock.patch.object(Accelerator, name, value):
             return error_from(lambda: call(accelerator))
 
     hook = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
-    optimizer, everything = one_bit(new_model().parameters()), slice(None)
+    optimizer = one_bit(new_model().parameters())
     return {
         "late": error_from(lambda: setup(Loop(one_bit, with_setup=False).accelerator)),
         "not an accelerator": error_from(lambda: setup(optimizer)),
         "hook": error_from(lambda: new_accelerator(kwargs_handlers=[hook])),
-        "some parameters": clipping(one_bit, slice(1), 1.0),
-        "norm type": clipping(one_bit, everything, 1.0, 1),
-        "two limits": clipping(lambda p: OneBitAdam(p, max_grad_norm=0.5), everything, 1.0),
         "device": elsewhere(
             "device", torch.device("cuda", 1), lambda a: a.prepare_optimizer(optimizer)
         ),
@@ -304,7 +306,7 @@ def of_example(names, printed):
 
 TOGETHER = [
     *(traffic, against_adamw, resumes, overflow, local_overflow, saved_by_one, overwritten),
-    *(overlap_saved_by_one, three_optimizers, changed_over, wrong_set_ups),
+    *(overlap_saved_by_one, three_optimizers, changed_over, wrong_set_ups, spiked),
 ]
 ALONE = [shrunk], [refusals]
 TOGETHER_AGAIN = []

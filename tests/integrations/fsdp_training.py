@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import io
 import os
 import runpy
@@ -246,7 +245,6 @@ def refusals(world):
         "Tensor parallelism": lambda: Adam([split]),
         "one Shard": lambda: Adam([copied]),
         "an optimizer of its own": lambda: Adam([job.params[3], other]),
-        "a sharded model needs none": lambda: job.optimizer.attach(job.model),
         "must be whole": lambda: OneBitAdam([{"params": [other], "exp_avg_mask": other}]),
         "another shard": lambda: columns.optimizer.load_state_dict(job.optimizer.state_dict()),
         "two named dimensions": lambda: fully_shard(nn.Linear(2, 2), mesh=unnamed),
@@ -297,25 +295,23 @@ def other_optimizers(world):
     return {name: error_from(call) for name, call in calls.items()}
 
 
-def leftover_clipping(world):
+def habits(world):
+    """A script that clips, and in which the first replica alone loads weights between exchanges."""
+    norms = []
+
     def clip(job):
-        nn.utils.clip_grad_norm_(job.params, CLIP)
+        norms.append(nn.utils.clip_grad_norm_(job.params, CLIP).full_tensor().item())
 
-    def zeroing_in_place():
-        job = Job(world.mesh, plain=False)
-        job.optimizer.zero_grad = functools.partial(job.optimizer.zero_grad, set_to_none=False)
-        job.train(3)
-
-    calls = {
-        "replicas": lambda: Job(world.mesh, plain=False).train(1).train(3, clip),
-        "one replica": lambda: Job(world.line, AdamW, plain=False).train(2, clip),
-        "zeroing in place": zeroing_in_place,
-    }
-    found = {}
-    for name, call in calls.items():
-        with noticing() as found[name]:
-            call()
-    return found
+    clipped = Job(world.mesh, plain=False).train(3, clip).weights(), norms[-1]
+    job = Job(world.mesh, ZeroOneAdam, plain=False, seed=dist.get_rank() // 2)
+    job.optimizer.attach(job.model)
+    job.train(7, clip)
+    other = Job(world.mesh, plain=False, seed=5)
+    if world.mesh["replicate"].get_local_rank() == 0:
+        job.model.load_state_dict(other.model.state_dict())
+    with noticing():
+        job.optimizer.synchronize()
+    return {"clipped": clipped, "norms": norms[:7], "loaded": (job.weights(), other.weights())}
 
 
 def example(world):
@@ -340,6 +336,6 @@ SCENARIOS = [
     groups,
     refusals,
     other_optimizers,
-    leftover_clipping,
+    habits,
     example,
 ]

@@ -100,6 +100,11 @@ class SometimesClipping(Automatic):
             super().configure_gradient_clipping(*args, **kwargs)
 
 
+class ClippingInAHook(Automatic):
+    def on_before_optimizer_step(self, optimizer):
+        nn.utils.clip_grad_norm_(self.parameters(), 0.2)
+
+
 class Manual(Automatic):
     def __init__(self):
         super().__init__()
@@ -130,6 +135,13 @@ class Unfreezing(BaseFinetuning):
             self.unfreeze_and_add_param_group(module.layers[0], optimizer)
         elif epoch > 1:  # Lightning leaves it frozen after a resume
             self.make_trainable(module.layers[0])
+
+
+def scaling():
+    """Lightning's loss scaling, without the 16 bits that would blur a comparison."""
+    plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    plugin.autocast_context_manager = contextlib.nullcontext
+    return plugin
 
 
 def weights(module):
@@ -191,14 +203,15 @@ def traffic(**options):
     return {"sent": sent, "parameters": weights(module).numel()}, notices
 
 
-def against_adamw(kind):
+def against_adamw(kind, **options):
     builds = (OneBitAdam, torch.optim.AdamW)
-    return [exact(kind(lambda m, b=b: b(m.parameters(), 3e-3, weight_decay=0))) for b in builds]
+    modules = (kind(lambda m, b=b: b(m.parameters(), 3e-3, weight_decay=0)) for b in builds)
+    return [exact(module, **options) for module in modules]
 
 
-def exact(module):
+def exact(module, **options):
     with noticing(EXPECTED):
-        (optimizer,) = fit(module, 1).optimizers
+        (optimizer,) = fit(module, 1, **options).optimizers
     return weights(module), flat(optimizer.state[p]["exp_avg"] for p in module.parameters())
 
 
@@ -336,7 +349,6 @@ def errors():
         "fsdp": refusal(FSDPStrategy()),
         "deepspeed": refusal(object.__new__(DeepSpeedStrategy)),
         "hook": refusal(DDPStrategy(ddp_comm_hook=fp16_compress_hook)),
-        "value": error_from(lambda: fit(Automatic(), 1, gradient_clip_algorithm="value")),
         "limits": error_from(lambda: fit(clipping, 1)),
     }
 
@@ -375,6 +387,10 @@ def everything(folder):
         "clipping": {
             "always": against_adamw(Automatic),
             "at times": against_adamw(SometimesClipping),
+            "by value": against_adamw(Automatic, gradient_clip_algorithm="value"),
+            "in a hook": against_adamw(
+                ClippingInAHook, gradient_clip_val=None, plugins=[scaling()]
+            ),
         },
         "files": files(folder / "files"),
         "unfrozen": unfrozen(folder / "unfrozen"),

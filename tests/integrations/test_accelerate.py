@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -45,11 +47,13 @@ def test_exact_steps_accumulate_and_clip_as_with_torchs_adamw(ranks):
     assert (runs["ours"]["weights"] - runs["unclipped"]["weights"]).abs().max() > 1e-3
 
 
-def test_the_returned_norm_is_the_last_steps_until_the_step_is_taken(ranks):
-    runs = ranks[0]["against_adamw"]
-    before, after = zip(*runs["ours"]["norms"], strict=True)
-    assert after == pytest.approx([norm for _, norm in runs["stock"]["norms"]], rel=1e-4)
-    assert before == (0, *after[:-1])
+def test_the_returned_norm_is_this_steps_on_every_rank(ranks):
+    for runs in (rank["against_adamw"] for rank in ranks):
+        assert runs["ours"]["norms"] == pytest.approx(runs["stock"]["norms"], rel=1e-4)
+
+
+def test_a_script_that_skips_by_the_norm_skips_only_the_spiked_batches(ranks):
+    assert [rank["spiked"] for rank in ranks] == [[2, 9]] * 2
 
 
 def test_our_schedules_step_once_and_others_once_per_rank_as_before(ranks):
@@ -105,7 +109,7 @@ def test_an_overflow_on_one_rank_skips_the_step_and_the_schedule_on_all(ranks):
     for run in (rank["overflow"] for rank in ranks):
         assert run["skips"] == [step == 5 for step in range(8)]
         assert (run["scale"], run["schedule"], run["stats"]["step"]) == (512, 7, 7)
-        assert run["norms"][6][0] == 0  # a script that looks before stepping sees no overflow
+        assert [n for n, norm in enumerate(run["norms"]) if not math.isfinite(norm)] == [5]
 
 
 def test_an_overflow_in_a_local_step_keeps_the_schedules_together_and_a_save_the_scales(ranks):
@@ -120,7 +124,6 @@ def test_an_overflow_in_a_local_step_keeps_the_schedules_together_and_a_save_the
     [
         ("without setup", "All ranks have the same gradients"),
         ("without ours", "Nothing is compressed"),
-        ("by value", "clips each rank's own gradients"),
     ],
 )
 def test_a_wrong_set_up_gets_a_notice(ranks, case, words):
@@ -134,9 +137,6 @@ def test_a_wrong_set_up_gets_a_notice(ranks, case, words):
         ("late", "before accelerator.prepare()"),
         ("not an accelerator", "takes an Accelerator, not OneBitAdam"),
         ("hook", "Remove comm_hook"),
-        ("some parameters", "was given 1 of its 4 and 0 others"),
-        ("norm type", "only the 2-norm"),
-        ("two limits", "given 1.0, but the optimizer's max_grad_norm is 0.5"),
         ("device", "Call model.to('cuda:1') before building it"),
         ("DEEPSPEED", "DeepSpeed reduces full gradients itself"),
         ("FSDP", "FSDP2 within each host"),

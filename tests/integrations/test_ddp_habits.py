@@ -1,5 +1,6 @@
 """Scripts that were written for DDP and AdamW, on two Gloo processes. One launch serves all."""
 
+import copy
 import warnings
 
 import pytest
@@ -106,6 +107,17 @@ def with_own_layer(kind):
     return weights_of(model, optimizer)
 
 
+def loaded_alone():
+    model, optimizer = start(AdamW)
+    for step in range(6):
+        if step == 2:
+            saved = copy.deepcopy(optimizer.state_dict())
+        if step == 4 and dist.get_rank() == 0:
+            optimizer.load_state_dict(saved)
+        loss_of(model, step).backward()
+        optimizer.step()
+
+
 def uneven(**options):
     model, optimizer = start(KINDS["OneBitAdam"])
     with model.join(**options):
@@ -121,6 +133,7 @@ def everything():
         "clipping": [clipping(kind) for kind in (torch.optim.AdamW, AdamW)],
         "own": [with_own_layer(kind) for kind in (torch.optim.AdamW, AdamW)],
         "adversarial": adversarial(),
+        "loaded alone": error_from(loaded_alone),
     }
     for name in COMPRESSED:
         results[name, "clipping"] = clipping(KINDS[name])
@@ -170,6 +183,10 @@ def test_a_layer_on_the_ignore_list_trains_as_under_ddp(ranks):
     for expected, weights in (rank["own"] for rank in ranks):
         torch.testing.assert_close(weights, expected, rtol=0, atol=1e-5)
     assert not torch.equal(ranks[0]["own"][1], ranks[1]["own"][1])
+
+
+def test_state_that_only_one_rank_loads_raises_on_all(ranks):
+    assert all("did every rank load its state?" in rank["loaded alone"] for rank in ranks)
 
 
 def test_join_is_refused_at_once_unless_it_ends_the_loop_on_all_ranks(ranks):

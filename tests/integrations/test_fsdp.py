@@ -240,11 +240,15 @@ def test_another_optimizer_that_would_leave_replicas_unaveraged_is_stopped(resul
         assert all("import fully_shard from torch." in text for text in stopped.values())
 
 
-def test_clipping_one_replicas_gradients_gets_one_notice(results):
-    for own in results["leftover_clipping"]:
-        (notice,) = own["replicas"]
-        assert "In place of clip_grad_norm_()" in notice
-        assert own["one replica"] == own["zeroing in place"] == []
+def test_a_scripts_clipping_is_that_of_hsdp(results):
+    for own, (found, _) in zip(results["habits"], results["against_torch"], strict=True):
+        assert_close(own["clipped"], found["torch"])
+        assert own["norms"] == results["habits"][0]["norms"]
+
+
+def test_weights_that_one_replica_loads_between_exchanges_reach_all(results):
+    for own in results["habits"]:
+        assert torch.equal(*own["loaded"])
 
 
 @pytest.mark.parametrize("sharded", [False, True])

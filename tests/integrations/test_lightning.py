@@ -58,7 +58,7 @@ def test_without_the_callback_full_gradients_are_sent_and_a_notice_says_so(ranks
     assert any("All ranks have the same gradients" in notice for notice in notices)
 
 
-@pytest.mark.parametrize("when", ["always", "at times"])
+@pytest.mark.parametrize("when", ["always", "at times", "by value", "in a hook"])
 def test_exact_steps_accumulate_and_clip_as_lightning_does_for_adamw(ranks, when):
     torch.testing.assert_close(*ranks[0]["clipping"][when], rtol=1e-3, atol=1e-5)
 
@@ -155,7 +155,6 @@ def test_a_doubtful_set_up_gets_one_notice(ranks, case, text):
         ("fsdp", "cannot work under FSDPStrategy"),
         ("deepspeed", "cannot work under DeepSpeedStrategy"),
         ("hook", "remove ddp_comm_hook"),
-        ("value", "cannot clip by value"),
         ("limits", "keep one"),
     ],
 )
