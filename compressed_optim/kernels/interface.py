@@ -170,10 +170,22 @@ class Kernels(ABC):
         param: Column,
         update_bits: Column,
         message: Tensor,
+        mask: Column | None = None,
     ) -> None:
         """Set ``param = decay * param - lr * message``, and keep the message as the update.
 
-        A tensor that is missing from ``update_bits`` keeps nothing.
+        A tensor that is missing from ``update_bits`` keeps nothing. Where a tensor has a ``mask``,
+        the elements whose bits are set only decay.
+        """
+
+    @abstractmethod
+    def find_nonzero(
+        self, slices: Slices, grad: Column, variance: Column, mask: Column, out: Tensor
+    ) -> None:
+        """Write the bits of ``mask`` whose ``grad`` or ``variance`` is not zero.
+
+        A missing tensor is zero. In place of a block's scale come four bytes: whether its mask has
+        any bit set, whether any was written, and two zeros.
         """
 
     @abstractmethod

@@ -47,6 +47,7 @@ class Operation(IntEnum):
     REFLECT = 17
     AVERAGE = 18
     STORE_BITS = 19
+    FIND_NONZERO = 20
 
 
 class _Slot(NamedTuple):
@@ -70,7 +71,8 @@ _SIGNATURES = {
     Operation.PACK_HALF: (ONE_BIT, [_GRADS, _HALVES]),
     Operation.PACK_UPDATE: (ONE_BIT, [_GRADS, _FLOATS, _BFLOATS, _BITS, _SOME_FLOATS, _HALVES]),
     Operation.UNPACK: (ONE_BIT, [_FLOATS]),
-    Operation.APPLY_UPDATE: (ONE_BIT, [_PARAMS, _SOME_BITS]),
+    Operation.APPLY_UPDATE: (ONE_BIT, [_PARAMS, _SOME_BITS, _SOME_BITS]),
+    Operation.FIND_NONZERO: (ONE_BIT, [_SOME_GRADS, _SOME_FLOATS, _BITS]),
     Operation.PACK_VARIANCE: (BFLOAT16, [_SOME_GRADS, _FLOATS]),
     Operation.AVERAGE_VARIANCE: (BFLOAT16, []),
     Operation.STORE_BFLOAT16: (BFLOAT16, [_BFLOATS]),
@@ -215,9 +217,15 @@ class NativeKernels(Kernels):
         param: Column,
         update_bits: Column,
         message: Tensor,
+        mask: Column | None = None,
     ) -> None:
-        columns = [param, update_bits]
+        columns = [param, update_bits] if mask is None else [param, update_bits, mask]
         self._run(Operation.APPLY_UPDATE, slices, columns, table, input=message)
+
+    def find_nonzero(
+        self, slices: Slices, grad: Column, variance: Column, mask: Column, out: Tensor
+    ) -> None:
+        self._run(Operation.FIND_NONZERO, slices, [grad, variance, mask], output=out)
 
     def pack_variance(
         self, slices: Slices, table: Coefficients, grad: Column, variance: Column, out: Tensor
@@ -291,7 +299,7 @@ class NativeKernels(Kernels):
             _refuse("the slices are for another wire format")
         if table is not None and len(table.rows) != len(sizes):
             _refuse("the coefficients are for other tensors")
-        for column, (dtype, optional, gradient, mirrored) in zip(columns, slots, strict=True):
+        for column, (dtype, optional, gradient, mirrored) in zip(columns, slots, strict=False):
             readable = gradient or not column.mixed
             if column.dtype is not dtype or column.device != device or not readable:
                 _refuse("a column has the wrong type, or is on another device")

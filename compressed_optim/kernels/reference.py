@@ -171,12 +171,29 @@ class ReferenceKernels(Kernels):
         param: Column,
         update_bits: Column,
         message: Tensor,
+        mask: Column | None = None,
     ) -> None:
         for run in _stepping(slices, param):
-            update = wire.decode(run.within(message), run.count)
-            run.of(param).copy_(_next_parameter(run.of(param), update, table[run.tensor]))
+            c, p = table[run.tensor], run.of(param)
+            moved = _next_parameter(p, wire.decode(run.within(message), run.count), c)
+            if mask is not None and mask.held[run.tensor]:
+                moved = p.mul(c.decay).where(wire.decode_mask(run.of(mask), run.count), moved)
+            p.copy_(moved)
             if update_bits.tensors[run.tensor] is not None:
                 run.of(update_bits).copy_(run.within(message))
+
+    def find_nonzero(
+        self, slices: Slices, grad: Column, variance: Column, mask: Column, out: Tensor
+    ) -> None:
+        for run in _runs(slices):
+            nonzero = torch.zeros(run.count, dtype=torch.bool, device=out.device)
+            for column in grad, variance:
+                if column.held[run.tensor]:
+                    nonzero |= run.of(column) != 0
+            found = _rows(nonzero & wire.decode_mask(run.of(mask), run.count), BLOCK)
+            masked = wire.records(run.of(mask), run.count)[:, wire.ONE_BIT.header_bytes :] != 0
+            flags = masked.any(dim=1).int() | found.any(dim=1).int() << 8
+            run.within(out).copy_(wire.encode(found, flags, run.count))
 
     def pack_variance(
         self, slices: Slices, table: Coefficients, grad: Column, variance: Column, out: Tensor

@@ -8,6 +8,9 @@ constexpr int kBlock = 1024;
 constexpr int kScaleBytes = 4;
 constexpr int kBlockBytes = kScaleBytes + kBlock / 8;
 
+// What find_nonzero writes in place of a scale.
+constexpr unsigned kAnyMasked = 1u, kAnyFound = 1u << 8;
+
 // A sum adds rows in sequence, then folds their columns in halves. A block's rows are this wide.
 constexpr int kColumns = 128;
 

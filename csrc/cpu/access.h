@@ -138,6 +138,19 @@ struct Packed {
   }
 };
 
+// A block of a mask.
+struct Mask {
+  const UnalignedWord* words;
+
+  explicit Mask(const uint8_t* block)
+      : words(reinterpret_cast<const UnalignedWord*>(block + kScaleBytes)) {}
+  // `x`, with zeros in the lanes whose bits are set.
+  template <class Place>
+  INLINE F clear(Place at, F x) const {
+    return (F)((U)x & (((U)with_signs(1.0f, words[at.word], at.first) >> 31) - 1u));
+  }
+};
+
 // Folds a row of column sums in halves until `keep` are left, and writes those to `out`.
 template <int kVectors>
 ELEMENTWISE void fold(F (&row)[kVectors], int keep, float* out) {

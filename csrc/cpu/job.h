@@ -29,6 +29,7 @@ enum Operation : int64_t {
   kReflect,
   kAverage,
   kStoreBits,
+  kFindNonzero,
 };
 
 // One tensor of a column whose types vary.

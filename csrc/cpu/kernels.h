@@ -188,14 +188,16 @@ void unpack(const Span& s) {
   }
 }
 
-void apply_update(const Span& s) {
+// Moves a span by filter_of(block)(at, step).
+template <class Filter>
+ELEMENTWISE void apply_filtered(const Span& s, Filter filter_of) {
   const Coefficients c = s.coefficients();
   const auto mover = [&](int number) INLINE {
     const Span block = s.block(number);
     float* const param = block.elements<float>(0);
     const Packed step(block.input(), c.lr);
-    return [=](auto at) INLINE {
-      at.store(param, next_parameter(at.load(param), step.decode(at), c));
+    return [=, filter = filter_of(block)](auto at) INLINE {
+      at.store(param, next_parameter(at.load(param), filter(at, step.decode(at)), c));
     };
   };
   // As in the survey, the four parts of the span advance together.
@@ -207,7 +209,56 @@ void apply_update(const Span& s) {
     }
   }
   for (int n = 4 * part; n < s.blocks(); ++n) for_vectors(s.block(n).count, mover(n));
+}
+
+void apply_update(const Span& s) {
+  if (s.job.columns[2] && s.job.columns[2][s.tensor]) {
+    apply_filtered(s, [](const Span& block) INLINE {
+      return [mask = Mask(block.packed(2))](auto at, F x) INLINE { return mask.clear(at, x); };
+    });
+  } else {
+    apply_filtered(s, [](const Span&) INLINE { return [](auto, F x) INLINE { return x; }; });
+  }
   if (s.job.columns[1][s.tensor]) __builtin_memcpy(s.packed(1), s.input(), s.packed_bytes());
+}
+
+// Sets the bits of `found` that are set in `mask`, and whose values are not zero.
+ELEMENTWISE uint32_t mark_nonzero(const float* values, int count, Mask mask, UnalignedWord* found) {
+  uint32_t any = 0;
+  for (size_t word = 0; word < static_cast<size_t>(count + 31) / 32; ++word) {
+    if (!mask.words[word]) continue;
+    uint32_t bits = 0;
+    const auto mark = [&](auto at) INLINE {
+      at.template prefetch<2>(values, kBlock);
+      bits |= signs((F)(at.load(values) != 0.0f)) << at.first;
+    };
+    if (const int left = count - static_cast<int>(word) * 32; left >= 32) {
+      for_word(word, mark);
+    } else {
+      for (int first = 0; first < left; first += kLanes) {
+        mark(At<false>{word, first, left - first < kLanes ? left - first : kLanes});
+      }
+    }
+    any |= found[word] |= bits & mask.words[word];
+  }
+  return any;
+}
+
+void find_nonzero(const Span& s) {
+  __builtin_memset(s.output(), 0, s.packed_bytes());
+  for (int number = 0; number < s.blocks(); ++number) {
+    const Span block = s.block(number);
+    const Mask mask(block.packed(2));
+    uint32_t masked = 0, found = 0;
+    for (int word = 0; word < (block.count + 31) / 32; ++word) masked |= mask.words[word];
+    if (!masked) continue;
+    UnalignedWord* const out = reinterpret_cast<UnalignedWord*>(block.output());
+    const float* const sources[] = {block.gradient(0), block.elements<float>(1)};
+    for (const float* values : sources) {
+      if (values) found |= mark_nonzero(values, block.count, mask, out + 1);
+    }
+    out[0] = kAnyMasked | (found ? kAnyFound : 0u);
+  }
 }
 
 void pack_variance(const Span& s) {

@@ -55,6 +55,7 @@ void run(const Job& job) {
     case kPackUpdate: return for_spans(job, pack_update, kBits);
     case kUnpack: return for_spans(job, unpack, kBits);
     case kApplyUpdate: return for_spans(job, apply_update, kBits);
+    case kFindNonzero: return for_spans(job, find_nonzero, kBits);
     case kPackVariance: return for_spans(job, pack_variance, kHalves);
     case kAverageVariance: return for_spans(job, average_variance, kHalves);
     case kStoreBFloat16: return for_spans(job, store<BFloat16>, kHalves);

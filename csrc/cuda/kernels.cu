@@ -175,14 +175,36 @@ BLOCK_KERNEL(apply_update, 5) {
   Byte* const bits = b.packed(1);
   const Coefficients c = b.coefficients();
   const Packed message = Packed::load<InMessage>(b.input(), b.count);
+  const Byte* const mask = b.job.columns[2] ? b.packed(2) : nullptr;
+  const unsigned mask_word = mask ? Packed::load<InColumn>(mask, b.count).word : 0u;
   const Mirror mirror = b.mirror();
   Values p = param.load().values();
   mirror.follow(p);
-  const Values step = message.decode(c.lr);
+  Values step = message.decode(c.lr);
+  if (mask) {
+    const unsigned masked = transposed(mask_word);
+    FOR_VALUES(i) step[i] = masked >> i & 1u ? 0.0f : step[i];
+  }
   FOR_VALUES(i) p[i] = next_parameter(p[i], step[i], c);
   param.store(p);
   mirror.reflect(p);
   if (bits) message.store<InColumn>(bits, b.count);
+}
+
+BLOCK_KERNEL(find_nonzero, 4) {
+  const unsigned mask = Packed::load<InColumn>(b.packed(2), b.count).word;
+  Packed found = {0u, 0u};
+  if (__ballot_sync(kAllLanes, mask != 0u)) {
+    const auto grad = b.gradients(0);
+    const Raw raw = grad.load();
+    const auto variance = b.elements<Float32>(1).load();
+    const Values g = grad.widen(raw);
+    unsigned nonzero = 0;
+    FOR_VALUES(i) nonzero |= static_cast<unsigned>(g[i] != 0.0f || variance[i] != 0.0f) << i;
+    found.word = transposed(nonzero) & mask;
+    found.scale = kAnyMasked | (__ballot_sync(kAllLanes, found.word != 0u) ? kAnyFound : 0u);
+  }
+  found.store<InMessage>(b.output(), b.count);
 }
 
 BLOCK_KERNEL(pack_variance, 4) {

@@ -115,6 +115,18 @@ class Inputs:
         tensors = [self.keep(self.payload(size)) for size in self.sizes.tolist()]
         return Column(tensors, self.sizes, torch.uint8, self.device)
 
+    def masks(self, every=1):
+        """Some blocks have no bit set, some a few, and some all."""
+        tensors = []
+        for number, size in enumerate(self.sizes.tolist()):
+            blocks = wire.blocks(size)
+            density = torch.tensor([self.choose([0, 0.01, 0.5, 1]) for _ in range(blocks)])
+            bits = self.uniform((blocks, wire.BLOCK)) < density[:, None]
+            bits.view(-1)[size:] = False
+            mask = wire.encode(bits, torch.zeros(blocks), size) if size else self.payload(0)
+            tensors.append(self.keep(mask) if number % every == 0 else None)
+        return Column(tensors, self.sizes, torch.uint8, self.device)
+
     def message(self):
         return torch.cat([self.payload(size) for size in self.sizes.tolist()]).to(self.device)
 
@@ -187,6 +199,15 @@ def unpack(k, i, peers):
 def apply_update(k, i, peers):
     for bits in i.packed_column(), i.column(torch.uint8, every=0):
         k.apply_update(i.bits, i.table, i.column(), bits, i.message())
+    k.apply_update(i.bits, i.table, i.masters(), bits, i.message(), i.masks(every=1 + peers % 2))
+
+
+def find_nonzero(k, i, peers):
+    for grads, variances in (1, 0), (2, 1), (0, 2):
+        columns = i.gradients(every=grads, breakable=True), i.column(every=variances)
+        for values in (t for column in columns for t in column.tensors if t is not None):
+            values *= (i.uniform(len(values)) < i.choose([0, 0.002, 0.5])).to(i.device)
+        k.find_nonzero(i.bits, *columns, i.masks(), i.out(i.bits))
 
 
 def mirrored_steps(k, i, peers):
@@ -233,6 +254,7 @@ OPERATIONS = [
     average,
     unpack,
     apply_update,
+    find_nonzero,
     mirrored_steps,
     mirrors,
     pack_variance,

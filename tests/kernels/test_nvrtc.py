@@ -21,6 +21,7 @@ STREAMS = {
     "pack_update": ((3, 3), (1, 1)),
     "unpack": ((0, 0), (1, 0)),
     "apply_update": ((1, 1), (1, 1)),
+    "find_nonzero": ((2, 1), (0, 0)),
     "follow": ((1, 1), (1, 0)),
     "reflect": ((1, 0), (0, 1)),
     "pack_variance": ((2, 1), (0, 1)),
