@@ -163,12 +163,18 @@ class BitSlices:
         self._scale_tensors = upload(tensor[row], device)
 
     def share(
-        self, params: Column, bits: Column, lr: NDArray[np.float32], decay: Coefficients
+        self,
+        params: Column,
+        bits: Column,
+        masks: Column | None,
+        lr: NDArray[np.float32],
+        decay: Coefficients,
     ) -> None:
         """Move the other slices of ``params`` as their owners have moved them.
 
         Each owner has rates of its own, and puts them into the scales that it sends. That rounds
-        as its own step did. ``decay`` holds each tensor's decay, and rates of one.
+        as its own step did. ``decay`` holds each tensor's decay, and rates of one. ``masks`` are
+        those of whole tensors.
         """
         owned = self._bucket.owned
         if parts := [t for n in owned.tensor.tolist() if (t := bits.tensors[n]) is not None]:
@@ -177,8 +183,45 @@ class BitSlices:
             scaled = words.index_select(0, self._scale_words) * rates[self._scale_tensors]
             words.index_copy_(0, self._scale_words, scaled)
         self._host.all_gather(self._all, self._own).wait()
-        message = self._all.view(-1)
-        self._kernels.apply_update(self._bucket.others, decay, params, self._not_kept, message)
+        others, message = self._bucket.others, self._all.view(-1)
+        self._kernels.apply_update(others, decay, params, self._not_kept, message, masks)
+
+
+class MaskSlices:
+    """Keeps the masks of whole tensors, put together from those of a host's slices."""
+
+    def __init__(
+        self, sizes: Ints, host: Transport, kernels: Kernels, device: torch.device
+    ) -> None:
+        self.current: Flags = np.zeros(len(sizes), np.bool_)  # the same on all the host's ranks
+        self._host, self._kernels = host, kernels
+        self._whole = Column([None] * len(sizes), sizes, torch.uint8, device)
+
+    def gather(self, own: Column | None, needed: Flags) -> Column | None:
+        """Given this rank's masks, if it has any. It sends only those that are not current."""
+        if (stale := needed & ~self.current & (self._whole.sizes > 0)).any():
+            self._refresh(own, stale)
+            self.current |= stale
+        return self._whole if self._whole.held.any() else None
+
+    def _refresh(self, own: Column | None, stale: Flags) -> None:
+        sizes, device, host = self._whole.sizes, self._whole.device, self._host
+        bucket = plan(sizes, stale, ONE_BIT, host.rank, host.world_size)
+        sent = torch.zeros(bucket.chunk_bytes, dtype=torch.uint8, device=device)
+        for number, _, count, offset in bucket.owned.rows.tolist():
+            if own is not None and own.held[number]:
+                sent.narrow(0, offset, ONE_BIT.size(count)).copy_(own[number])
+        received = sent.new_empty(host.world_size, len(sent))
+        host.all_gather(received, sent).wait()
+        masks, numbers = list(self._whole.tensors), stale.nonzero()[0].tolist()
+        for number in numbers:
+            masks[number] = sent.new_empty(ONE_BIT.size(int(sizes[number])))
+        column = Column(masks, sizes, torch.uint8, device)
+        self._kernels.store(bucket.everything, column, received.view(-1))
+        largest = torch.stack([column[number].max() for number in numbers]).tolist()
+        for number, byte in zip(numbers, largest, strict=True):
+            masks[number] = masks[number] if byte else None
+        self._whole = Column(masks, sizes, torch.uint8, device)
 
 
 def _bytes(floats: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from compressed_optim.comm.hosts import Levels
-from compressed_optim.comm.slicing import BitSlices, FloatSlices, bounds
+from compressed_optim.comm.slicing import BitSlices, FloatSlices, MaskSlices, bounds
 from compressed_optim.kernels.interface import Kernels
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Mirror, Scalars
 from compressed_optim.kernels.wire import Ints
@@ -39,6 +39,7 @@ class TwoLevelShare(Share):
 class HostShare(TwoLevelShare):
     _floats: FloatSlices | None = None
     _bits: BitSlices | None = None
+    _masks: MaskSlices | None = None
 
     def __init__(self, parameters: Parameters, kernels: Kernels, levels: Levels) -> None:
         super().__init__(parameters, kernels, levels)
@@ -96,7 +97,9 @@ class HostShare(TwoLevelShare):
             self._floats_for(survey.stepping).share(params, survey.stepping)
 
     @contextmanager
-    def applying(self, survey: Survey, bits: Column, scalars: Scalars[Floats]) -> Iterator[Column]:
+    def applying(
+        self, survey: Survey, bits: Column, masks: Column | None, scalars: Scalars[Floats]
+    ) -> Iterator[Column]:
         stepping = survey.stepping
         if self._bits is None or not np.array_equal(self._bits.members, stepping):
             sizes = self.parameters.sizes
@@ -104,11 +107,20 @@ class HostShare(TwoLevelShare):
         with self.parameters.writing(stepping, fused=True) as params:
             yield self._own_slices(params)
             decay = Coefficients(scalars._replace(lr=np.ones(len(stepping))))
-            self._bits.share(params, bits, scalars.lr.astype(np.float32), decay)
+            whole = self._whole_masks().gather(masks, stepping)
+            self._bits.share(params, bits, whole, scalars.lr.astype(np.float32), decay)
+
+    def masks_changing(self, chosen: Flags) -> None:
+        self._whole_masks().current[chosen] = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy must not use our pointers."""
-        return vars(self) | {"_floats": None, "_bits": None, "_known": set()}
+        return vars(self) | {"_floats": None, "_bits": None, "_masks": None, "_known": set()}
+
+    def _whole_masks(self) -> MaskSlices:
+        if self._masks is None or len(self._masks.current) != len(self.parameters):
+            self._masks = MaskSlices(self.parameters.sizes, self._host, self.kernels, self.device)
+        return self._masks
 
     def _floats_for(self, needed: Flags) -> FloatSlices:
         members = needed.copy()

@@ -35,6 +35,7 @@ class OverlappedUpdate(OneBitUpdate):
         pack: Pack,
         chosen: Flags | None,
         refreshing: Pipeline,
+        unmasking: Pipeline,
         survey: Survey,
         c: Scalars[Floats],
         table: Coefficients,
@@ -52,8 +53,14 @@ class OverlappedUpdate(OneBitUpdate):
             chosen=chosen,
         )
         # Counted in advance, so that no figure depends on how far the background has got.
-        self._share.peers.bytes_sent += refreshing.payload + updating.payload
-        self._run.background().start(lambda: updating.finish(beside=refreshing))
+        self._share.peers.bytes_sent += refreshing.payload + unmasking.payload + updating.payload
+
+        def finish() -> None:
+            unmasking.advance()
+            updating.finish(beside=refreshing)
+            unmasking.finish()
+
+        self._run.background().start(finish)
         progress.late_tensors = indices(survey.stepping)
         progress.late_lr, progress.late_decay = (
             values[survey.stepping].tolist() for values in (c.lr, c.decay)
@@ -65,7 +72,7 @@ def settle(run: Run, update: OneBitUpdate) -> None:
     if not run.progress.late_tensors:
         return
     hyper = run.hyperparameters()
-    _, survey = run.survey(hyper, gradients=False)  # a rank may lack its state
+    _, survey = run.survey(hyper, update.zeros.extras, gradients=False)  # a rank may lack its state
     if survey.stepping.any():
         raise RuntimeError(
             f"rank {run.transport.rank} called synchronize() while another called step(). With "
@@ -106,5 +113,6 @@ def _move(run: Run, update: OneBitUpdate, owed: Survey, key: str, c: Scalars[Flo
     parts = [share.states[number][key] for number in indices(owed.present)]
     with update.moving(owed, bits, c) as params:
         if parts:
-            whole = Slices.whole(share.sizes, owed.present)
-            share.kernels.apply_update(whole, Coefficients(c), params, bits, torch.cat(parts))
+            whole, message = Slices.whole(share.sizes, owed.present), torch.cat(parts)
+            masks = update.zeros.masks()
+            share.kernels.apply_update(whole, Coefficients(c), params, bits, message, masks)

@@ -6,6 +6,7 @@ docs/algorithm.md gives the mathematics and the reasons.
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from compressed_optim.kernels.tables import Column, Flags, upload
@@ -33,8 +34,7 @@ class LiveRule(Rule):
 
     def survey(self, hyper: Hyperparameters) -> tuple[Column, Survey]:
         self.early.check()
-        lamb = self.trust and self._can_compress
-        return self.run.survey(hyper, self._trust_extras if lamb else None)
+        return self.run.survey(hyper, self._extras if self._can_compress else None)
 
     def update(self, grads: Column, survey: Survey, hyper: Hyperparameters) -> Flags:
         if survey.usable:
@@ -107,6 +107,10 @@ class LiveRule(Rule):
                 f"{self.run.parameters.labels[late[0]]} has taken compressed steps, so its group "
                 "can no longer become non_freeze"
             )
+
+    def _extras(self, grads: Column) -> Tensor:
+        zeros = self._one_bit.zeros.extras(grads)
+        return torch.cat([self._trust_extras(grads), zeros], dim=1) if self.trust else zeros
 
     def _trust_extras(self, grads: Column) -> Tensor:
         run, share = self.run, self.run.share
@@ -189,6 +193,6 @@ class LocalStepsRule(LiveRule):
     def _hear_from_all(self, hyper: Hyperparameters) -> None:
         """After a load, ranks may not even agree on what comes next."""
         if not self._heard_from_all:
-            _, survey = self.run.survey(hyper, gradients=False)
+            _, survey = self.run.survey(hyper, self._extras, gradients=False)
             late.apply(self.run, self._one_bit, survey, hyper)  # from an overlapped run's state
             self._heard_from_all = True

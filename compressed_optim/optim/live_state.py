@@ -10,6 +10,7 @@ from compressed_optim.optim.parameters import Hyperparameters, Parameters, State
 from compressed_optim.optim.share import Share
 
 RESIDUAL = torch.float16  # bfloat16 would round small steady gradients away
+MASK = "zero_grad_mask"  # of the elements whose gradient has always been zero, on every peer
 _LARGEST_DIRECTION = 8.0  # with the usual betas, Adam's own never exceeds 7.3
 
 
@@ -38,6 +39,7 @@ def _convert(share: Share, number: int, hyper: Hyperparameters, scratch: Tensor)
     state, length = share.states[number], wire.ONE_BIT.size(int(share.sizes[number]))
     eps, inside = float(hyper.eps[number]), bool(hyper.eps_inside_sqrt[number])
     state["update_bits"] = torch.zeros(length, dtype=torch.uint8, device=share.device)
+    state[MASK] = wire.full_mask(int(share.sizes[number]), share.device)  # see ZeroGradients
     state["residual"] = share.zeros(number, RESIDUAL)
     state["denominator"] = share.zeros(number, torch.bfloat16).fill_(eps**0.5 if inside else eps)
     if "exp_avg" not in state:
@@ -73,8 +75,15 @@ def momentum(state: State, flat: Callable[[str], Tensor], beta1: float) -> Tenso
         update = flat("update")
     else:
         newest = "late_bits" if "late_bits" in state else "update_bits"
-        update = wire.decode(state[newest], len(denominator))
+        update = clear_masked(wire.decode(state[newest], len(denominator)), state)
     return (update * denominator).mul_(1 - beta1 ** state["step"])
+
+
+def clear_masked(values: Tensor, state: State) -> Tensor:
+    """Zero the masked elements of ``values``, whose dimensions are in the agreed order."""
+    if MASK in state:
+        values.masked_fill_(wire.decode_mask(state[MASK], values.numel()).view(values.shape), 0)
+    return values
 
 
 def bounded(momentum: Tensor, variance: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from compressed_optim.kernels.interface import Received
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars, Slices, upload
 from compressed_optim.optim import masks, one_bit
-from compressed_optim.optim.live_state import RESIDUAL
+from compressed_optim.optim.live_state import RESIDUAL, clear_masked
 from compressed_optim.optim.noise import noise_ratio, update_noise_ratio
 from compressed_optim.optim.parameters import Floats, Hyperparameters, indices
 from compressed_optim.optim.run import Run
@@ -38,7 +38,8 @@ class LocalUpdate:
         # Divided, so that the sum over peers cannot overflow.
         variance = share.read("variance_sum") / share.peers.world_size
         rows = np.stack([share.read("local_steps"), variance], axis=1)
-        return upload(rows.astype(np.float32), share.device)
+        own = upload(rows.astype(np.float32), share.device)
+        return torch.cat([own, self._shared.zeros.extras(grads)], dim=1)
 
     def step(self, grads: Column, survey: Survey, hyper: Hyperparameters, clip: float) -> None:
         self._prepare(survey.present, hyper)
@@ -67,7 +68,7 @@ class LocalUpdate:
         moved = replace(survey, stepping=stepping, present=stepping & (share.sizes > 0))
         share.bind(self._run.state, moved.present)
         members = self._prepare(moved.present, hyper)
-        steps, variance = survey.extras[share.local_rank].T
+        steps, variance = survey.extras[share.local_rank, :, :2].T
         common = share.read("step", np.int64) - share.read("local_steps", np.int64)
         share.write("step", common + np.ceil(steps).astype(np.int64), members)
         share.write("variance_sum", variance * share.peers.world_size, members)
@@ -84,6 +85,8 @@ class LocalUpdate:
             bits = torch.cat([share.states[n]["update_bits"] for n in indices(from_bits)])
             update = self._columns.shaped("update")
             share.kernels.unpack(Slices.whole(share.sizes, from_bits), update, bits)
+            for number in indices(from_bits):
+                clear_masked(update[number], share.states[number])
         new = members & ~share.holding("anchor")
         for number in indices(new):
             share.states[number]["anchor"] = share.zeros(number)
@@ -133,6 +136,7 @@ class LocalUpdate:
         c = one_bit.live_scalars(share, hyper, nothing, steps, np.ones(len(steps)))
         level, _, stale = one_bit.follow_variance(share, moved, c, shared.members)
         no_grads = Column([None] * len(steps), share.sizes, torch.float32, share.device)
+        unmasking = shared.zeros.start(no_grads, moved, share.peers)
         refreshing = shared.start_refresh(
             Coefficients(c),
             no_grads,
@@ -158,14 +162,16 @@ class LocalUpdate:
         chosen = moved.present & (rate > 0)  # at a rate of zero nothing has moved
         if chosen.any():
             with shared.masks.holding(self._run.groups, anchor, np.where(chosen, decay, 1)):
-                shared.exchange.start(
+                updating = shared.exchange.start(
                     lambda b, out: pack(b.others, out),
                     lambda b, out, received: pack(b.owned, out, received),
-                    lambda b, message: run.apply_update(b.everything, table, anchor, bits, message),
+                    shared.applier(table, anchor, bits, unmasking),
                     chosen=chosen,
-                ).finish(beside=refreshing)
+                )
+                unmasking.advance()
+                updating.finish(beside=refreshing)
         else:
-            refreshing.finish()
+            refreshing.finish(beside=unmasking)
         _copy(params, anchor, moved.present)
         share.write("local_steps", np.zeros_like(steps), shared.members)
         progress.local_steps, progress.window_lr, progress.window_decay = 0, [], []

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from compressed_optim.comm.exchange import Exchange, Pipeline
-from compressed_optim.comm.layout import plan
+from compressed_optim.comm.layout import Bucket, plan
 from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.interface import Received
 from compressed_optim.kernels.tables import Coefficients, Column, Flags, Scalars, Slices
@@ -20,6 +20,7 @@ from compressed_optim.optim.run import Run
 from compressed_optim.optim.share import Share
 from compressed_optim.optim.state_columns import StateColumns
 from compressed_optim.optim.survey import Survey
+from compressed_optim.optim.zero_gradients import ZeroGradients
 
 Pack = Callable[[Slices, Tensor, Received | None], None]
 
@@ -30,6 +31,7 @@ class OneBitUpdate:
     def __init__(self, run: Run) -> None:
         self._run, self._share = run, run.share
         self.columns, self.masks = StateColumns(run.share), masks.Masks(run.share)
+        self.zeros = ZeroGradients(run, self.columns)
         self.members: Flags = np.zeros(0, np.bool_)
 
     def step(self, grads: Column, survey: Survey, hyper: Hyperparameters, clip: float) -> None:
@@ -39,6 +41,7 @@ class OneBitUpdate:
         if not present.tobytes() == self.members.tobytes() == denominator.held.tobytes():
             self.admit(present, hyper)
             denominator = self.columns.shaped("denominator", torch.bfloat16)
+        unmasking = self.zeros.start(grads, survey, self._link())
         variance = self.columns.shaped("exp_avg_sq")
         residual = self.columns.shaped("residual", RESIDUAL)
         floats = self.columns.shaped("update")
@@ -63,7 +66,7 @@ class OneBitUpdate:
             )
 
         chosen = None if present.tobytes() == self.members.tobytes() else present
-        self._send(pack, chosen, refreshing, survey, c, table, bits)
+        self._send(pack, chosen, refreshing, unmasking, survey, c, table, bits)
         share.write("step", steps, present)
         for number in indices(present & floats.held):
             self.columns.discard("update", number)
@@ -72,9 +75,24 @@ class OneBitUpdate:
     def moving(self, survey: Survey, bits: Column, c: Scalars[Floats]) -> Iterator[Column]:
         """The parameters, for ``apply_update`` to change with these bits and scalars."""
         share, groups = self._share, self._run.groups
-        writing = share.writing(survey) if masks.any_in(groups) else share.applying(survey, bits, c)
+        if masks.any_in(groups):
+            writing = share.writing(survey)
+        else:
+            writing = share.applying(survey, bits, self.zeros.masks(), c)
         with writing as params, self.masks.holding(groups, params, c.decay):
             yield params
+
+    def applier(
+        self, table: Coefficients, params: Column, bits: Column, unmasking: Pipeline
+    ) -> Callable[[Bucket, Tensor], None]:
+        """An exchange's last stage. It waits for the masks to take in this step's gradients."""
+        run, masked = self._share.kernels, self.zeros.masks()
+
+        def apply(bucket: Bucket, message: Tensor) -> None:
+            unmasking.finish()
+            run.apply_update(bucket.everything, table, params, bits, message, masked)
+
+        return apply
 
     def admit(self, present: Flags, hyper: Hyperparameters) -> None:
         """Lay out the tensors that have ever had a gradient. Frozen ones cost nothing."""
@@ -119,19 +137,21 @@ class OneBitUpdate:
         pack: Pack,
         chosen: Flags | None,
         refreshing: Pipeline,
+        unmasking: Pipeline,
         survey: Survey,
         c: Scalars[Floats],
         table: Coefficients,
         bits: Column,
     ) -> None:
-        run = self._share.kernels
         with self.moving(survey, bits, c) as params:
-            self.exchange.start(
+            updating = self.exchange.start(
                 lambda b, out: pack(b.others, out, None),
                 lambda b, out, received: pack(b.owned, out, received),
-                lambda b, message: run.apply_update(b.everything, table, params, bits, message),
+                self.applier(table, params, bits, unmasking),
                 chosen=chosen,
-            ).finish(beside=refreshing)
+            )
+            unmasking.advance()
+            updating.finish(beside=refreshing)
 
 
 def enter(share: Share, present: Flags, hyper: Hyperparameters) -> Flags:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from compressed_optim.optim import writes
-from compressed_optim.optim.live_state import RESIDUAL
+from compressed_optim.optim.live_state import MASK, RESIDUAL
 from compressed_optim.optim.parameters import State
 from compressed_optim.optim.progress import Progress
 from compressed_optim.optim.run import Run
@@ -40,10 +40,10 @@ SHAPED = {
     "denominator": torch.bfloat16,
     "residual": RESIDUAL,
 }
-PACKED = {"update_bits", "late_bits"}  # and that in the one-bit format
+PACKED = {"update_bits", "late_bits", MASK}  # and that in the one-bit format
 _PROGRESS_IN_VERSION_1 = {"step", "skipped_steps", "compressing", "refresh_cursor", "bytes_sent"}
 # Written only if set. torch.distributed.checkpoint refuses files that lack a fresh header's key.
-_OPTIONAL = {"late_tensors", "late_lr", "late_decay", "ahead_lr", "has_skipped_alone"}
+_OPTIONAL = {"late_tensors", "late_lr", "late_decay", "ahead_lr", "has_skipped_alone", "has_masks"}
 _OPTIONAL |= {"clips_by_hand", "discards_routinely", "writes", "write_streaks", "weight_sums"}
 _NEW_IN_VERSION_2 = {"rule": "live", "local_rank": 0, "ranks_per_host": 1}
 

@@ -142,6 +142,7 @@ def moments(state: State, order: Order, number: int, hyper: Hyperparameters) -> 
         float(own.beta1 * own.bias_correction),
     )
     momentum.permute(dims).copy_(values.view(momentum.permute(dims).shape))
+    live_state.clear_masked(variance.permute(dims), state)  # the denominator's eps was rounded
     variance *= float(own.correction(own.beta2, step))
     master = {MASTER: state[MASTER]} if MASTER in state else {}
     return {"step": step, "exp_avg": momentum, "exp_avg_sq": variance, **master}

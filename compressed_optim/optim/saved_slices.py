@@ -8,6 +8,7 @@ from torch import Tensor
 
 from compressed_optim.comm.slicing import bounds
 from compressed_optim.kernels.wire import ONE_BIT
+from compressed_optim.optim.live_state import MASK
 from compressed_optim.optim.parameters import Parameters, State
 from compressed_optim.optim.saved_format import PACKED, SHAPED
 from compressed_optim.optim.share import Share
@@ -50,6 +51,8 @@ def join(slices: list[dict[Tensor, State]], parameters: Parameters) -> dict[Tens
 
 
 def _whole(parts: list[State], parameters: Parameters, number: int) -> State:
+    if any(MASK in part for part in parts):  # a slice drops its mask once that is empty
+        parts = [{MASK: torch.zeros_like(part["update_bits"])} | part for part in parts]
     state = dict(parts[0])
     for key, first in parts[0].items():
         values = [part[key] for part in parts]

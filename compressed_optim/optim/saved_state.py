@@ -215,6 +215,7 @@ def _leave_compression(restored: Restored, parameters: Parameters, *, pooled: bo
                 owed = state["residual"].float() * state["denominator"]
                 if "anchor" in state:  # there it counted once for each step of a window
                     owed *= parameters.options.get("local_step_clipper", 1) * (1 - beta1)
+                live_state.clear_masked(parameters.arranged(number, owed), state)
                 exact["exp_avg"] += owed * (1 - beta1 ** state["step"])
     old = restored.progress
     restored.progress = Progress(

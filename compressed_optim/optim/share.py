@@ -87,10 +87,13 @@ class Share:
         return self.parameters.writing(survey.stepping, fused=fused)
 
     def applying(
-        self, survey: Survey, bits: Column, scalars: Scalars[Floats]
+        self, survey: Survey, bits: Column, masks: Column | None, scalars: Scalars[Floats]
     ) -> AbstractContextManager[Column]:
-        """The same, where the only change is ``apply_update`` with these bits and scalars."""
+        """The same, where the only change is ``apply_update`` with these arguments."""
         return self.writing(survey, fused=True)
+
+    def masks_changing(self, chosen: Flags) -> None:
+        """Hear that on some rank of this peer, these masks will differ at the next ``applying``."""
 
     def _survey_all(
         self,

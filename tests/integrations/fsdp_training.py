@@ -229,6 +229,29 @@ def groups(world):
     return start, job.weights(), moved.tolist()
 
 
+def zero_gradients(world):
+    """The first input is always zero, and so is the gradient of the weights that it meets."""
+
+    def build(mesh, kind):
+        job = Job(mesh, kind, weight_decay=0)
+        job.model.first.register_forward_pre_hook(lambda _, x: x[0] * (torch.arange(6) > 0))
+        return job
+
+    found = {}
+    for kind in OneBitAdam, OneBitLamb, ZeroOneAdam:
+        job, resumed = build(world.mesh, kind), build(world.mesh, kind)
+        start = whole(job.params[3]).detach().clone()
+        with noticing():
+            state = copy.deepcopy(job.train(STOP).optimizer.state_dict())
+            job.optimizer.synchronize()
+            # So that it goes on from the moments that replicas have in common.
+            state["param_groups"][0]["compressed_optim"]["own"][0]["rank"] = None
+            resumed.optimizer.load_state_dict(state)
+        resumed.train(STOP).optimizer.synchronize()
+        found[kind] = [whole(each.params[3]) != start for each in (job, resumed)]
+    return found
+
+
 def refusals(world):
     mesh, job = world.mesh, Job(world.mesh).train(1)
     columns = other_layouts(world, OneBitAdam)["columns"]
@@ -334,6 +357,7 @@ SCENARIOS = [
     variants,
     narrow,
     groups,
+    zero_gradients,
     refusals,
     other_optimizers,
     habits,

@@ -59,6 +59,13 @@ def test_every_optimizer_trains_as_it_does_unsharded(results, kind):
     assert found[0]["phase"] == phases.get(kind, "exact")
 
 
+@pytest.mark.parametrize("kind", [OneBitAdam, OneBitLamb, ZeroOneAdam])
+def test_weights_whose_gradient_is_always_zero_stand_still_also_after_a_resume(results, kind):
+    for own in results["zero_gradients"]:
+        for moved in own[kind]:
+            assert torch.equal(moved, (torch.arange(6) > 0).expand(7, 6))
+
+
 def test_state_is_sharded_with_the_parameters(results):
     # gain, shift, frozen, and then the weight and the bias of each layer
     expected = [[4, 1, 0, 24, 4, 7, 1], [3, 0, 0, 18, 3, 0, 0]] * 2
