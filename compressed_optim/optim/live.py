@@ -77,7 +77,7 @@ class LiveRule(Rule):
         else:
             if not run.progress.compressing:
                 self._exact = ExactUpdate(run, self.trust)  # frees the warm-up's buffers
-                run.progress.compressing = True
+                run.progress.compressing = run.progress.has_masks = True
             clip = clip_factor(survey.squared_norm, run.max_norm)
             survey = self._step_exact_groups(grads, survey, hyper, clip)
             if self.trust:

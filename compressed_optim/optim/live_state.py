@@ -25,10 +25,13 @@ def enter(share: Share, numbers: list[int], hyper: Hyperparameters) -> None:
         _convert(share, number, hyper, scratch)
     if not warm:
         return
-    sums = torch.stack([share.states[n]["exp_avg_sq"].sum() for n in warm])
+    variances = [share.states[number]["exp_avg_sq"] for number in warm]
+    sums = torch.stack([torch.stack([v.sum(), v.min()]) for v in variances])
     share.peers.broadcast(sums).wait()  # they choose collectives, and processors round differently
     corrections = hyper.correction(hyper.beta2, share.read("step")).tolist()
-    for number, total in zip(warm, sums.cpu().tolist(), strict=True):
+    for number, (total, least) in zip(warm, sums.cpu().tolist(), strict=True):
+        if least > 0:
+            del share.states[number][MASK]
         share.states[number] |= {
             "variance_sum": total,
             "refreshed_sum": total / corrections[number],

@@ -11,7 +11,7 @@ class Progress:
     step: int = 0  # steps taken; a skipped one does not count
     skipped_steps: int = 0
     compressing: bool = False
-    has_masks: bool = False  # compressed state without a zero_grad_mask needs none
+    has_masks: bool = False  # of zero gradients; compressed state that lacks them gets them
     refresh_cursor: float = 0.0
     bytes_sent: int = 0
     skip_streak: int = 0  # steps in a row that all ranks skipped

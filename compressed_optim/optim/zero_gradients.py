@@ -83,7 +83,7 @@ class ZeroGradients:
         return progress.compressing and not (held & ~dense).any()
 
     def _mask_everything(self, members: Flags) -> None:
-        """In the first compressed step, or the first since loading state that has no masks."""
+        """For compressed state that was saved without masks. The variances then clear them."""
         share = self._share
         for number in indices(members):
             state = share.states[number]

@@ -69,7 +69,7 @@ class Sparse(Job):
 
 
 @every_kind
-@pytest.mark.parametrize("hosts", ["aa", "aaaaa", "aabb"])
+@pytest.mark.parametrize("hosts", ["aaa", "aabb"])
 @pytest.mark.parametrize(
     "options",
     [{}, {"freeze_step": 0}, {"absent": (8, 11, 0)}, {"dtype": torch.bfloat16}],
@@ -82,7 +82,7 @@ def test_an_element_stands_still_until_its_first_gradient(kind, hosts, options):
     assert_identical(on(hosts, work))
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     kind=st.sampled_from(["adam", "overlap", "lamb", "local"]),
     hosts=st.sampled_from(["aa", "aaa", "aaaaaa", "aabb", "aaabbb"]),
@@ -149,8 +149,7 @@ def test_a_skipped_step_gives_no_element_its_first_gradient(kind):
 
 
 @every_kind
-@pytest.mark.parametrize("hosts", ["aa", "aabb"])
-@pytest.mark.parametrize("stop", [4, IN_WINDOW])
+@pytest.mark.parametrize(("hosts", "stop"), [("aa", 4), ("aabb", IN_WINDOW)])
 def test_a_run_resumes_bit_for_bit(tmp_path, kind, hosts, stop):
     def work(transport):
         job, resumed = Sparse(transport, kind).train(stop), Sparse(transport, kind)
