@@ -1,11 +1,10 @@
 """The bookkeeping that all the optimizers share."""
 
 import copy
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, ClassVar, NamedTuple, Self, overload
+from typing import Any, ClassVar, Self, overload
 
 import numpy as np
 import torch
@@ -25,15 +24,10 @@ from compressed_optim.optim import (
     saved_state,
 )
 from compressed_optim.optim.ignored import Ignored
-from compressed_optim.optim.passes import Passes
+from compressed_optim.optim.passes import Passes, after_clearing
 from compressed_optim.optim.rule import Rule
 from compressed_optim.optim.run import Run
 from compressed_optim.optim.survey import Purpose
-
-
-class Measurement(NamedTuple):
-    norm: float | None  # of the mean gradient, if that is known without averaging it
-    together: bool  # all ranks have asked, so they can average it
 
 
 class DataParallelOptimizer(torch.optim.Optimizer):
@@ -85,7 +79,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         """As in torch. If that comes in place of a step on only some ranks, all skip the step."""
         super().zero_grad(set_to_none)
         self._run.squared_norms = np.zeros(0)
-        self._after_clearing()
+        after_clearing(self)
 
     def attach(self, model: nn.Module) -> None:
         """Keep all of a model in step, as DDP would. Call it on every rank, before training.
@@ -104,7 +98,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         step's update. Otherwise it does nothing.
         """
         if self._run.passes.replaced:
-            self._after_clearing()
+            after_clearing(self)
         with self._working() as rule, self._run.keeping_watch():
             rule.synchronize()
 
@@ -264,48 +258,6 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         if passes.norm is not None:
             run.grad_norm = passes.norm
         self._last_step = run.progress.bytes_sent - before.bytes_sent, run.parameters.sizes[stepped]
-
-    def _measure(self, numbers: list[int], *, norms: bool) -> Measurement | None:
-        """For a script that clips these tensors. None if DDP would not have averaged them yet."""
-        run = self._run
-        if run.passes.replaced:
-            self._after_clearing()
-        passes = run.passes
-        if passes.expected and not passes.finished:  # so other ranks may be anywhere
-            held = [n for n in numbers if run.parameters.tensors[n].grad is not None]
-            if passes.started or not norms or len(run.squared_norms) < len(run.parameters):
-                return None
-            return Measurement(math.sqrt(run.squared_norms[held].sum()), together=False)
-        with self._surveying(Purpose.MEASURE, numbers) as rule:
-            _, survey = rule.survey(run.hyperparameters())
-            squares = rule.squared_norms(survey) if norms else None
-        passes.measured = True
-        run.measured_overflow |= not survey.finite.all()
-        if survey.alone:
-            shown = (p for p in run.parameters.tensors if p.grad is not None)
-            passes.shown = next(((p, p.grad) for p in shown), None)
-        together = survey.measuring.all and not survey.alone
-        if squares is None:
-            return Measurement(None, together)
-        if passes.norm is None:
-            passes.norm = math.sqrt(squares.sum() + survey.ignored_squares)
-        return Measurement(math.sqrt(squares[numbers].sum() + survey.ignored_squares), together)
-
-    def _before_forward(self) -> None:
-        passes, tensors = self._run.passes, self._run.parameters.tensors
-        if passes.finished and all(p.grad is None for p in tensors):
-            self._after_clearing()
-        self._run.passes.started = True
-
-    def _after_clearing(self) -> None:
-        """Of gradients that no step has used. The other ranks may be taking that step."""
-        run, passes = self._run, self._run.passes
-        bad = passes.shown and not math.isfinite(passes.norm or 0)
-        if bad or ((passes.finished or passes.shown) and not run.progress.discards_routinely):
-            if run.replicas.world_size > 1:
-                self._take_step(Purpose.DISCARD)
-        elif passes.finished or passes.measured:
-            run.passes = Passes(expected=passes.finished)
 
     def _current_rule(self) -> Rule:
         if self._rule is None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import utils
 
 from compressed_optim.optim import averaging, shards
+from compressed_optim.optim.measuring import measure
 from compressed_optim.optim.run import Run
 
 if TYPE_CHECKING:
@@ -112,7 +113,7 @@ def clip_value(parameters: Tensors, clip_value: float, foreach: bool | None = No
         run = optimizer._run
         bound = float(clip_value) * run.parameters.grad_scale
         tensors = [run.parameters.tensors[number] for number in numbers]
-        if (found := optimizer._measure(numbers, norms=False)) and found.together:
+        if (found := measure(optimizer, numbers, norms=False)) and found.together:
             # Where no rank's own gradient passes the bound, their mean does not.
             _average(run, numbers, "clip_grad_value_()", bound)
         for grad in _grads(tensors):
@@ -137,7 +138,7 @@ def _norm(owned: Owned, others: list[Tensor], order: float, error_if_nonfinite: 
     parts = [float(_whole(_torch["total_norm"](others, order)))] if others else []
     for optimizer, numbers in owned.items():
         run = optimizer._run
-        found = optimizer._measure(numbers, norms=order == 2)
+        found = measure(optimizer, numbers, norms=order == 2)
         if found and found.norm is not None:
             parts.append(found.norm)
             continue

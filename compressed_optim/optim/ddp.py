@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from compressed_optim.comm.torch_distributed import TorchTransport
 from compressed_optim.comm.transport import gather_json
+from compressed_optim.optim.passes import before_forward
 
 if TYPE_CHECKING:
     from compressed_optim.optim.base import DataParallelOptimizer
@@ -58,7 +59,7 @@ class _Claims:
             )
         for owner, _ in self.owners if torch.is_grad_enabled() else ():
             if optimizer := owner():
-                optimizer._before_forward()
+                before_forward(optimizer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model is not attached. As a hook, ``{}.get`` returns the inputs."""

@@ -16,11 +16,11 @@ from compressed_optim.comm.connect import connect
 from compressed_optim.comm.fusing import broadcast
 from compressed_optim.comm.grid import Grid
 from compressed_optim.comm.hosts import Levels, two_levels
-from compressed_optim.comm.transport import Metered, gather_json, require_agreement
+from compressed_optim.comm.transport import Metered, gather_json
 from compressed_optim.comm.watched import LostRankError, Watched
-from compressed_optim.kernels.tables import Column, Flags, upload
+from compressed_optim.kernels.tables import Column, Flags
 from compressed_optim.notices import notify
-from compressed_optim.optim import averaged, drift, masks, mesh, shards, sharing_writes
+from compressed_optim.optim import agreement, averaged, drift, mesh, shards, sharing_writes
 from compressed_optim.optim.buffers import Buffers
 from compressed_optim.optim.hand_clipping import HandClipping
 from compressed_optim.optim.host_share import HostShare
@@ -126,7 +126,7 @@ class Run:
 
     def join(self, groups: dict[int, dict[str, Any]]) -> None:
         """Take on numbered groups that are in ``self.groups``. Every rank must call it."""
-        self._require_agreement(rates=not self.progress.has_skipped_alone)
+        agreement.require(self, rates=not self.progress.has_skipped_alone)
         self.parameters.add(groups, self.transport)
 
     def hyperparameters(self) -> Hyperparameters:
@@ -149,7 +149,7 @@ class Run:
         """
         progress = self.progress
         settings = zlib.crc32(np.array(hyper, np.float32).tobytes(), progress.step)
-        if checksums := self._checksums():
+        if checksums := agreement.checksums(self):
             settings = zlib.crc32(repr(checksums).encode(), settings)
         if checked := not alone and self._drift_check_due():
             settings ^= self.drift.checksum(progress.step)
@@ -300,9 +300,9 @@ class Run:
         elif survey.discarding.any or survey.measuring.only_some:  # at other places in the script
             self.drift.check_soon()
         else:  # replicas would drift apart; find out why, and raise
-            self._require_agreement(rates=not survey.has_skipped_alone)
+            agreement.require(self, rates=not survey.has_skipped_alone)
             if survey.has_skipped_alone:
-                self._follow_first_rank(hyper)
+                agreement.follow_first_rank(self, hyper)
             if checked and not survey.lacks_state:
                 self.progress.repairs += self.drift.settle(
                     self.progress.step, self.share, self.state
@@ -320,46 +320,6 @@ class Run:
                 "of the optimizer's state, so a resumed run would have to rebuild it. Save on "
                 "every rank, or pass hierarchical=False.",
             )
-
-    def _follow_first_rank(self, hyper: Hyperparameters) -> None:
-        """A script that skips a step on one rank may hold that rank's scheduler back, for good."""
-        progress, window = self.progress, len(self.progress.window_lr)
-        own = np.concatenate([*hyper, progress.window_lr, progress.window_decay])
-        first = upload(own.copy(), self.device)
-        self.watched.broadcast(first).wait()
-        table, sums = np.split(values := first.cpu().numpy(), [np.size(hyper)])
-        for field, row in zip(hyper, table.reshape(len(hyper), -1), strict=True):
-            field[:] = row
-        progress.window_lr, progress.window_decay = sums[:window].tolist(), sums[window:].tolist()
-        if not np.array_equal(own, values):
-            self.notify_once(
-                "schedule",
-                "A rank has skipped a step alone, and its learning rate is no longer rank 0's. "
-                "Every step that exchanges now takes rank 0's, which costs it more round trips.",
-            )
-
-    def _checksums(self, *, rates: bool = True) -> dict[str, int]:
-        """Of what must agree, besides options and this step's hyperparameters."""
-        sums = {
-            f"exp_avg_mask of group {number} (by its checksum)": masks.checksum(mask)
-            for number, group in enumerate(self.groups)
-            if (mask := group.get("exp_avg_mask")) is not None
-        }
-        if rates and (window := self.progress.window_lr + self.progress.window_decay):
-            name = "lr or weight_decay during the last local steps (by their checksum)"
-            sums[name] = zlib.crc32(np.array(window, np.float32).tobytes())
-        return sums
-
-    def _require_agreement(self, *, rates: bool = True) -> None:
-        facts: dict[str, object] = {"the optimizer": self.name}
-        local = ("comm_backend_name", "cuda_aware", "timeout")
-        facts |= {key: str(value) for key, value in self.options.items() if key not in local}
-        facts["the number of steps taken (did every rank load its state?)"] = self.progress.step
-        for number, group in enumerate(self.groups if rates else ()):
-            settings = Hyperparameters.of_group(group, self.options)
-            settings["betas"] = [settings.pop("beta1"), settings.pop("beta2")]
-            facts |= {f"{key} of group {number}": value for key, value in settings.items()}
-        require_agreement(self.transport, facts | self._checksums(rates=rates), self.device)
 
     def _start_rebuilding(self) -> None:
         old = self.progress

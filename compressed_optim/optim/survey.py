@@ -11,7 +11,6 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from compressed_optim.kernels.interface import SKETCH, Kernels
@@ -171,8 +170,11 @@ def report_on(
     """This rank's report, on the gradients' device."""
     own = kernels.survey(grads, seed)
     count, cells = len(held), claims.cells()
-    known = np.zeros((count + _CLAIM_ROWS, _WIDTH), np.float32)
-    known[:count, _HELD], known[count:].reshape(-1)[: len(cells)] = held, cells
+    more = None if extras is None else extras(grads)
+    known = np.zeros(
+        (count + _CLAIM_ROWS, _WIDTH + (0 if more is None else more.shape[1])), np.float32
+    )
+    known[:count, _HELD], known[count:, :_WIDTH] = held, (cells[:_WIDTH], cells[_WIDTH:])
     if own.is_cpu:  # where NumPy's few operations cost a fraction of torch's
         known[:count, :_POWER] = rows = own.numpy()
         with np.errstate(over="ignore", invalid="ignore"):
@@ -183,10 +185,9 @@ def report_on(
         report[:count, _POWER] = own[:, :SKETCH].double().square_().sum(dim=1)
     if claims.overflowed:
         report[int(held.argmax()), _SQUARES] = np.inf
-    if extras is None:
-        return report
-    more = torch.nn.functional.pad(extras(grads), (0, 0, 0, _CLAIM_ROWS))
-    return torch.cat([report, more], dim=1)
+    if more is not None:
+        report[:count, _WIDTH:] = more
+    return report
 
 
 def _bits(hashed: int) -> list[int]:
