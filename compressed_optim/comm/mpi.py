@@ -1,15 +1,18 @@
 """The transport over MPI, through mpi4py. It needs no torch.distributed."""
 
-import copy
 import os
+import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from compressed_optim.comm.connection import Connection, derived, require_same_place
 from compressed_optim.comm.transport import Pending, Transport
 
 try:
@@ -25,17 +28,30 @@ except ImportError as error:
 BROADCAST_BYTES = 2**30
 BACKGROUND_PAUSE = 2e-4  # seconds
 
+# For pickles, which hold the label. MPI has no list of a process's communicators.
+_communicators: dict[str, MPI.Intracomm] = {}
 
-class MpiTransport(Transport):
+
+class MpiTransport(Connection):
     """With ``cuda_aware``, MPI gets device buffers. Otherwise they go through pinned memory."""
 
     name = "mpi"
     timeout = 1800.0  # seconds, as for Gloo. MPI itself would wait for ever.
     pause = 0.0  # between looks at a collective
 
-    def __init__(self, communicator: MPI.Intracomm, cuda_aware: bool = False) -> None:
+    def __init__(
+        self, communicator: MPI.Intracomm, cuda_aware: bool = False, label: str | None = None
+    ) -> None:
         self.communicator, self.cuda_aware = communicator, cuda_aware
         self.rank, self.world_size = communicator.Get_rank(), communicator.Get_size()
+        self._label = label or secrets.token_hex(8)
+        _communicators[self._label] = communicator
+        world, own = MPI.COMM_WORLD.Get_group(), communicator.Get_group()
+        place = world.Get_rank(), world.Get_size()
+        members = own.Translate_ranks(range(self.world_size), world)
+        self.find = partial(_find, place, members, self._label, cuda_aware)
+        own.Free()
+        world.Free()
 
     def all_reduce(self, values: Tensor) -> Pending:
         def start(memory: MPI.buffer, _: MPI.buffer) -> list[MPI.Request]:
@@ -72,8 +88,9 @@ class MpiTransport(Transport):
         return duplicate
 
     def limited(self, seconds: float) -> Transport:
-        limited = copy.copy(self)
-        limited.timeout = seconds
+        limited = MpiTransport(self.communicator, self.cuda_aware, self._label)
+        limited.timeout, limited.pause = seconds, self.pause
+        limited.find = derived(self.find, methodcaller("limited", seconds))
         return limited
 
     def _start(
@@ -123,6 +140,16 @@ class _InFlight:
                 os.sched_yield()
         if self.arrival is not self.received:
             self.received.copy_(self.arrival, non_blocking=True)
+
+
+def _find(place: tuple[int, int], members: list[int], label: str, cuda_aware: bool) -> Transport:
+    """The very communicator if this process made the pickle, or else one of the same ranks."""
+    world = MPI.COMM_WORLD
+    require_same_place(place, (world.Get_rank(), world.Get_size()))
+    if not (found := _communicators.get(label)):
+        whole = members == list(range(world.Get_size()))
+        found = world if whole else world.Create_group(world.Get_group().Incl(members))
+    return MpiTransport(found, cuda_aware, label)
 
 
 def _on_device(tensor: Tensor) -> bool:

@@ -95,6 +95,9 @@ class ThreadTransport(Transport):
         self.world, self.group, self.rank, self.world_size = world, group, rank, world_size
         self.collectives = 0
 
+    def __deepcopy__(self, _: object) -> "ThreadTransport":
+        return self
+
     def all_reduce(self, values: Tensor) -> Pending:
         return self._join("all_reduce", values, values, lambda rows: sum(rows[1:], rows[0].clone()))
 

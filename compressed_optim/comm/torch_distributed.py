@@ -18,6 +18,8 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
+from operator import methodcaller
 from typing import Any, cast
 
 import torch
@@ -31,7 +33,8 @@ from torch._C._distributed_c10d import (
     Store,
 )
 
-from compressed_optim.comm.transport import Pending, SumInParts, SumOnArrival, Transport
+from compressed_optim.comm.connection import Connection, Finder, derived, require_same_place
+from compressed_optim.comm.transport import Pending, Solo, SumInParts, SumOnArrival, Transport
 
 SMALL_SUM_BYTES = 2**18
 TAG = 0x1B17ADA3  # keeps our messages apart from the user's own sends on the same group
@@ -44,11 +47,13 @@ _announced: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDicti
 _inherited: list[Any] = []  # back ends of the process that this one was forked from
 
 
-class _Collectives(Transport):
+class _Collectives(Connection):
     """Over a process group, or over a bare back end, which has the same methods."""
 
-    def __init__(self, group: Any, name: str, timeout: timedelta | None = None) -> None:
-        self.group, self.name, self._timeout = group, name, timeout
+    def __init__(
+        self, group: Any, name: str, find: Finder, timeout: timedelta | None = None
+    ) -> None:
+        self.group, self.name, self.find, self._timeout = group, name, find, timeout
         self.rank, self.world_size = group.rank(), group.size()
         # Each rank begins with its neighbour, so that they do not all send to the same one.
         self._peers = [(self.rank + hop) % self.world_size for hop in range(1, self.world_size)]
@@ -95,7 +100,8 @@ class _Collectives(Transport):
         return cast(Pending, self.group.broadcast([values], self._options(BroadcastOptions)))
 
     def limited(self, seconds: float) -> Transport:
-        return _Collectives(self.group, self.name, timedelta(seconds=seconds))
+        find = derived(self.find, methodcaller("limited", seconds))
+        return _Collectives(self.group, self.name, find, timedelta(seconds=seconds))
 
     def _ask(self, received: Tensor, tag: int = TAG) -> "_Messages":
         """Messages of one tag arrive in the order in which they were sent."""
@@ -170,7 +176,9 @@ class _OnHost:
 class _Subgroup(_Collectives):
     """A bare back end, whose ranks meet through ``store``."""
 
-    def __init__(self, name: str, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(
+        self, name: str, store: Store, rank: int, size: int, timeout: timedelta, find: Finder
+    ) -> None:
         backend: Any
         if name == "gloo":
             backend = dist.ProcessGroupGloo(store, rank, size, timeout)
@@ -178,14 +186,15 @@ class _Subgroup(_Collectives):
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = timeout
             backend = dist.ProcessGroupNCCL(store, rank, size, options)
-        super().__init__(backend, name)
+        super().__init__(backend, name, find)
         self._store, self._patience, self._duplicates = store, timeout, 0
         weakref.finalize(self, _shut_down, backend, os.getpid())
 
     def duplicate(self) -> Transport:
         self._duplicates += 1
         store = PrefixStore(f"duplicate-{self._duplicates}", self._store)
-        return _Subgroup(self.name, store, self.rank, self.world_size, self._patience)
+        find = derived(self.find, methodcaller("duplicate"))
+        return _Subgroup(self.name, store, self.rank, self.world_size, self._patience, find)
 
 
 class TorchTransport(_Collectives):
@@ -197,7 +206,11 @@ class TorchTransport(_Collectives):
                 f"the tensors are on {device}, but the process group only carries tensors on "
                 f"{', '.join(backends)}. Move them, or pass another process_group."
             )
-        super().__init__(dist.group.WORLD if group is None else group, backends[device.type])
+        whole: Any = dist.group.WORLD if group is None else group
+        place = dist.get_rank(), dist.get_world_size()
+        members = dist.get_process_group_ranks(whole)
+        find = partial(_find, place, members, whole.group_name, backends[device.type], device)
+        super().__init__(whole, backends[device.type], find)
         self._device = device
 
     def split(self, ranks: list[int]) -> Transport:
@@ -210,11 +223,34 @@ class TorchTransport(_Collectives):
         if key not in known:
             store = PrefixStore(key, self.group.get_group_store())
             timeout = self.group._get_backend(self._device).options._timeout
-            known[key] = _Subgroup(self.name, store, ranks.index(self.rank), len(ranks), timeout)
+            rank, find = ranks.index(self.rank), derived(self.find, methodcaller("split", ranks))
+            known[key] = _Subgroup(self.name, store, rank, len(ranks), timeout, find)
         return known[key]
 
     def duplicate(self) -> Transport:
         return super().duplicate().duplicate()  # the first is shared with other optimizers
+
+
+def _find(
+    place: tuple[int, int], members: list[int], label: str, backend: str, device: torch.device
+) -> Transport:
+    """The group of these ranks, and of several such, the one that has the same label."""
+    joined = dist.is_initialized()
+    require_same_place(place, (dist.get_rank(), dist.get_world_size()) if joined else (0, 1))
+    if len(members) == 1:
+        return Solo()
+    fitting = [
+        group
+        for group in dist.distributed_c10d._world.pg_map
+        if dist.get_process_group_ranks(group) == members
+        and f"{device.type}:{backend}" in dist.get_backend_config(group).split(",")
+    ]
+    if not fitting:
+        raise RuntimeError(
+            f"this object was pickled with a {backend} process group of ranks {members}, and rank "
+            f"{place[0]} is in no such group. Make that group before the object is first used."
+        )
+    return TorchTransport(max(fitting, key=lambda group: group.group_name == label), device)
 
 
 def _shut_down(backend: Any, owner: int) -> None:

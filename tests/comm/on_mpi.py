@@ -14,6 +14,7 @@ from compressed_optim import OneBitAdam
 from compressed_optim.comm import hosts, mpi
 from compressed_optim.comm.connect import connect
 from compressed_optim.notices import Notice
+from tests.comm import copies
 from tests.comm.contract import CPU, exercise, train, train_overlapped
 from tests.helpers import error_from, parameters
 
@@ -64,6 +65,7 @@ def main(folder):
     os.environ[hosts.OVERRIDE] = f"host {rank // 2}"
     results["two levels"] = train(None, rank)
     results["overlap"].append(train_overlapped(None))
+    results["copies"] = copies.of_every_kind(pair, rank, folder, mpi._communicators.clear)
     assert not dist.is_initialized()
     results["beside DDP"] = beside_ddp(folder, rank, pair)
     torch.save(results, folder / str(rank))

@@ -1,8 +1,10 @@
 """One contract for every transport."""
 
+import io
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,12 +15,13 @@ from compressed_optim.comm import hosts
 from compressed_optim.comm.connect import connect
 from compressed_optim.comm.threads import simulate
 from compressed_optim.comm.transport import Solo
+from tests.comm import copies
 from tests.comm.contract import CPU, exercise, train, train_overlapped
 from tests.conftest import ROOT
 from tests.helpers import assert_identical, on_gloo
 
 
-def on_gloo_ranks():
+def on_gloo_ranks(folder):
     """As on_mpi.py. Rank 3 has joined fewer groups than the others, as pipelines' stages do."""
     rank = dist.get_rank()
     three, pair = dist.new_group([0, 1, 2]), dist.new_subgroups(2)[0]
@@ -29,12 +32,20 @@ def on_gloo_ranks():
     }
     os.environ[hosts.OVERRIDE] = f"host {rank // 2}"
     results["overlap"].append(train_overlapped(None))
-    return results | {"two levels": train(None, rank), "again": train(None, rank)}
+    results |= {"two levels": train(None, rank), "again": train(None, rank)}
+
+    def start_anew():
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", f"file://{folder}/anew", rank=rank, world_size=4)
+        dist.new_subgroups(2)
+
+    return results | {"copies": copies.of_every_kind(pair, rank, folder, start_anew)}
 
 
 @pytest.fixture(scope="module")
-def gloo():
-    return on_gloo(4, on_gloo_ranks)
+def gloo(tmp_path_factory):
+    return on_gloo(4, partial(on_gloo_ranks, tmp_path_factory.mktemp("gloo")))
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +84,24 @@ def test_gloo_mpi_and_threads_train_to_the_same_bits_on_two_hosts_of_two(gloo, m
 def test_an_exchange_in_the_background_gives_the_bits_of_one_that_is_not(gloo, mpi, number, hosts):
     simulated = simulate(len(hosts), train_overlapped, hosts=hosts)
     assert_identical([results["overlap"][number] for results in gloo + mpi] + simulated)
+
+
+@pytest.mark.parametrize("case", copies.CASES)
+def test_copies_and_pickles_go_on_as_the_optimizer_itself_does(gloo, mpi, case):
+    for ranks in (gloo, mpi):  # whose exact sums round differently
+        assert_identical([run for results in ranks for run in results["copies"]["runs"][case]])
+
+
+def test_a_pickle_opens_anywhere_but_steps_only_on_its_own_rank(gloo, mpi):
+    for results in (gloo, mpi):
+        assert (
+            "on rank 0 of 4, and holds that rank's state, but this is rank 1"
+            in results[1]["copies"]["stranger"]
+        )
+    optimizer = torch.load(io.BytesIO(gloo[0]["copies"]["pickle"]), weights_only=False)
+    assert optimizer.state_dict()["state"]
+    with pytest.raises(RuntimeError, match=r"rank 0 of 1 \(was init_process_group called"):
+        optimizer.step()
 
 
 def test_under_mpiexec_the_default_is_mpi(mpi):
