@@ -27,7 +27,7 @@ def pool(everyone: Iterable[Contents], own: Contents, model: nn.Module, run: Run
         states.add(saved["optimizer"])
         if states.header["local_steps"]:
             for name in trained:
-                if (weight := saved["model"][name]).is_floating_point():
+                if (weight := saved["model"][name]).is_floating_point() or weight.is_complex():
                     weights.add(name, weight)
     # A master counts only where it rounds to its parameter. Under FSDP it may be of a part of it.
     means = dict(weights.values)

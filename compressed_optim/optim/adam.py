@@ -1,11 +1,12 @@
 """The exact optimizers."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from compressed_optim.optim import options
 from compressed_optim.optim.base import DataParallelOptimizer
 from compressed_optim.optim.exact_rule import ExactRule
 from compressed_optim.optim.rule import Rule
@@ -13,7 +14,6 @@ from compressed_optim.optim.rule import Rule
 
 class ExactOptimizer(DataParallelOptimizer):
     _GROUP_KEYS = frozenset({"amsgrad", "lazy_mode"})
-    _L2_DECAY: ClassVar[bool] = True
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         """``arguments`` are a subclass's ``locals()``."""
@@ -21,7 +21,9 @@ class ExactOptimizer(DataParallelOptimizer):
         defaults = {name: value for name, value in arguments.items() if name in by_group}
         others = {"self", "__class__", "params", "process_group", *by_group}
         settings = {name: value for name, value in arguments.items() if name not in others}
-        settings["l2_decay"] = self._L2_DECAY
+        decoupled = options.flag("decoupled_weight_decay", settings.pop("decoupled_weight_decay"))
+        settings["l2_decay"] = not decoupled
+        defaults |= options.take_torch_keywords(settings)
         super().__init__(arguments["params"], defaults, settings, arguments["process_group"])
 
     def _new_rule(self) -> Rule:
@@ -50,6 +52,7 @@ class Adam(ExactOptimizer):
             sent. Otherwise the other rows have a gradient of zero. A group can set its own.
         communication_dtype: ``torch.float16`` or ``torch.bfloat16`` halves what float32 gradients
             send. Float64 gradients and lazy rows are always sent as they are.
+        decoupled_weight_decay: Decay weights as :class:`AdamW` does. A group can set its own.
 
     The other arguments mean what OneBitAdam's do.
     """
@@ -58,12 +61,12 @@ class Adam(ExactOptimizer):
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
-        *,
-        betas: tuple[float, float] = (0.9, 0.999),
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
-        max_grad_norm: float | None = 0.0,
         amsgrad: bool = False,
+        *,
+        max_grad_norm: float | None = 0.0,
         lazy_mode: bool = False,
         process_group: object = None,
         comm_backend_name: str = "auto",
@@ -73,6 +76,12 @@ class Adam(ExactOptimizer):
         drift_check_interval: int = 128,
         on_drift: str = "repair",
         timeout: float | None = None,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
     ) -> None:
         super().__init__(locals())
 
@@ -94,18 +103,16 @@ class AdamW(ExactOptimizer):
         optimizer = AdamW(model.parameters(), lr=1e-3)
     """
 
-    _L2_DECAY = False
-
     def __init__(
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
-        *,
-        betas: tuple[float, float] = (0.9, 0.999),
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
-        max_grad_norm: float | None = 0.0,
         amsgrad: bool = False,
+        *,
+        max_grad_norm: float | None = 0.0,
         lazy_mode: bool = False,
         process_group: object = None,
         comm_backend_name: str = "auto",
@@ -115,6 +122,12 @@ class AdamW(ExactOptimizer):
         drift_check_interval: int = 128,
         on_drift: str = "repair",
         timeout: float | None = None,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = True,
     ) -> None:
         super().__init__(locals())
 
@@ -145,13 +158,13 @@ class AdamScale(ExactOptimizer):
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
-        *,
-        betas: tuple[float, float] = (0.9, 0.999),
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
         new_param_scale: float = 5.0,
         max_grad_norm: float | None = 0.0,
-        amsgrad: bool = False,
         lazy_mode: bool = False,
         process_group: object = None,
         comm_backend_name: str = "auto",
@@ -161,5 +174,11 @@ class AdamScale(ExactOptimizer):
         drift_check_interval: int = 128,
         on_drift: str = "repair",
         timeout: float | None = None,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
     ) -> None:
         super().__init__(locals())

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from compressed_optim.notices import notify
-from compressed_optim.optim import resolving
+from compressed_optim.optim import options, resolving
 from compressed_optim.optim.base import DataParallelOptimizer
 from compressed_optim.optim.live import LiveRule, LocalStepsRule
 from compressed_optim.optim.published.adam import PublishedAdam
@@ -27,6 +27,7 @@ class CompressedOptimizer(DataParallelOptimizer):
         given = {name: v for name, v in arguments.items() if name not in ("self", "__class__")}
         params, process_group = given.pop("params"), given.pop("process_group")
         defaults = {name: given.pop(name) for name in ("lr", "betas", "eps", "weight_decay")}
+        defaults |= options.take_torch_keywords(given)
         settings, _, remarks = self.resolve(**given)
         super().__init__(params, defaults, settings, process_group)
         if remarks := remarks + resolving.group_remarks(self.param_groups, settings["rule"]):
@@ -103,17 +104,22 @@ class OneBitAdam(CompressedOptimizer):
             own limit, or 30 minutes under MPI.
         overlap: Exchange in the background, during the next forward and backward passes, and
             apply each compressed update one step late. ``synchronize()`` applies the last.
+        maximize: Climb the gradient instead. A group can set its own.
+        foreach, capturable, fused: Torch's hints, which change nothing here.
+        differentiable: Must be False.
+        decoupled_weight_decay: Must be True, unless there is no weight decay.
     """
 
     def __init__(
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
-        *,
-        freeze_step: int | None = None,
-        betas: tuple[float, float] = (0.9, 0.999),
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        freeze_step: int | None = None,
         max_grad_norm: float | None = 0.0,
         refresh_interval: int | None = None,
         process_group: object = None,
@@ -122,7 +128,6 @@ class OneBitAdam(CompressedOptimizer):
         hierarchical: bool | str = "auto",
         bias_correction: bool | None = None,
         eps_inside_sqrt: bool | None = None,
-        amsgrad: bool = False,
         cuda_aware: bool = False,
         communication_dtype: torch.dtype | None = None,
         max_skipped_steps: int | None = 100,
@@ -130,6 +135,12 @@ class OneBitAdam(CompressedOptimizer):
         on_drift: str = "repair",
         timeout: float | None = None,
         overlap: bool = False,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = True,
     ) -> None:
         super().__init__(locals())
 
@@ -168,15 +179,16 @@ class ZeroOneAdam(CompressedOptimizer):
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
         *,
         freeze_step: int | None = None,
         var_freeze_step: int | None = None,
         var_update_scaler: int | None = None,
         local_step_scaler: int | None = None,
         local_step_clipper: int | None = None,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
         max_grad_norm: float | None = 0.0,
         refresh_interval: int | None = None,
         process_group: object = None,
@@ -185,13 +197,18 @@ class ZeroOneAdam(CompressedOptimizer):
         hierarchical: bool | str = "auto",
         bias_correction: bool | None = None,
         eps_inside_sqrt: bool | None = None,
-        amsgrad: bool = False,
         cuda_aware: bool = False,
         communication_dtype: torch.dtype | None = None,
         max_skipped_steps: int | None = 100,
         drift_check_interval: int = 128,
         on_drift: str = "repair",
         timeout: float | None = None,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = True,
     ) -> None:
         super().__init__(locals())
 
@@ -227,6 +244,10 @@ class OneBitLamb(CompressedOptimizer):
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
         *,
         freeze_step: int | None = None,
         max_coeff: float | None = None,
@@ -235,9 +256,6 @@ class OneBitLamb(CompressedOptimizer):
         factor_max: float | None = None,
         factor_min: float | None = None,
         factor_threshold: float | None = None,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
         max_grad_norm: float | None = 0.0,
         refresh_interval: int | None = None,
         process_group: object = None,
@@ -246,7 +264,6 @@ class OneBitLamb(CompressedOptimizer):
         hierarchical: bool | str = "auto",
         bias_correction: bool | None = None,
         eps_inside_sqrt: bool | None = None,
-        amsgrad: bool = False,
         cuda_aware: bool = False,
         communication_dtype: torch.dtype | None = None,
         max_skipped_steps: int | None = 100,
@@ -254,6 +271,12 @@ class OneBitLamb(CompressedOptimizer):
         on_drift: str = "repair",
         timeout: float | None = None,
         overlap: bool = False,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = True,
     ) -> None:
         super().__init__(locals())
 

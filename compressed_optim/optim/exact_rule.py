@@ -77,6 +77,7 @@ class ExactRule(Rule):
             p = parameters.tensors[number]
             if (grad := p.grad) is None or not p.numel() or number in parameters.ignored:
                 continue
+            grad = parameters.to_descend(number, grad)
             if hyper.lazy_mode[number] and grad.layout is not torch.strided and grad.sparse_dim():
                 parameters.require_as_added(number)
                 listed, values = lazy_rows.rows_of(grad, parameters.precise(number).dtype)
@@ -111,7 +112,7 @@ class ExactRule(Rule):
         whole: dict[int, Tensor | None] = {}
         for number in indices(found.dense):
             if isinstance(grad := own.get(number), Rows):
-                table = torch.zeros_like(parameters.tensors[number])
+                table = torch.zeros_like(parameters.local[number])
                 grad = table.index_copy_(0, grad.listed, grad.values)
             whole[number] = grad
         sums: Gradients = {**float64.add_up(share, whole)}
@@ -146,8 +147,8 @@ class ExactRule(Rule):
         doubles: dict[int, Operands] = {}
         copies: list[tuple[Tensor, Tensor | slice, Tensor]] = []
         for number, total in sums.items():
-            seen, p = parameters.tensors[number], parameters.precise(number)
-            state = run.state[seen]
+            seen, p = parameters.local[number], parameters.precise(number)
+            state = run.state[parameters.tensors[number]]
             prepare(state, run.share, number, p.dtype, amsgrad=bool(hyper.amsgrad[number]))
             steps[number] = state["step"] = state.get("step", 0) + 1
             wholes = [p, *(state[key] for key in (*MOMENTS, MAXIMUM) if key in state)]

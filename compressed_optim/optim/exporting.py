@@ -11,7 +11,7 @@ from compressed_optim.comm.fusing import fuse
 from compressed_optim.comm.slicing import bounds
 from compressed_optim.comm.transport import gather_json
 from compressed_optim.notices import notify
-from compressed_optim.optim import live_state, saved_shards, shards
+from compressed_optim.optim import live_state, pairs, saved_shards, shards
 from compressed_optim.optim.parameters import Hyperparameters, State
 from compressed_optim.optim.run import Run
 
@@ -39,6 +39,8 @@ def to_adamw(run: Run) -> dict[str, Any]:
             # AdamW is going to divide by these.
             for key, beta in zip(_MOMENTS, (hyper.beta1, hyper.beta2), strict=True):
                 state[key] *= 1 - float(beta[number]) ** int(steps[number])
+        if parameters.tensors[number].is_complex():
+            state |= {key: pairs.as_complex(t) for key, t in state.items()}
         state["step"] = torch.tensor(float(steps[number]), device="cpu")
 
     if lacking := _lacking(run):
@@ -81,7 +83,7 @@ def _of_shards(run: Run, number: int, hyper: Hyperparameters) -> State:
     state = saved_shards.spread(run, tensor, own)
     if shards.is_sharded(tensor):
         return state
-    return {key: value.full_tensor().view(tensor.shape) for key, value in state.items()}
+    return {key: value.full_tensor().view(pairs.shape(tensor)) for key, value in state.items()}
 
 
 def _averaged(run: Run, numbers: list[int]) -> dict[int, State]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compressed_optim.optim import fp16_wrappers, live_state, saved_format
+from compressed_optim.optim import fp16_wrappers, live_state, pairs, saved_format
 from compressed_optim.optim.parameters import State
 from compressed_optim.optim.progress import Progress
 from compressed_optim.optim.published import importing as published
@@ -37,16 +37,20 @@ def as_ours(
     indices = dict(saved_format.indexed(saved, run))
     states: dict[Tensor, State] = {}
     masters: dict[Tensor, Tensor] = {}
+    progress = Progress()
     for tensor, index in indices.items():
-        entry, number = cut(saved["state"].get(index, {}), tensor), run.parameters.numbers[tensor]
+        entry = saved["state"].get(index, {})
+        entry = entry | {key: pairs.as_real(t) for key, t in entry.items() if isinstance(t, Tensor)}
+        entry, number = cut(entry, tensor), run.parameters.numbers[tensor]
         if (master := entry.pop(MASTER, None)) is not None and tensor.element_size() == 2:
             masters[tensor] = master
+        # DeepSpeed spends its first count on setting up.
+        step = int(entry.get("step", 0)) - (source != "torch")
+        progress.step = max(progress.step, step)  # even if this rank's shards are all empty
         if entry and run.parameters.sizes[number]:
             _check(entry, run.parameters.local[number], run.parameters.labels[number])
-            # DeepSpeed spends its first count on setting up.
-            if (step := int(entry["step"]) - (source != "torch")) > 0:
+            if step > 0:
                 states[tensor] = entry | {"step": step}
-    progress = Progress(step=max((state["step"] for state in states.values()), default=0))
 
     notices = _on_decay(saved, run)
     if any(state.get("lrs") for state in states.values()):
@@ -83,7 +87,7 @@ def _source(group: dict[str, Any], states: list[State]) -> str:
 
 def _group(theirs: dict[str, Any], own: dict[str, Any], run: Run) -> dict[str, Any]:
     unused = _UNUSED | ({"min_coeff", "max_coeff"} - run.options.keys())
-    if not theirs.get("maximize"):  # otherwise the group's check refuses it
+    if not (theirs.get("maximize") or "maximize" in own):
         unused.add("maximize")
     return own | {key: value for key, value in theirs.items() if key not in unused}
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from compressed_optim.kernels.tables import Column
+from compressed_optim.optim import pairs
 from compressed_optim.optim.parameters import Floats
 from compressed_optim.optim.share import Share
 
@@ -54,6 +55,6 @@ class Masks:
     def _zeros_of(self, number: int, mask: Tensor) -> Tensor:
         share, key = self._share, checksum(mask)
         if number not in self._places or self._places[number][0] != key:
-            whole = (mask == 0).to(share.device).expand(share.parameters.tensors[number].shape)
+            whole = pairs.expanded((mask == 0).to(share.device), share.parameters.tensors[number])
             self._places[number] = key, share.own_part(number, whole).nonzero().view(-1)
         return self._places[number][1]

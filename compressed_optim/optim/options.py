@@ -10,16 +10,17 @@ from torch import Tensor
 
 from compressed_optim.optim.shards import is_sharded
 
+# Torch's hints choose among its implementations of one rule, so they change nothing here.
+_HINTS = "foreach", "fused", "capturable"
+TORCH_KEYWORDS = (*_HINTS, "maximize", "differentiable", "decoupled_weight_decay")
 # Group keys that mean something to torch or DeepSpeed, with their value where they have no use.
 _FIXED = {
     "amsgrad": False,
     "bias_correction": True,
-    "capturable": False,
     "differentiable": False,
     "eps_inside_sqrt": False,
     "exp_avg_mask": None,
     "lazy_mode": False,
-    "maximize": False,
     "non_freeze": False,
 }
 _WHOLE_OPTIMIZER = (
@@ -81,6 +82,34 @@ def common(given: dict[str, Any]) -> dict[str, Any]:
     return given | checked
 
 
+def take_torch_keywords(given: dict[str, Any]) -> dict[str, Any]:
+    """Remove them from a constructor's arguments, and return those that groups are to hold.
+
+    A group holds none at its usual value: torch.distributed.checkpoint would miss it in a file.
+    """
+    taken = {name: given.pop(name) for name in TORCH_KEYWORDS if name in given}
+    usual = {"maximize": False, "differentiable": False, "decoupled_weight_decay": True}
+    return {
+        name: not value
+        for name, value in usual.items()
+        if taken.get(name) is not None and flag(name, taken[name]) != value
+    }
+
+
+def has_l2_decay(group: dict[str, Any], options: dict[str, Any]) -> bool:
+    """Whether the group's weight decay joins the gradient."""
+    if (decoupled := group.get("decoupled_weight_decay")) is None:
+        return bool(options.get("l2_decay"))
+    if "l2_decay" in options:
+        return not decoupled
+    if not decoupled and group["weight_decay"]:
+        raise ValueError(
+            "decoupled_weight_decay is False, but the compressed optimizers decay weights only as "
+            "AdamW does. Leave it out, and add any L2 penalty to the loss."
+        )
+    return False
+
+
 def check_group(group: dict[str, Any], allowed: Container[str], options: dict[str, Any]) -> None:
     """``allowed`` are the further keys that the optimizer, with these options, reads."""
     number("lr", group["lr"])
@@ -95,6 +124,10 @@ def check_group(group: dict[str, Any], allowed: Container[str], options: dict[st
             require_one_of(name, group.get(name, supported), supported)
         elif name in group and isinstance(supported, bool):
             flag(name, group[name])
+    for name in ("maximize", "decoupled_weight_decay"):
+        if group.get(name) is not None:
+            flag(name, group[name])
+    has_l2_decay(group, options)  # for its error
     for name in _WHOLE_OPTIMIZER:
         if name in group and (name in options or name in _WHOLE_OPTIMIZER[:3]):
             raise ValueError(f"{name} applies to the whole optimizer, not to a parameter group")

@@ -25,9 +25,10 @@ from compressed_optim.kernels.tables import (
     Slices,
 )
 from compressed_optim.kernels.wire import Ints
-from compressed_optim.optim import masters, modules, replaced
+from compressed_optim.optim import masters, modules, pairs, replaced
 from compressed_optim.optim.checksums import sums_of_bits
 from compressed_optim.optim.float_copies import FloatCopies
+from compressed_optim.optim.options import has_l2_decay
 from compressed_optim.optim.shards import Box
 
 State = dict[str, Any]
@@ -53,11 +54,13 @@ class Hyperparameters(NamedTuple):
     lazy_mode: Floats
     new_param_scale: Floats  # 0 but for AdamScale
     l2_decay: Floats  # weight decay joins the gradient
+    maximize: Floats
 
     @classmethod
     def of_group(cls, group: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
         beta1, beta2 = group["betas"]
         given = {"bias_correction": True, **options, **group, "beta1": beta1, "beta2": beta2}
+        given["l2_decay"] = has_l2_decay(group, options)
         return {
             name: float(given.get(name) or 0) if name in _ALWAYS_READ or name in options else 0.0
             for name in cls._fields
@@ -70,7 +73,7 @@ class Hyperparameters(NamedTuple):
 
 
 # Any other is read from a group only by an optimizer that has that option.
-_ALWAYS_READ = {*Hyperparameters._fields[:5], "bias_correction", "non_freeze"}
+_ALWAYS_READ = {*Hyperparameters._fields[:5], "bias_correction", "non_freeze", "maximize"}
 _ALWAYS_READ |= {"amsgrad", "lazy_mode", "new_param_scale"}  # the other optimizers refuse these
 
 
@@ -81,11 +84,14 @@ class Parameters:
     A tensor that lies that way is used in place, and any other is copied for the step.
     """
 
+    _complex: frozenset[int] = frozenset()
+    _maximized: frozenset[int] = frozenset()
+
     def __init__(self, device: torch.device, options: dict[str, Any]) -> None:
         """``options`` are the optimizer's."""
         self.device, self.options = device, options
         self.tensors: list[Tensor] = []
-        self.local: list[Tensor] = []  # what this rank holds of each: here, the tensor itself
+        self.local: list[Tensor] = []  # what this rank holds of each: here, all of it, as reals
         self.orders: list[Order] = []
         self.sizes: Ints = np.zeros(0, np.int64)
         self.doubles: Flags = np.zeros(0, np.bool_)  # the float64 ones that can be trained
@@ -114,7 +120,9 @@ class Parameters:
         facts |= {label: f"{tuple(p.shape)} {p.dtype}" for p, (_, label) in added.items()}
         require_agreement(transport, facts, self.device)
         exact = "rule" not in self.options  # only the exact optimizers train float64
-        doubles = [exact and p.dtype is torch.float64 for p in added]
+        doubles = [exact and p.dtype in (torch.float64, torch.complex128) for p in added]
+        for tensor in added:
+            pairs.make_viewable(tensor)
         local = [self._local_of(tensor) for tensor in added]
         for (tensor, (_, label)), own, double in zip(added.items(), local, doubles, strict=True):
             self._check(own, label, trained=tensor.requires_grad and not double)
@@ -125,6 +133,7 @@ class Parameters:
                 own.data = own.data.clone()
 
         self.orders += self._hand_out(list(added), transport)
+        self._complex |= {n for n, p in enumerate(added, start=len(self)) if p.is_complex()}
         self.numbers |= {tensor: number for number, tensor in enumerate(added, start=len(self))}
         self.tensors += added
         self.local += local
@@ -156,6 +165,10 @@ class Parameters:
                 "the parameters in param_groups were edited, which other ranks cannot see. Use "
                 "add_param_group() to add some, and requires_grad_(False) to stop training some."
             )
+        for number in self._complex:  # a view stays behind when its parameter gets new memory
+            self.local[number] = self._local_of(self.tensors[number])
+        rising = (group["params"] for group in groups if group.get("maximize"))
+        self._maximized = frozenset(self.numbers[tensor] for tensor in chain(*rising))
 
     def hyperparameters(self, groups: list[dict[str, Any]]) -> Hyperparameters:
         table = np.array([[*Hyperparameters.of_group(g, self.options).values()] for g in groups])
@@ -163,7 +176,7 @@ class Parameters:
 
     def box(self, tensor: Tensor) -> Box:
         """Where ``local`` lies in a parameter."""
-        return Box.of(tensor.shape)
+        return Box.of(pairs.shape(tensor))
 
     def summed_over_shards(self, values: Tensor) -> Tensor:
         """Given integers that describe ``local``, those that describe whole parameters."""
@@ -172,8 +185,9 @@ class Parameters:
     def unsharded(self, orders: list[Order]) -> "Parameters":
         """A stand-in that lays out the state of whole parameters in these orders."""
         whole = Parameters(self.device, self.options)
-        whole.tensors, whole.local, whole.orders = self.tensors, self.tensors, orders
-        whole.sizes = np.array([tensor.numel() for tensor in self.tensors], np.int64)
+        whole.tensors, whole.orders = self.tensors, orders
+        whole.local = [whole._local_of(tensor) for tensor in self.tensors]
+        whole.sizes = np.array([tensor.numel() for tensor in whole.local], np.int64)
         return whole
 
     def arranged(self, number: int, tensor: Tensor) -> Tensor:
@@ -261,12 +275,19 @@ class Parameters:
         finally:
             self.grad_scale = before
 
+    def to_descend(self, number: int, grad: Tensor) -> Tensor:
+        """A gradient as the rules take it: real, and negated if its group maximizes."""
+        return pairs.as_real(-grad if number in self._maximized else grad)
+
     def gradients(self, kernels: Kernels) -> Column:
         """Without their scale. Each ``.grad`` stays as it is."""
         self._require_not_replaced()
         grads = self._gradients()
         for number in chain(self._withheld, self.ignored):
             grads[number] = None
+        for number in self._maximized | self._complex:
+            if (grad := grads[number]) is not None:
+                grads[number] = self.to_descend(number, grad)
         for number, (grad, order) in enumerate(zip(grads, self.orders, strict=True)):
             if grad is None:
                 continue
@@ -325,12 +346,13 @@ class Parameters:
         return select(self.device)
 
     def _local_of(self, tensor: Tensor) -> Tensor:
-        return tensor
+        return pairs.as_real(tensor)
 
     def _hand_out(self, added: list[Tensor], transport: Transport) -> list[Order]:
         """Give new parameters rank 0's values, but for ignored ones. Returns their orders."""
         sums = sums_of_bits(added) if transport.world_size > 1 else []
-        reports = gather_json(transport, [[_memory_order(p) for p in added], sums], self.device)
+        own_orders = [_memory_order(self._local_of(p)) for p in added]
+        reports = gather_json(transport, [own_orders, sums], self.device)
         (orders, first), others = reports[0], [sums for _, sums in reports[1:]]
         differing = {
             p for own in others for p, a, b in zip(added, first, own, strict=True) if a != b
@@ -411,9 +433,9 @@ class Parameters:
             )
         if trained and tensor.dtype not in GRAD_DTYPES:
             raise TypeError(
-                f"{label} is {tensor.dtype}, but only float32, bfloat16 and float16 parameters can "
-                "be trained. Adam, AdamW and AdamScale also take float64, if the model is cast "
-                "before they are built."
+                f"{label} is {tensor.dtype}, but only float32, bfloat16, float16 and complex64 "
+                "parameters can be trained. Adam, AdamW and AdamScale also take float64 and "
+                "complex128, if the model is cast before they are built."
             )
         if tensor.layout is not torch.strided or hasattr(tensor, "__tensor_flatten__"):
             raise TypeError(

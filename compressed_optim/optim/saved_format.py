@@ -77,7 +77,13 @@ def place_of(run: Run) -> Header:
 
 def has_our_shards(header: Header, run: Run) -> bool:
     """Or none, if the run has none."""
-    return header.get(BOXES) == place_of(run).get(BOXES)
+    theirs, ours = header.get(BOXES), place_of(run).get(BOXES)
+    if not (theirs and ours and len(theirs) == len(ours)):
+        return theirs == ours
+    return all(  # that of a frozen complex parameter may lack the dimension of its pairs
+        box == own or (p.is_complex() and box[-1] == (list(p.shape) or [1]))
+        for box, own, p in zip(theirs, ours, run.parameters.tensors, strict=True)
+    )
 
 
 def is_own(header: Header, run: Run) -> bool:

@@ -61,7 +61,10 @@ def read(saved: Saved, run: Run) -> tuple[Header, Restored]:
             "the state is of other shards than this rank holds. To change the mesh, use "
             "save_checkpoint or torch.distributed.checkpoint."
         )
-    orders = [order and tuple(order) for order in header["dim_orders"]]
+    orders = [  # that of a frozen complex parameter may lack the dimension of its pairs
+        order and (*order, *range(len(order), own.dim()))
+        for order, own in zip(header["dim_orders"], run.parameters.local, strict=True)
+    ]
     progress, share = saved_format.progress_of(header), run.new_share(sliced=True)
     restored = Restored([], {}, orders, progress, share, [*header.get(saved_format.NOTICES, ())])
     for group, saved_group in zip(run.groups, saved["param_groups"], strict=True):

@@ -13,7 +13,7 @@ from compressed_optim.comm.fusing import broadcast, fuse
 from compressed_optim.comm.hosts import Levels
 from compressed_optim.comm.transport import Transport
 from compressed_optim.kernels.tables import Column, Flags
-from compressed_optim.optim import mesh, shards
+from compressed_optim.optim import mesh, pairs, shards
 from compressed_optim.optim.parameters import Hyperparameters, Order, Parameters
 from compressed_optim.optim.shards import Box, is_sharded
 
@@ -41,10 +41,10 @@ class ShardedParameters(Parameters):
         for number, group in groups.items():
             _require_dense(number, group)
             for tensor in group["params"]:
-                if tensor.dtype is torch.float64 and tensor.requires_grad:
+                if tensor.dtype in (torch.float64, torch.complex128) and tensor.requires_grad:
                     raise TypeError(
-                        f"group {number} has a float64 parameter, but those of a sharded model "
-                        "must be float32, bfloat16 or float16"
+                        f"group {number} has a float64 parameter or a complex128 one, but those of "
+                        "a sharded model must be float32, bfloat16, float16 or complex64"
                     )
                 if is_sharded(tensor) and (others := mesh.fellows_of(tensor)) != fellows:
                     raise ValueError(
@@ -67,8 +67,8 @@ class ShardedParameters(Parameters):
 
     def box(self, tensor: Tensor) -> Box:
         if is_sharded(tensor):
-            return shards.box_of(tensor)
-        return Box.of(tensor.shape, 0, self._within.rank, self._within.world_size)
+            return shards.box_of(tensor)._replace(shape=list(pairs.shape(tensor)))
+        return Box.of(pairs.shape(tensor), 0, self._within.rank, self._within.world_size)
 
     def spread(self, tensor: Tensor, own: Tensor) -> "DTensor":
         """State of this rank's shard of a parameter, as a part of that of all shards."""
@@ -90,14 +90,14 @@ class ShardedParameters(Parameters):
 
     def _local_of(self, tensor: Tensor) -> Tensor:
         if is_sharded(tensor):
-            return shards.local(tensor)
+            return pairs.as_real(shards.local(tensor))
         if tensor.numel() and not tensor.untyped_storage().nbytes():
             raise RuntimeError(
                 "the optimizer holds a whole copy of a parameter, which FSDP had gathered for a "
                 "forward pass and has freed since. Build the optimizer before the first forward "
                 "pass, or call model.reshard() first."
             )
-        return self.box(tensor).cut(tensor.detach())
+        return self.box(tensor).cut(pairs.as_real(tensor.detach()))
 
     def _hand_out(self, added: list[Tensor], transport: Transport) -> list[Order]:
         broadcast([shards.local(tensor) for tensor in added], self._between)
@@ -115,13 +115,13 @@ class ShardedParameters(Parameters):
     def _averaged(self, numbers: list[int]) -> list[Tensor | None]:
         """This rank's rows of the mean gradients of plain parameters, where any rank has one."""
         tensors = [self.tensors[number] for number in numbers]
-        sizes = [*(tensor.numel() for tensor in tensors), len(tensors)]
+        sizes = [*(math.prod(pairs.shape(tensor)) for tensor in tensors), len(tensors)]
         fused = torch.zeros(sum(sizes), dtype=torch.float32, device=self.device)
         *parts, held = fused.split(sizes)
-        means = [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+        means = [part.view(pairs.shape(p)) for part, p in zip(parts, tensors, strict=True)]
         for place, tensor in enumerate(tensors):
             if tensor.grad is not None:
-                means[place].copy_(tensor.grad.to_dense())
+                means[place].copy_(pairs.as_real(tensor.grad.to_dense()))
                 held[place] = 1
         self._within.all_reduce(fused.div_(self._within.world_size)).wait()
         found = zip(tensors, means, held.tolist(), strict=True)
@@ -130,7 +130,7 @@ class ShardedParameters(Parameters):
     def _pass_round(self, numbers: list[int]) -> None:
         """Give plain parameters the rows that the other shards' ranks have just changed."""
         ranks = self._within.world_size
-        wholes = [torch.atleast_1d(self.tensors[number].detach()) for number in numbers]
+        wholes = [torch.atleast_1d(pairs.as_real(self.tensors[n].detach())) for n in numbers]
         widths = [-(-len(t) // ranks) * math.prod(t.shape[1:]) for t in wholes]
         own = [self.local[number].reshape(-1).float() for number in numbers]
         sent = torch.cat([F.pad(t, (0, w - len(t))) for t, w in zip(own, widths, strict=True)])

@@ -106,7 +106,6 @@ def test_another_kind_of_decay_gets_a_notice():
     ("source", "options", "problem"),
     [
         (lambda: from_torch(1, 1, torch.optim.NAdam)[0], {}, "not the state_dict"),
-        (lambda: from_torch(1, 1, maximize=True)[0], {}, "maximize is True"),
         (lambda: from_torch(1, 1)[0], {"rule": "deepspeed"}, "rule='live'"),
         (lambda: RECORDS[0]["OneBitLamb", 27], {"rule": "deepspeed"}, "DeepSpeed's OneBitLamb"),
         (lambda: RECORDS[0]["OneBitAdam", 27] | {"params": parameters([7, 7])}, {}, "has shape"),

@@ -13,7 +13,7 @@ from compressed_optim import (
     ZeroOneAdam,
 )
 from tests.helpers import assert_identical, on_gloo
-from tests.integrations import fsdp_resuming, fsdp_training
+from tests.integrations import fsdp_habits, fsdp_resuming, fsdp_training
 from tests.integrations.checks import assert_traffic, formula_bits
 from tests.integrations.fsdp_runs import STOP
 from tests.integrations.fsdp_world import CLIP, END, KINDS, run_all
@@ -22,7 +22,7 @@ from tests.integrations.fsdp_world import CLIP, END, KINDS, run_all
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     """By scenario, and then by rank."""
-    scenarios = fsdp_training.SCENARIOS + fsdp_resuming.SCENARIOS
+    scenarios = fsdp_training.SCENARIOS + fsdp_resuming.SCENARIOS + fsdp_habits.SCENARIOS
     by_rank = on_gloo(4, functools.partial(run_all, scenarios, tmp_path_factory.mktemp("fsdp")))
     return {name: [found[name] for found in by_rank] for name in by_rank[0]}
 
@@ -42,6 +42,16 @@ def test_exact_steps_are_those_of_torch_under_hsdp_with_clipping(results, layout
     for found, _ in results["against_torch"]:
         assert found["torch"][1] > CLIP
         assert_close(found[layout], found["torch"])
+
+
+def test_complex_parameters_train_as_under_torchs_adamw_and_change_hands(results):
+    for ours, theirs in results["complex_parameters"]:
+        assert_close(ours, theirs)
+
+
+def test_a_copy_and_a_pickle_go_on_as_the_optimizer_does(results):
+    for runs in results["copies"]:
+        assert_identical(runs)
 
 
 def test_one_replica_never_compresses(results):

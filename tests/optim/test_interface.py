@@ -172,7 +172,7 @@ def test_a_bad_or_unsupported_option_is_named(option):
 
 @pytest.mark.parametrize(
     "option",
-    [{"lr": -1}, {"maximize": True}, {"exp_avg_mask": torch.ones(2)}, {"freeze_step": 5}],
+    [{"lr": -1}, {"differentiable": True}, {"exp_avg_mask": torch.ones(2)}, {"freeze_step": 5}],
 )
 def test_a_group_that_is_refused_leaves_the_optimizer_as_it_was(option):
     optimizer = AdamW(parameters())

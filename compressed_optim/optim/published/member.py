@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from compressed_optim.optim import pairs
 from compressed_optim.optim.parameters import Hyperparameters, State, indices
 from compressed_optim.optim.run import Run
 
@@ -71,13 +72,14 @@ def members_of(run: Run, hyper: Hyperparameters) -> list[Member]:
     members = []
     for number in indices(run.parameters.sizes > 0):
         param = run.parameters.tensors[number]
-        mask = masks[param]
+        if (mask := masks[param]) is not None:
+            mask = pairs.expanded(mask.to(param.device, torch.float32), param)
         members.append(
             Member(
                 number,
-                run.parameters.masters.get(number, param),
+                run.parameters.masters.get(number, run.parameters.local[number]),
                 run.state.get(param, {}),
-                None if mask is None else mask.to(param.device, torch.float32),
+                mask,
                 non_freeze=bool(hyper.non_freeze[number]),
                 **{name: float(getattr(hyper, name)[number]) for name in names},
             )

@@ -34,15 +34,17 @@ def restore(saved: dict[str, Any], run: Run, layout: Layout) -> saved_state.Rest
     progress, transport = restored.progress, run.transport
     if progress.step and progress.counters.keys() != layout.counters:
         raise ValueError(f"the saved counters are not {run.name}'s. Did another optimizer save it?")
-    fused_size = sum(p.numel() for p, state in restored.states.items() if "factor" in state)
+    reals = dict(zip(run.parameters.tensors, run.parameters.local, strict=True))
+    fused_size = sum(reals[p].numel() for p, state in restored.states.items() if "factor" in state)
     for param, state in restored.states.items():
         number = run.parameters.numbers[param]
         label = run.parameters.labels[number]
         _check_keys(state, layout, label, run.name)
         if "anchor" in state and number >= len(progress.window_lr):
             raise ValueError(f"the saved state lacks the rates of the local steps of {label}")
-        sizes = residual_sizes(fused_size if layout.fused else param.numel(), header["world_size"])
-        shapes = dict.fromkeys(_MOMENTS | layout.later_tensors, tuple(param.shape))
+        own = reals[param]
+        sizes = residual_sizes(fused_size if layout.fused else own.numel(), header["world_size"])
+        shapes = dict.fromkeys(_MOMENTS | layout.later_tensors, tuple(own.shape))
         shapes |= {key: (size,) for key, size in sizes.items()}
         restored.states[param] = {
             key: _copy(value, shapes.get(key), f"the saved {key} of {label}", run.device)
