@@ -9,7 +9,7 @@ from compressed_optim.config.constructors import build, options
 from compressed_optim.config.loading import Source, load_config
 from compressed_optim.config.remarks import announce, duties, remarks
 from compressed_optim.optim.base import DataParallelOptimizer
-from compressed_optim.optim.options import count
+from compressed_optim.optim.options import TORCH_KEYWORDS, count
 from compressed_optim.optim.resolving import group_remarks
 
 
@@ -24,7 +24,8 @@ def from_config(
     """Build ``(optimizer, scheduler)`` from a DeepSpeed-shaped config. Every rank must call it.
 
     One warning lists what the training loop has to apply itself, and the keys that are unused or
-    mean something else than in DeepSpeed.
+    mean something else than in DeepSpeed. A config that says nothing on clipping clips at 1.0, as
+    in DeepSpeed, unless the script or its framework clips.
 
     Example::
 
@@ -44,10 +45,11 @@ def from_config(
     Raises:
         ValueError: The config cannot be used. The message names the file and the key.
     """
+    keywords = {key: overrides.pop(key) for key in TORCH_KEYWORDS if key in overrides}
     checked = load_config(config, overrides)
     if total_steps is not None:
         total_steps = count("total_steps", total_steps, zero=False)
-    optimizer, scheduler = build(params, checked, process_group)
+    optimizer, scheduler = build(params, checked, process_group, **keywords)
     notes = duties(checked, optimizer._run.transport.world_size)
     notes += remarks(checked, total_steps, scheduler)
     if rule := options(checked).values.get("rule"):

@@ -20,6 +20,11 @@ def check(path: Path, steps: int | None, world_size: int | None) -> int:
     print(json.dumps(resolved(config, world_size), indent=2), flush=True)
     if notes:
         print(f"notice: {config.name}: {' '.join(notes)}", file=sys.stderr)
+    if limit := config.default_max_norm:
+        print(
+            f"gradient_clipping is left out, so it is {limit} unless your script clips.",
+            file=sys.stderr,
+        )
     print(_phases(config, steps, world_size), file=sys.stderr)
     return 0
 
@@ -27,8 +32,10 @@ def check(path: Path, steps: int | None, world_size: int | None) -> int:
 def resolved(config: Config, world_size: int | None = None) -> dict[str, Any]:
     """A config of the same meaning, with defaults spelt out and without the engine's keys."""
     document, params = config.document, _params(config)
+    limit = params.pop("max_grad_norm", 0.0)
     result = _batch_sizes(config, world_size) | {
-        "gradient_clipping": params.pop("max_grad_norm", 0.0),
+        # Written out, the default would no longer yield to a script's own clipping.
+        "gradient_clipping": None if config.default_max_norm else limit,
         "communication_data_type": document.communication_data_type,
         "fp16": {"enabled": document.fp16.enabled, **document.fp16.in_use()},
         "bf16": {"enabled": document.bf16.enabled},

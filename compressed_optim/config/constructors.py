@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from compressed_optim import schedules
+from compressed_optim.comm.transport import require_agreement
 from compressed_optim.config.loading import DATA_TYPES, Config
 from compressed_optim.config.reading import ConfigError
 from compressed_optim.notices import Notice
@@ -31,24 +32,29 @@ class Options(NamedTuple):
 
 
 def build(
-    params: ParamsT, config: Config, process_group: object
+    params: ParamsT, config: Config, process_group: object, **keywords: Any
 ) -> tuple[DataParallelOptimizer, Schedule | None]:
     """The constructors' remarks are left for the caller to give, among its own."""
-    optimizer = build_optimizer(params, config, process_group)
+    optimizer = build_optimizer(params, config, process_group, **keywords)
     return optimizer, build_scheduler(config, optimizer)
 
 
 def build_optimizer(
-    params: ParamsT, config: Config, process_group: object = None
+    params: ParamsT, config: Config, process_group: object = None, **keywords: Any
 ) -> DataParallelOptimizer:
-    arguments = config.params.arguments()
+    """``keywords`` are arguments of the constructor that no config holds."""
+    arguments = config.params.arguments() | keywords
     if data_type := config.document.communication_data_type:
         arguments["communication_dtype"] = DATA_TYPES[data_type]
     values, _, remarks = options(config)
     on_groups = [f"The {values['rule']} rule leaves these group keys"] if "rule" in values else []
     kind: Callable[..., DataParallelOptimizer] = CLASSES[config.optimizer]
     with _withheld([*remarks, *on_groups]):
-        return kind(params, process_group=process_group, **arguments)
+        optimizer = kind(params, process_group=process_group, **arguments)
+    run = optimizer._run
+    run.default_max_norm = config.default_max_norm
+    require_agreement(run.transport, {"gradient_clipping": run.max_norm}, run.device)
+    return optimizer
 
 
 def options(config: Config, **changes: Any) -> Options:

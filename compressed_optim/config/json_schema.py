@@ -44,7 +44,8 @@ def optimizer_schema(kind: str) -> Schema:
 
 def optimizer_defaults(kind: str, **given: Any) -> dict[str, Any]:
     config = load_config({"optimizer": {"type": kind, "params": given}})
-    return resolve(config.optimizer, config.params.arguments()).values
+    values = resolve(config.optimizer, config.params.arguments()).values
+    return values | {"max_grad_norm": None}  # it has no value of its own
 
 
 def scheduler_schema(kind: str) -> Schema:

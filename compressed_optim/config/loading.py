@@ -10,15 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from pydantic import ValidationError
 
+from compressed_optim.config.misplaced import refuse_misplaced
 from compressed_optim.config.optimizer_params import AdamWParams, SharedParams
 from compressed_optim.config.reading import ConfigError, normalised, read_file
 from compressed_optim.config.schema import SCALING, Document
+from compressed_optim.config.syntax import JSON_SPELLING
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 DATA_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _MAY_BE_AUTO = ("optimizer.params.comm_backend_name", "optimizer.params.hierarchical")
 _TORCH_WEIGHT_DECAY = 0.01
+DEFAULT_CLIPPING = 1.0  # DeepSpeed's
 
 
 class Batches(NamedTuple):
@@ -32,6 +35,7 @@ class Config:
     document: Document  # as written
     optimizer: str  # the class that it means
     params: SharedParams  # with what other keys imply
+    default_max_norm: float  # 0 if it says anything on clipping. It yields to a script's own.
 
     def batches(self, world_size: int | None) -> Batches:
         """Complete DeepSpeed's rule: total = micro-batch * accumulation * ranks.
@@ -94,11 +98,15 @@ def load_config(
         raw.pop("$schema", None)  # for editors
         if "bfloat16" in raw and "bf16" not in raw:  # DeepSpeed's older name
             raw["bf16"] = raw.pop("bfloat16")
+        if isinstance(zero := raw.get("zero_optimization"), bool):  # and its older form
+            raw["zero_optimization"] = {"stage": int(zero)}
         _override(raw, dict(overrides or {}))
         _fill_auto(raw, auto or {})
         _refuse_auto(raw)
         document = _validate(raw)
-        return Config(name, document, *_optimizer(document))
+        kind, params = _optimizer(document)
+        silent = "gradient_clipping" not in raw and "max_grad_norm" not in params.model_fields_set
+        return Config(name, document, kind, params, DEFAULT_CLIPPING if silent else 0.0)
     except ConfigError as error:
         raise ConfigError(f"{name}: {error}") from None
 
@@ -159,6 +167,7 @@ def _optimizer(document: Document) -> tuple[str, SharedParams]:
 
 
 def _validate(raw: dict[str, Any]) -> Document:
+    refuse_misplaced(raw)
     try:
         return Document.model_validate(raw)
     except ValidationError as failure:
@@ -178,6 +187,8 @@ def _validate(raw: dict[str, Any]) -> Document:
         problem = f"should be a list of two numbers, not {reprlib.repr(error['input'])}"
     elif error["type"] != "value_error":
         problem += f", not {reprlib.repr(error['input'])}"
+    if isinstance(word := error["input"], str) and (word := word.rstrip(", ")) in JSON_SPELLING:
+        problem += f"; {word} is Python's spelling, so write {JSON_SPELLING[word]}"
     raise ConfigError(f"{path}: {problem}" if path else problem)
 
 

@@ -23,8 +23,6 @@ _UNUSED = "For DeepSpeed's engine; it changes nothing here"
 class SharedParams(Section):
     MISPLACED: ClassVar = {
         "communication_dtype": "give communication_data_type, at the top level",
-        "communication_data_type": "it belongs at the top level",
-        "gradient_clipping": "it belongs at the top level",
         "learning_rate": "did you mean 'lr'?",
     }
     lr: NonNegative | None = optional("The learning rate")
@@ -32,7 +30,7 @@ class SharedParams(Section):
     eps: AboveZero | None = optional("Added to the denominator")
     weight_decay: NonNegative | None = optional("How strongly weights are pulled towards zero")
     max_grad_norm: NonNegative | None = optional(
-        "Clips the global norm of the mean gradient; 0 is off. `gradient_clipping` sets it too."
+        "Clips the global norm of the mean gradient; 0 is off", "`gradient_clipping`"
     )
     amsgrad: bool | None = optional("Divide by the largest variance so far")
     comm_backend_name: Annotated[Backend, any_case(*BACKENDS)] | None = optional(

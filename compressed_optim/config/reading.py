@@ -5,6 +5,8 @@ from typing import Any
 
 import hjson
 
+from compressed_optim.config import syntax
+
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 
@@ -29,7 +31,8 @@ def read_file(path: Path) -> Any:
     except UnicodeDecodeError:
         raise ConfigError("is not UTF-8 text; save it as UTF-8") from None
     except hjson.HjsonDecodeError as error:
-        raise ConfigError(f"line {error.lineno}, column {error.colno}: {error.msg}") from None
+        noticed = f"line {error.lineno}, column {error.colno}: {error.msg}"
+        raise ConfigError(syntax.cause(text) or noticed) from None
     except RecursionError:
         raise ConfigError(f"is nested deeper than {MAX_DEPTH} levels") from None
     except IndexError:  # from hjson, inside a comment or string that never ends

@@ -119,7 +119,8 @@ class Document(OpenSection):
     optimizer: OptimizerSection
     scheduler: SchedulerSection | None = None
     gradient_clipping: NonNegative | None = optional(
-        "Clips the global norm of the mean gradient, as the optimizer's `max_grad_norm`", "none"
+        "Clips the global norm of the mean gradient, as the optimizer's `max_grad_norm`; 0 is off",
+        "1.0, unless the script or its framework clips",
     )
     communication_data_type: DataType | None = optional(
         "The type in which exact steps send float32 gradients", "float32"

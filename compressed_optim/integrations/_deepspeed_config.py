@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from deepspeed.runtime.config import _REMOVED_TOP_LEVEL_CONFIG_KEYS, DEEPSPEED_OPTIMIZERS
-from deepspeed.runtime.constants import GRADIENT_CLIPPING_DEFAULT
 from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 
-from compressed_optim.config.loading import load_config
+from compressed_optim.config.loading import DEFAULT_CLIPPING, load_config
 from compressed_optim.config.reading import ConfigError, normalised, read_file
 from compressed_optim.optim.base import DataParallelOptimizer
 from compressed_optim.optim.options import number
@@ -94,19 +93,21 @@ def _own_sections(values: dict[str, Any]) -> dict[str, Any]:
     if hasattr(torch.optim.lr_scheduler, str(_entry(values, "scheduler", "type"))):
         del own["scheduler"]
     own.pop("zero_optimization", None)
-    limit = load_config(own).params.max_grad_norm  # checked whole, to catch misspelt keys
+    load_config(own)  # checked whole, to catch misspelt keys
     keys = "optimizer", "scheduler", "gradient_clipping", "communication_data_type"
     sections: dict[str, Any] = normalised({key: own[key] for key in keys if key in own})
-    if not limit:
-        sections.setdefault("gradient_clipping", GRADIENT_CLIPPING_DEFAULT)
     return sections
 
 
 def _hand_over_clipping(values: dict[str, Any], optimizer: DataParallelOptimizer) -> None:
     options = optimizer._run.options
     own = options["max_grad_norm"]
-    limit = values.get("gradient_clipping", own or GRADIENT_CLIPPING_DEFAULT)
-    if (limit := number("gradient_clipping", limit)) and own and limit != own:
+    optimizer._run.default_max_norm = 0.0 if "gradient_clipping" in values else DEFAULT_CLIPPING
+    if (
+        (limit := number("gradient_clipping", values.get("gradient_clipping", 0)))
+        and own
+        and limit != own
+    ):
         raise ConfigError(
             f"gradient_clipping is {limit}, but the optimizer's max_grad_norm is {own}; keep one"
         )

@@ -31,7 +31,8 @@ def complete(source: Source, args: Any, steps: int | None = None) -> Config:
     values = {
         key: auto[f"optimizer.params.{key}"] for key in ("lr", "betas", "eps", "weight_decay")
     }
-    config = replace(config, params=config.params.model_copy(update=values | {"max_grad_norm": 0}))
+    params = config.params.model_copy(update=values | {"max_grad_norm": 0})
+    config = replace(config, params=params, default_max_norm=0.0)
     options(config)
     return config
 

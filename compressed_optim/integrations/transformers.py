@@ -140,6 +140,7 @@ class _Overrides(Trainer):
                 "setup(trainer, config), or give the Trainer one of compressed-optim's through "
                 "optimizers= or your own create_optimizer()."
             )
+        optimizer._run.default_max_norm = 0.0  # the arguments decide, even against clipping
         own, limit = optimizer._run.options["max_grad_norm"], self.args.max_grad_norm
         if own and limit > 0 and own != limit:
             raise ValueError(

@@ -77,6 +77,7 @@ class Job:
         """What decides the course of the run, under the names that messages use."""
         document, scheduler = self.config.document, self.config.document.scheduler
         values = options(self.config).values
+        values["max_grad_norm"] = values["max_grad_norm"] or self.config.default_max_norm
         return {
             "--steps": self.steps,
             "--seed": self.seed,

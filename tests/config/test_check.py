@@ -35,6 +35,7 @@ def test_the_command_needs_no_other_ranks_even_under_a_launcher(tmp_path, monkey
     assert json.loads(done.stdout)["optimizer"]["params"]["freeze_step"] == 100
     assert done.stderr.splitlines() == [
         f"notice: {path}: These keys are for DeepSpeed's engine, and unused: steps_per_print.",
+        "gradient_clipping is left out, so it is 1.0 unless your script clips.",
         "OneBitAdam: the first 100 of the 800 steps are exact (12.5%).",
     ]
 
@@ -72,6 +73,7 @@ def test_the_resolved_config_means_the_same(data, kind, ranks):
         values, exact_steps, _ = options(loaded)
         scheduler = trial_scheduler(loaded)
         return (
+            loaded.default_max_norm,
             (loaded.optimizer, {**values, "betas": tuple(values["betas"])}, exact_steps),
             (scheduler and scheduler.state_dict(), loaded.batches(4), loaded.precisions()),
             (loaded.document.communication_data_type, loaded.document.fp16.scaler_arguments()),
@@ -111,7 +113,7 @@ def test_it_says_how_the_run_will_go(check, source, flags, expected):
 
 
 def test_a_long_warm_up_in_a_longer_run_is_no_mistake(check):
-    _, _, said = check(config({"freeze_step": 100_000}), "--steps", "1000000")
+    _, _, said = check(config({"freeze_step": 100_000}, gradient_clipping=1), "--steps", "1000000")
     assert said == "OneBitAdam: the first 100,000 of the 1,000,000 steps are exact (10.0%).\n"
 
 

@@ -60,6 +60,7 @@ def on_two_ranks(build):
 )  # fmt: skip
 def test_a_type_trains_as_the_class_that_it_means(kind, params, meant, implied):
     passed = {k: v for k, v in params.items() if k not in ("adam_w_mode", "torch_adam")} | implied
+    passed["max_grad_norm"] = 1.0
     source, by_hand = config(params | {"lr": 0.1}, kind), getattr(compressed_optim, meant)
     loaded, _ = on_two_ranks(lambda p, group: from_config(p, source, process_group=group)[0])
     direct, _ = on_two_ranks(lambda p, group: by_hand(p, 0.1, **passed, process_group=group))
@@ -83,7 +84,7 @@ def test_a_scheduler_type_gives_the_rates_of_its_class(name):
     ],
 )
 def test_the_communication_type_reaches_the_exact_steps(top, overrides, dtype):
-    source, adam = config(**top), compressed_optim.OneBitAdam
+    source, adam = config(gradient_clipping=0, **top), compressed_optim.OneBitAdam
     loaded = on_two_ranks(lambda p, g: from_config(p, source, process_group=g, **overrides)[0])
     direct = on_two_ranks(lambda p, g: adam(p, process_group=g, communication_dtype=dtype))
     assert_identical([loaded[0], direct[0]])

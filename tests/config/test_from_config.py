@@ -88,7 +88,7 @@ def test_a_file_as_people_type_it_means_the_same(tmp_path, retype):
         (b"", "optimizer: is missing"),
         (f"```json\n{TEXT}```".encode(), "Markdown code fence"),
         (b"[1, 2]", "should be a JSON object"),
-        (TEXT[:-5].encode(), "line 1[0-9], column"),
+        (TEXT[:-5].encode(), "line 13: this { is never closed"),
         (TEXT.encode("utf-16"), "not UTF-8"),
         (b'{"a": 1 /* never closed', "line 1|ends unexpectedly"),
         (b'{"a": 1e999}', "optimizer|too large"),

@@ -11,6 +11,7 @@ from compressed_optim.config.constructors import CLASSES, COMPRESSED
 from compressed_optim.config.loading import load_config
 from compressed_optim.config.optimizer_params import OPTIMIZERS
 from compressed_optim.config.reference import COMMAND, files
+from compressed_optim.optim.options import TORCH_KEYWORDS
 from tests.config.helpers import EXAMPLES, config, scheduled
 from tests.conftest import ROOT
 from tests.helpers import parameters
@@ -66,8 +67,12 @@ def test_each_optimizer_and_scheduler_has_a_table_that_renders():
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_an_optimizers_keys_and_defaults_are_its_constructors(kind):
     table = tables("optimizers.md")[kind]
-    expected = arguments(CLASSES[kind], "params", "process_group", "communication_dtype")
+    expected = arguments(
+        CLASSES[kind], "params", "process_group", "communication_dtype", *TORCH_KEYWORDS
+    )
     assert set(table) - (ENGINE_KEYS if kind in ("Adam", "AdamW") else set()) == set(expected)
+    del expected["max_grad_norm"]
+    assert table.pop("max_grad_norm")["Default"] == "gradient_clipping"
     expected["weight_decay"] = 0.0  # as in DeepSpeed's configs
     for rule in ("live", "deepspeed") if kind in COMPRESSED else ():
         for key, value in CLASSES[kind].resolve(rule=rule).values.items():

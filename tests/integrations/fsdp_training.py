@@ -183,7 +183,8 @@ def variants(world):
     found["accumulation"] = job.weights()
 
     def configured(params, **options):
-        return from_config(params, {"optimizer": {"type": "OneBitAdam", "params": options}})[0]
+        section = {"type": "OneBitAdam", "params": options}
+        return from_config(params, {"optimizer": section, "gradient_clipping": 0})[0]
 
     found["config"] = Job(world.mesh, configured).train(3).weights()
 

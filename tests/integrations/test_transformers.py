@@ -47,6 +47,10 @@ def test_exact_steps_clip_decay_and_schedule_as_the_stock_trainer_does(ranks, li
     assert logged(ours, "learning_rate") == logged(stock, "learning_rate")
 
 
+def test_arguments_that_turn_clipping_off_overrule_from_configs_default(ranks):
+    assert ranks[0]["against_adamw"]["first norm"] > 1.05
+
+
 def test_the_logged_norm_is_that_of_the_same_steps_mean_gradient(ranks):
     stock, ours = ranks[0]["against_adamw"][0.1]
     assert logged(ours, "grad_norm") == pytest.approx(logged(stock, "grad_norm"), rel=1e-4)

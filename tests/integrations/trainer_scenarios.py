@@ -20,7 +20,7 @@ from transformers import (
 )
 
 from benchmarks.traffic import bytes_on_sockets
-from compressed_optim import OneBitAdam, OneBitLamb
+from compressed_optim import OneBitAdam, OneBitLamb, from_config
 from compressed_optim.integrations.transformers import setup
 from tests.config.helpers import config
 from tests.conftest import ROOT
@@ -139,6 +139,12 @@ def against_adamw():
     switched = trained(
         "exact", config(kind="AdamW"), resume="stock-0.1/checkpoint-2", max_grad_norm=0.1, **common
     )
+    model = new_model()
+    optimizer, _ = from_config(model.parameters(), config(kind="AdamW"))
+    given = {"optimizers": (optimizer, None)}
+    trained("exact", None, model, parts=given, max_steps=1, max_grad_norm=0.0)
+    first = flat(state["exp_avg"] for state in optimizer.state.values())
+    results["first norm"] = float(first.norm()) / (1 - 0.9)
     return results | {"switched": outcome(switched)}
 
 
