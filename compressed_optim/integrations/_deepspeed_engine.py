@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from deepspeed import DeepSpeedEngine, PipelineModule
 from deepspeed.checkpoint.constants import CHECKPOINT_PARALLEL_DIMS
 from deepspeed.moe.layer import MoE
+from deepspeed.runtime.sparse_tensor import SparseTensor
 from torch import nn
 
 from compressed_optim.checkpoints.team import Team
@@ -58,7 +60,6 @@ class Engine(DeepSpeedEngine):
         super().__init__(optimizer=plan.optimizer if given else self._build, **arguments)
         if not given:  # so that optimizer_name() is the config's type
             self.client_optimizer = None
-        self.enable_backward_allreduce = False
         self._configure_python_gc()
 
     def gradient_clipping(self) -> float:
@@ -104,6 +105,16 @@ class Engine(DeepSpeedEngine):
     def save_16bit_model(self, *args: Any, **kwargs: Any) -> Any:
         self.optimizer.synchronize()
         return super().save_16bit_model(*args, **kwargs)
+
+    def _get_gradients_for_reduction(self) -> tuple[list[Any], dict[str, Any]]:
+        """The engine averages only what the optimizer does not. There are no experts."""
+        held, grads = self.optimizer._run.parameters.numbers, []
+        for p in self.module.parameters():
+            if p.requires_grad and p not in held and p.numel():
+                if p.grad is None:  # another rank may have one
+                    p.grad = torch.zeros_like(p)
+                grads.append(SparseTensor(p.grad) if p.grad.is_sparse else p.grad.detach())
+        return grads, {}
 
     def _load_checkpoint(
         self, load_dir: Any, tag: object, *, load_optimizer_states: bool, **options: Any
@@ -167,14 +178,6 @@ class Engine(DeepSpeedEngine):
                 f"the engine has {self.dp_world_size} ranks, but the optimizer has "
                 f"{optimizer._run.transport.world_size}. Build it after "
                 "deepspeed.init_distributed(), with no process_group."
-            )
-        held = optimizer._run.parameters.numbers
-        if rest := [
-            name for p, name in self.param_names.items() if p.requires_grad and p not in held
-        ]:
-            notes.append(
-                f"Nothing averages the gradients of {len(rest)} tensor(s) that the optimizer does "
-                f"not have, such as {rest[0]}. Give them to it, or call requires_grad_(False)."
             )
         if notes:
             notify(" ".join(notes))

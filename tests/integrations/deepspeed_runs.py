@@ -111,9 +111,9 @@ def traffic(described):
     return {"sent": bytes_on_sockets() - before, "parameters": weights(engine).numel()}
 
 
-def against_adamw(limit, **sections):
+def against_adamw(limit, params=(), **sections):
     """Exact steps, and torch's on the mean gradient of both ranks' micro-batches."""
-    described = config(params={"freeze_step": 9}, **sections)
+    described = config(params={"freeze_step": 9, **dict(params)}, **sections)
     del described["scheduler"]
     engine, model = engine_of(described), network()
     train(engine, 5)
@@ -128,6 +128,23 @@ def against_adamw(limit, **sections):
         "ours": [weights(engine), moments[0], engine.get_global_grad_norm()],
         "torch": [weights(model), moments[1], float(norm)],
     }
+
+
+def left_out(**sections):
+    """A second optimizer trains the last layer. Returns its gradients, and at last the weights."""
+    model, seen = network(), []
+    described = config(gradient_clipping=0, **sections)
+    del described["scheduler"]
+    engine = initialize(model=model, model_parameters=model[0].parameters(), config=described)[0]
+    second = torch.optim.SGD(model[2].parameters(), lr=1e-3)
+    for step in range(3):
+        for part in range(2):
+            engine.backward(loss_of(engine, step, part, dist.get_rank()))
+            seen.append(flat(p.grad for p in model[2].parameters()))
+            if engine.is_gradient_accumulation_boundary():
+                second.step()
+            engine.step()
+    return [*seen, weights(model)]
 
 
 def overflow(described):
@@ -247,10 +264,6 @@ def notices(folder):
         engine.load_checkpoint(folder, tag="6")
         train(engine, 7)
 
-    def leave_out_a_layer():
-        model = network()
-        initialize(model=model, model_parameters=model[0].parameters(), config=config())
-
     def forget_to_change_the_call():
         model = network()
         optimizer = OneBitAdam(model.parameters())
@@ -263,7 +276,6 @@ def notices(folder):
         "replaced": of(lambda: engine_of(config(), optimizer=torch.optim.AdamW)),
         "window": of(evaluate_in_a_window),
         "cut short": of(load_a_save_that_was_cut_short),
-        "left out": of(leave_out_a_layer),
         "plain": of(forget_to_change_the_call),
     }
 
@@ -334,7 +346,9 @@ def everything(folder):
             "default": against_adamw(1.0),
             "given": against_adamw(0.3, gradient_clipping=0.3),
             "off": against_adamw(torch.inf, gradient_clipping=0),
+            "off in params": against_adamw(torch.inf, {"max_grad_norm": 0}),
         },
+        "left out": [left_out(), left_out(optimizer=TORCH_ADAMW)],
         "overflow": {
             "fp32": overflow(config()),
             "fp16": overflow(config(fp16=FP16)),

@@ -59,12 +59,12 @@ def test_another_optimizer_gets_deepspeeds_own_engine(ranks):
     assert 8 * traffic["sent"] / traffic["parameters"] / 16 == pytest.approx(32, rel=0.1)
 
 
-@pytest.mark.parametrize("clipping", ["default", "given", "off"])
+@pytest.mark.parametrize("clipping", ["default", "given", "off", "off in params"])
 def test_exact_steps_are_adamw_on_the_clipped_mean_of_all_micro_batches(ranks, clipping):
     result = ranks[0]["clipping"][clipping]
     assert result["torch"][2] > 2
     torch.testing.assert_close(result["ours"][:2], result["torch"][:2], rtol=1e-3, atol=1e-5)
-    if clipping != "off":  # or it is an estimate
+    if "off" not in clipping:  # or it is an estimate
         assert result["ours"][2] == pytest.approx(result["torch"][2], rel=1e-3)
 
 
@@ -72,6 +72,14 @@ def test_exact_steps_are_adamw_on_the_clipped_mean_of_all_micro_batches(ranks, c
 def test_an_overflow_on_one_rank_makes_all_skip_the_step(ranks, name, scale):
     skipped = {"moved": False, "applied": False, "skipped": 1, "scheduled": 6, "scale": scale}
     assert [rank["overflow"][name] for rank in ranks] == [skipped, skipped]
+
+
+def test_gradients_that_the_optimizer_lacks_are_averaged_as_by_deepspeeds_engine(ranks):
+    for ours, theirs in (rank["left out"] for rank in ranks):
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    first, second = (rank["left out"][0] for rank in ranks)
+    assert not torch.equal(first[0], second[0])  # before the boundary
+    assert_identical([first[-1], second[-1]])
 
 
 def test_float16_autocast_has_one_scale_for_all_ranks(ranks):
@@ -122,7 +130,6 @@ def test_traffic_goes_to_the_engines_monitors(ranks):
         ("replaced", "Nothing will be compressed"),
         ("window", "optimizer.synchronize()"),
         ("cut short", "lacks the files that each rank saved"),
-        ("left out", "gradients of 2 tensor(s) that the optimizer does not have, such as 2.weight"),
         ("plain", "All ranks have the same gradients"),
     ],
 )
