@@ -43,7 +43,7 @@ def new_generation(path: Path) -> str:
     new = [generation, *(parent for parent in generation.parents if not parent.exists())]
     generation.mkdir(parents=True)
     for folder in new:
-        _sync(folder.parent)
+        sync(folder.parent)
     return generation.name
 
 
@@ -61,7 +61,7 @@ def write(file: Path, contents: dict[str, Any]) -> dict[str, Any]:
         size = stream.tell()
         stream.seek(0)
         digest = hashlib.file_digest(stream, "sha256").hexdigest()
-    _sync(file.parent)
+    sync(file.parent)
     return {"bytes": size, "sha256": digest}
 
 
@@ -73,7 +73,7 @@ def commit(generation: Path, facts: dict[str, Any]) -> None:
         stream.flush()
         os.fsync(stream.fileno())
     (generation / MANIFEST).replace(generation.parent / MANIFEST)
-    _sync(generation.parent)
+    sync(generation.parent)
     (generation / _COMMITTED).touch()
 
 
@@ -143,8 +143,8 @@ def _digest(manifest: Manifest) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

@@ -3,9 +3,8 @@
 import fcntl
 import json
 import os
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -22,6 +21,7 @@ from compressed_optim.train.job import (
 )
 
 METRICS_FILE = "metrics.jsonl"
+PLOT_FILE = "plot.png"
 CHECKPOINTS = "checkpoints"  # with a folder for each optimizer
 TENSORBOARD = "tensorboard"  # likewise
 _SETTINGS = Path(CHECKPOINTS, "trainer.json")
@@ -52,6 +52,7 @@ def claim(job: Job) -> Job:
         )
     if saved and not job.resume:
         raise ValueError(f"{out}: holds an unfinished run; add --resume or pass another --out")
+    _require_only_ours_in_the_way(job, saved=saved)
     if saved:
         job, notes = _continued(job, settings)
     else:
@@ -90,21 +91,25 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     partial.replace(path)
 
 
-@contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """A kill leaves the old folder, the new one, or between two renames none: never a mixture."""
-    partial, old = (path.with_name(f".{path.name}.{state}") for state in ("partial", "old"))
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    yield partial
-    for written in filter(Path.is_file, partial.rglob("*")):
-        with written.open("rb") as file:
-            os.fsync(file.fileno())
-    shutil.rmtree(old, ignore_errors=True)
-    if path.exists():
-        path.rename(old)
-    partial.rename(path)
-    shutil.rmtree(old, ignore_errors=True)
+def _require_only_ours_in_the_way(job: Job, *, saved: bool) -> None:
+    """The metrics say which optimizers have run here, and so whose files bear our names."""
+    out, ran = job.out, set()
+    with suppress(OSError), (out / METRICS_FILE).open("rb") as file:
+        for line in file:
+            with suppress(ValueError, KeyError, TypeError):
+                record = json.loads(line)
+                ran |= {record["optimizer"]} if "bits_per_parameter" in record else set()
+    theirs = [] if ran or (out / _SETTINGS).exists() else [METRICS_FILE, PLOT_FILE]
+    for path, (name, _) in job.runs().items():
+        if job.pretrained:
+            theirs += [] if path.is_dir() else [path.name]
+        elif name not in ran and not (saved and (out / CHECKPOINTS / name / MANIFEST).exists()):
+            theirs.append(path.name)
+    if taken := next((name for name in theirs if os.path.lexists(out / name)), None):
+        raise ValueError(
+            f"{out}: holds a {taken} that the trainer did not write, and would replace; move it "
+            "or pass another --out"
+        )
 
 
 def _continued(job: Job, settings: dict[str, Any]) -> tuple[Job, list[str]]:
@@ -131,6 +136,8 @@ def _continued(job: Job, settings: dict[str, Any]) -> tuple[Job, list[str]]:
             "and --config that it began with, or start another run in another --out"
         )
     notes = [f"The run goes on with changes: {'; '.join(changes.values())}."] if changes else []
+    if "max_grad_norm" in changes and job.config.default_max_norm:
+        notes.append('That limit is the default; "gradient_clipping": 0 turns clipping off.')
     if not changes.keys().isdisjoint(BATCH_KEYS):
         total, micro = batch_sizes(job.config, job.world_size)
     elif job.world_size > total:

@@ -16,10 +16,11 @@ from compressed_optim.comm.transport import gather_json
 from compressed_optim.comm.watched import LostRankError, Watched
 from compressed_optim.launch.task import World
 from compressed_optim.notices import notify
-from compressed_optim.train.folder import CHECKPOINTS, replacing, replacing_folder
+from compressed_optim.train.folder import CHECKPOINTS, replacing
 from compressed_optim.train.job import LAYERS, WIDTH, Job
 from compressed_optim.train.learner import Learner, ResumeError
 from compressed_optim.train.model import GPT, checksum
+from compressed_optim.train.model_folder import saving_into
 from compressed_optim.train.report import Record, Report
 
 VALIDATE_EVERY = 100
@@ -72,7 +73,7 @@ class _Loop:
                         {"model": model.state_dict(), "shape": shape, "tokens": tokens}, stream
                     )
             elif self._report and not isinstance(model, GPT):
-                with replacing_folder(path) as folder:
+                with saving_into(path) as folder:
                     model.save(folder)
         if self._report:
             self._report.finish(sum(p.numel() for p in model.parameters()), world)

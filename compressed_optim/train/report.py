@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from compressed_optim.launch.task import World
-from compressed_optim.train.folder import METRICS_FILE, TENSORBOARD, replacing
+from compressed_optim.train.folder import METRICS_FILE, PLOT_FILE, TENSORBOARD, replacing
 from compressed_optim.train.job import Job
 
 Record = dict[str, Any]  # one line of metrics.jsonl
@@ -74,7 +74,7 @@ class Report:
         if job.plot:
             from compressed_optim.train.plot import plot  # matplotlib is an extra
 
-            plot(runs, job.out / "plot.png")
+            plot(runs, job.out / PLOT_FILE)
         model = f"{job.pretrained.name}, a model" if job.pretrained else "GPT"
         print(
             f"\n{model} of {parameters:,} parameters, {job.steps:,} steps, {job.world_size} "

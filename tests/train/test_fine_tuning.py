@@ -134,6 +134,10 @@ def make_runs(home):
             run("whole", **both),
             run("parts", steps=6, terminated_in=5, **both),
             run("parts", steps=7, resume=True, **both),
+        ]
+        if dist.get_rank() == 0:
+            (home / "parts/model/README.md").write_text("the user's")
+        statuses += [
             run("parts", resume=True, model="moved", **both),
             run("undropped", steps=1, model="steady"),
             run("of-llama", model="llama"),
@@ -178,6 +182,7 @@ def test_a_run_that_is_terminated_finished_and_extended_is_the_run_that_never_st
         whole, parts = (load_file(f"{out}/{name}/model.safetensors") for out in ("whole", "parts"))
         torch.testing.assert_close(parts, whole, rtol=0, atol=0)
     assert not list((home / "parts").glob(".*"))
+    assert (home / "parts/model/README.md").read_text() == "the user's"
 
 
 def test_tensorboard_has_each_step_of_each_optimizer_once(home, runs):
@@ -306,18 +311,3 @@ def test_a_missing_extra_is_named(home, monkeypatch, extra, module, importer, ar
     assert result.returncode == 2
     (line,) = result.stderr.splitlines()
     assert f'pip install ".[{extra}]"' in line
-
-
-def test_a_save_that_fails_leaves_the_old_folder_and_the_next_one_leaves_no_trace(tmp_path):
-    def save(name, fail=False):
-        with folder.replacing_folder(tmp_path / "model") as partial:
-            (partial / name).touch()
-            if fail:
-                raise OSError("the disk is full")
-
-    save("old")
-    with pytest.raises(OSError, match="full"):
-        save("cut", fail=True)
-    assert [path.name for path in (tmp_path / "model").iterdir()] == ["old"]
-    save("new")
-    assert sorted(path.name for path in tmp_path.rglob("*")) == ["model", "new"]
