@@ -48,7 +48,7 @@ def test_exact_steps_clip_decay_and_schedule_as_the_stock_trainer_does(ranks, li
 
 
 def test_arguments_that_turn_clipping_off_overrule_from_configs_default(ranks):
-    assert ranks[0]["against_adamw"]["first norm"] > 1.05
+    assert ranks[0]["against_adamw"]["first norm"] > 10
 
 
 def test_the_logged_norm_is_that_of_the_same_steps_mean_gradient(ranks):

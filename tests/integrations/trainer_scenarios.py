@@ -141,6 +141,8 @@ def against_adamw():
     )
     model = new_model()
     optimizer, _ = from_config(model.parameters(), config(kind="AdamW"))
+    for p in model.parameters():
+        p.register_hook(lambda grad: 100 * grad)
     given = {"optimizers": (optimizer, None)}
     trained("exact", None, model, parts=given, max_steps=1, max_grad_norm=0.0)
     first = flat(state["exp_avg"] for state in optimizer.state.values())
