@@ -158,3 +158,21 @@ def test_sparse_gradients_keep_their_imaginary_parts(lazy):
 def test_complex128_is_refused_where_float64_is():
     with pytest.raises(TypeError, match="complex128"):
         ZeroOneAdam(complex_parameters(torch.complex128))
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_a_scripts_clipping_is_that_of_the_mean_gradient(dtype, maximize):
+    def run(kind, ranks, **options):
+        params = complex_parameters(dtype)
+        optimizer = kind(params, lr=0.1, eps=1e-2, maximize=maximize, **options)
+        for step in range(3):
+            for number, (p, shape) in enumerate(zip(params, SHAPES, strict=True)):
+                mean = sum(gradient(shape, number, step, rank) for rank in ranks) / len(ranks)
+                p.grad = torch.view_as_complex(mean).to(dtype)
+            nn.utils.clip_grad_norm_(params, 0.5)
+            optimizer.step()
+        return reals(params)
+
+    for ours in simulate(2, lambda t: run(AdamW, [t.rank], process_group=t)):
+        torch.testing.assert_close(ours, run(torch.optim.AdamW, [0, 1]), rtol=1e-4, atol=1e-5)
