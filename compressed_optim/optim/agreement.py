@@ -14,13 +14,17 @@ if TYPE_CHECKING:
     from compressed_optim.optim.run import Run
 
 
-def follow_first_rank(run: "Run", hyper: Hyperparameters) -> None:
-    """A script that skips a step on one rank may hold that rank's scheduler back, for good."""
+def follow_first_rank(run: "Run", hyper: Hyperparameters, flag: bool) -> bool:
+    """Take rank 0's learning rates, and return its ``flag``.
+
+    A script that skips a step on one rank may hold that rank's scheduler back, for good.
+    """
     progress, window = run.progress, len(run.progress.window_lr)
     own = np.concatenate([*hyper, progress.window_lr, progress.window_decay])
-    first = upload(own.copy(), run.device)
+    first = upload(np.append(own, flag), run.device)
     run.watched.broadcast(first).wait()
-    table, sums = np.split(values := first.cpu().numpy(), [np.size(hyper)])
+    values, flags = np.split(first.cpu().numpy(), [-1])
+    table, sums = np.split(values, [np.size(hyper)])
     for field, row in zip(hyper, table.reshape(len(hyper), -1), strict=True):
         field[:] = row
     progress.window_lr, progress.window_decay = sums[:window].tolist(), sums[window:].tolist()
@@ -30,6 +34,7 @@ def follow_first_rank(run: "Run", hyper: Hyperparameters) -> None:
             "A rank has skipped a step alone, and its learning rate is no longer rank 0's. "
             "Every step that exchanges now takes rank 0's, which costs it more round trips.",
         )
+    return bool(flags[0])
 
 
 def checksums(run: "Run", *, rates: bool = True) -> dict[str, int]:

@@ -189,7 +189,8 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             self._ignored = own
             run.parameters.ignored.update(own.numbers if own else ())
             run.writes.expect_load(set(run.progress.writes))
-            run.passes, run.scales_may_differ = Passes(), True
+            run.passes = Passes()
+            run.scales_may_differ |= restored.progress.local_steps > 0
             run.parameters.orders, run.progress = restored.orders, restored.progress
             run.groups, run.state = self.param_groups, self.state
             # A rank may be loading alone. It must send what the others expect, to tell them so.

@@ -84,9 +84,6 @@ class Parameters:
     A tensor that lies that way is used in place, and any other is copied for the step.
     """
 
-    _complex: frozenset[int] = frozenset()
-    _maximized: frozenset[int] = frozenset()
-
     def __init__(self, device: torch.device, options: dict[str, Any]) -> None:
         """``options`` are the optimizer's."""
         self.device, self.options = device, options
@@ -101,6 +98,8 @@ class Parameters:
         self.ignored: set[int] = set()  # on DDP's ignore list, and so each rank's own
         self._overwritten: set[Tensor] = set()  # by rank 0's values, on some rank
         self.grad_scale: float = 1.0  # what each ``.grad`` is yet to be divided by
+        self._complex: frozenset[int] = frozenset()
+        self._maximized: frozenset[int] = frozenset()
         self._groups: list[int] = []
         self._listed: list[list[Tensor]] = []  # by group, as they were added
         self._withheld: Collection[int] = ()

@@ -301,9 +301,9 @@ class Run:
             self.drift.check_soon()
         else:  # replicas would drift apart; find out why, and raise
             agreement.require(self, rates=not survey.has_skipped_alone)
-            if survey.has_skipped_alone:
-                agreement.follow_first_rank(self, hyper)
-            if checked and not survey.lacks_state:
+            # Where rates differ in every step, they say nothing of the weights.
+            due = not survey.has_skipped_alone or agreement.follow_first_rank(self, hyper, checked)
+            if due and not (survey.lacks_state or self.progress.local_steps):
                 self.progress.repairs += self.drift.settle(
                     self.progress.step, self.share, self.state
                 )
