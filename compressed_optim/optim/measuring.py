@@ -34,8 +34,8 @@ def measure(
     passes.measured = True
     run.measured_overflow |= not survey.finite.all()
     if survey.alone:
-        shown = (p for p in run.parameters.tensors if p.grad is not None)
-        passes.shown = next(((p, p.grad) for p in shown), None)
+        held_pairs = ((p, p.grad) for p in run.parameters.tensors if p.grad is not None)
+        passes.shown = next(held_pairs, None)
     together = survey.measuring.all and not survey.alone
     if squares is None:
         return Measurement(None, together)

@@ -22,12 +22,11 @@ class Samples:
         """By the place of each that differs from what was kept: the share of it that does."""
         if (before := self._values) is None:
             return {}
-        sizes = [len(view) for view in self._views]
-        now = self._read(tensors[: len(sizes)])
+        now = self._read(tensors[: len(self._views)])
         if now.shape != before.shape or now.device != before.device or torch.equal(now, before):
             return {}
         same = (now == before) | (now.isnan() & before.isnan())
-        parts = enumerate(same.logical_not_().cpu().split(sizes))
+        parts = enumerate(same.logical_not_().cpu().split([len(view) for view in self._views]))
         return {place: float(part.float().mean()) for place, part in parts if part.any()}
 
     def _read(self, tensors: list[Tensor]) -> Tensor:

@@ -17,13 +17,15 @@ from tests.helpers import assert_identical, flat, parameters, set_gradients
 from tests.train.runs import TEXT, on_threads, simulated
 
 
-def with_a_spike(source, **overrides):
+def with_a_spike(source, script_clips_to=None, **overrides):
     def rank(transport):
         params = parameters([(33, 31)])
         optimizer, _ = from_config(params, source, process_group=transport, **overrides)
         for step in range(5):
             set_gradients(params, step, transport.rank)
             params[0].grad *= 100 if step == 3 else 1
+            if script_clips_to:
+                torch.nn.utils.clip_grad_norm_(params, script_clips_to)
             optimizer.step()
         return flat(params)
 
@@ -41,6 +43,13 @@ def test_left_out_it_is_one_and_any_zero_turns_it_off(kind):
         [unclipped, *(with_a_spike(silent | {"gradient_clipping": v}) for v in (0, None))]
     )
     assert_identical([unclipped, *(with_a_spike(silent, max_grad_norm=v) for v in (0, None))])
+
+
+def test_it_yields_to_a_scripts_own_limit():
+    silent = config({"freeze_step": 2})
+    own = with_a_spike(silent, 500)
+    assert_identical([own, with_a_spike(silent | {"gradient_clipping": 0}, 500)])
+    assert not torch.equal(own, with_a_spike(silent))
 
 
 @pytest.mark.parametrize("top", [{}, {"gradient_clipping": 0}, {"gradient_clipping": 1.0}])
