@@ -22,7 +22,8 @@ class _Module:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [t for name in self.names if (t := self.module._buffers.get(name)) is not None]
+        found = map(self.module._buffers.get, self.names)
+        return [t for t in found if t is not None and t.layout is torch.strided]
 
     @property
     def changing(self) -> bool:

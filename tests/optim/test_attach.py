@@ -34,7 +34,7 @@ def train(model, optimizers, steps, rank):
 
 
 def everything(model):
-    return flat(t.float() for t in (*model.parameters(), *model.buffers()))
+    return flat(t.float().to_dense() for t in (*model.parameters(), *model.buffers()))
 
 
 @every_kind
@@ -75,6 +75,7 @@ def test_a_buffer_that_is_replaced_or_written_through_data_is_kept_in_step():
     def work(transport):
         model = network(0).eval()
         model[1].register_buffer("replaced", torch.zeros(3))
+        model[1].register_buffer("sparse", torch.eye(3).to_sparse())
         optimizer = OneBitAdam(model.parameters(), process_group=transport)
         optimizer.attach(model)
         for step in range(11):
