@@ -21,6 +21,22 @@ def squared_norm(grads: list[Tensor]) -> float:
     return float(torch.stack(norms).square().sum()) if norms else 0.0
 
 
+def for_script(
+    run: "Run", numbers: list[int], cause: str | None, bound: float | None = None
+) -> None:
+    """For what cannot be done without the mean itself: make each ``.grad`` that."""
+    tensors = [run.parameters.tensors[n] for n in numbers if n not in run.parameters.ignored]
+    with run.naming_the_step():
+        if average(tensors, run, bound):
+            run.expect_identical_gradients = True
+            if cause:
+                run.notify_once(
+                    "averaged",
+                    f"{cause} needs the exact mean of the gradients that it concerns, so those "
+                    "are sent in full. Clipping by the 2-norm sends next to nothing.",
+                )
+
+
 @torch.no_grad()
 def average(parameters: list[Tensor], run: "Run", bound: float | None = None) -> bool:
     """Every rank must call it. A missing gradient counts as zero. Returns whether it sent any.

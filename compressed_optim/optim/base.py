@@ -18,6 +18,7 @@ from compressed_optim.optim import (
     clipping,
     exporting,
     ignored,
+    measuring,
     options,
     saved_format,
     saved_shards,
@@ -78,7 +79,6 @@ class DataParallelOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch. If that comes in place of a step on only some ranks, all skip the step."""
         super().zero_grad(set_to_none)
-        self._run.squared_norms = np.zeros(0)
         after_clearing(self)
 
     def attach(self, model: nn.Module) -> None:
@@ -97,10 +97,11 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         Only ZeroOneAdam's local steps let them differ. With ``overlap``, this applies the last
         step's update. Otherwise it does nothing.
         """
-        if self._run.passes.replaced:
+        if self._run.passes.in_local_step and self._run.passes.in_local_step.is_cleared():
             after_clearing(self)
         with self._working() as rule, self._run.keeping_watch():
             rule.synchronize()
+        self._run.has_stepped = False
 
     def stats(self) -> dict[str, Any]:
         """This rank's figures. It calls no collective.
@@ -256,6 +257,9 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         if self._ignored and purpose is Purpose.STEP and not skipped:
             self._ignored.step(run)
         run.hand_clipping.watch(run)
+        run.has_read_norm, run.has_stepped, run.last_used = False, True, None
+        if purpose is Purpose.STEP:
+            measuring.note_step(run)
         if passes.norm is not None:
             run.grad_norm = passes.norm
         self._last_step = run.progress.bytes_sent - before.bytes_sent, run.parameters.sizes[stepped]

@@ -55,7 +55,7 @@ class Buffers:
         """For a survey: of the buffers that may have changed, and the shapes of those that do."""
         if not self._modules:
             return 0
-        count = self._surveys = self._surveys + 1
+        count = self._surveys + 1
         # A write through .data raises no version. So look at all in steps 1, 2, 4, 8 and so on.
         every = not count & (count - 1) or not count % LONGEST_INTERVAL
         steady = [each for each in self._modules if not each.changing]
@@ -68,6 +68,7 @@ class Buffers:
     def share(self, transport: Transport, device: torch.device, *, agreed: bool) -> None:
         """After that survey, whose hashes have or have not ``agreed``."""
         chosen = [each for each in self._modules if each.changing]
+        self._surveys += 1
         if self._modules and not agreed:
             own = [[[t.shape for t in m.tensors], sums_of_bits(m.tensors)] for m in self._modules]
             chosen = []

@@ -6,6 +6,7 @@ optimizer. One factor on all ranks then clips the mean, because the mean is line
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -13,10 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import utils
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from compressed_optim.optim import averaging, shards
-from compressed_optim.optim.measuring import measure
-from compressed_optim.optim.run import Run
+from compressed_optim.optim.measuring import Measurement, measure, of_last_step
+from compressed_optim.optim.noise import overall_noise_ratio
 
 if TYPE_CHECKING:
     from compressed_optim.optim.base import DataParallelOptimizer
@@ -25,6 +27,7 @@ Tensors = Tensor | Iterable[Tensor]
 Owned = dict["DataParallelOptimizer", list[int]]  # the numbers of some of each one's parameters
 
 _optimizers: "WeakKeyDictionary[DataParallelOptimizer, None]" = WeakKeyDictionary()
+_estimates = WeakTensorKeyDictionary()  # that get_total_norm gave, and how to replace each
 _torch: dict[str, Callable[..., Any]] = {}  # the functions as they were
 
 
@@ -63,7 +66,8 @@ def clip_norm(
         return _torch["clip_norm"](
             given or parameters, max_norm, norm_type, error_if_nonfinite, foreach
         )
-    norm = _norm(owned, _grads(others), float(norm_type), error_if_nonfinite)
+    reading = max_norm == math.inf
+    norm = _norm(owned, _grads(others), float(norm_type), error_if_nonfinite, reading=reading)
     utils.clip_grads_with_norm_(given, max_norm, norm, foreach)
     return norm
 
@@ -82,7 +86,20 @@ def total_norm(
     if not owned:
         return _torch["total_norm"](given, norm_type, error_if_nonfinite, foreach)
     rest = [tensor for tensor in given if _place(tensor) not in by_grad] + _grads(others)
-    return _norm(owned, rest, float(norm_type), error_if_nonfinite)
+    exactly = partial(_norm, owned, rest, float(norm_type), error_if_nonfinite)
+    runs = {optimizer._run: numbers for optimizer, numbers in owned.items()}
+    if all(of_last_step(run, numbers) for run, numbers in runs.items()):
+        return exactly(reading=True)
+    for run in runs:
+        run.has_read_norm = True
+    if all(run.all_read_norm for run in runs):
+        return exactly(reading=True)
+    # It may be for rank 0's log, while the others wait for that rank in a collective of the script.
+    run.share.bind(run.state, np.zeros(len(run.parameters), np.bool_))
+    factor = run.parameters.unscaling / overall_noise_ratio(run.share) ** 0.5
+    estimate = _torch["total_norm"](given, norm_type, False, foreach) * factor
+    _estimates[estimate] = exactly
+    return estimate
 
 
 @_replacing(utils.clip_grads_with_norm_)
@@ -93,6 +110,8 @@ def clip_with_norm(
     if not owned:
         _torch["clip_with_norm"](others, max_norm, total_norm, foreach)
         return
+    if exactly := _estimates.pop(total_norm, None):  # all ranks clip, so now it can ask them
+        total_norm = exactly(reading=False)
     norm = float(_whole(total_norm))
     if (factor := float(max_norm) / (norm + 1e-6)) >= 1:
         return
@@ -115,7 +134,7 @@ def clip_value(parameters: Tensors, clip_value: float, foreach: bool | None = No
         tensors = [run.parameters.tensors[number] for number in numbers]
         if (found := measure(optimizer, numbers, norms=False)) and found.together:
             # Where no rank's own gradient passes the bound, their mean does not.
-            _average(run, numbers, "clip_grad_value_()", bound)
+            averaging.for_script(run, numbers, "clip_grad_value_()", bound)
         for grad in _grads(tensors):
             shards.local(grad).clamp_(-bound, bound)
 
@@ -134,19 +153,30 @@ def _split(parameters: list[Tensor], *, clipping: bool = False) -> tuple[Owned, 
     return owned, parameters
 
 
-def _norm(owned: Owned, others: list[Tensor], order: float, error_if_nonfinite: bool) -> Tensor:
+def _norm(
+    owned: Owned, others: list[Tensor], order: float, error_if_nonfinite: bool, *, reading: bool
+) -> Tensor:
+    """If the script is only ``reading``, it may be doing so after the step."""
+    alone = False
     parts = [float(_whole(_torch["total_norm"](others, order)))] if others else []
     for optimizer, numbers in owned.items():
         run = optimizer._run
-        found = measure(optimizer, numbers, norms=order == 2)
+        found: Measurement | None = of_last_step(run, numbers) if reading and order == 2 else None
+        found = found or measure(optimizer, numbers, norms=order == 2)
+        alone |= bool(found and found.alone)
         if found and found.norm is not None:
             parts.append(found.norm)
             continue
         if found and found.together:
-            _average(run, numbers, f"A norm of order {order:g}" if order != 2 else None)
+            averaging.for_script(run, numbers, f"A norm of order {order:g}" if order != 2 else None)
         grads = _grads([run.parameters.tensors[number] for number in numbers])
         parts.append(float(_whole(_torch["total_norm"](grads, order))) * run.parameters.unscaling)
     norm = float(np.linalg.norm(parts, order or 1))
+    if alone and others:  # which are the same on all ranks, and must stay so
+        total = torch.full((1,), norm / run.watched.world_size, device=run.device)
+        with run.naming_the_step():
+            run.watched.all_reduce(total).wait()
+        norm = float(total)
     if error_if_nonfinite and not math.isfinite(norm):
         raise RuntimeError(
             f"the mean gradient's norm of order {order} is non-finite (see error_if_nonfinite)"
@@ -154,20 +184,6 @@ def _norm(owned: Owned, others: list[Tensor], order: float, error_if_nonfinite: 
     like = run.parameters.tensors[numbers[0]]
     dtype = torch.promote_types(like.dtype.to_real(), torch.float32)
     return shards.replicated(torch.full((), norm, dtype=dtype, device=like.device), like)
-
-
-def _average(run: Run, numbers: list[int], cause: str | None, bound: float | None = None) -> None:
-    """For what cannot be done without the mean itself: make each ``.grad`` that."""
-    tensors = [run.parameters.tensors[n] for n in numbers if n not in run.parameters.ignored]
-    with run.naming_the_step():
-        if averaging.average(tensors, run, bound):
-            run.expect_identical_gradients = True
-            if cause:
-                run.notify_once(
-                    "averaged",
-                    f"{cause} needs the exact mean of the gradients that it concerns, so those "
-                    "are sent in full. Clipping by the 2-norm sends next to nothing.",
-                )
 
 
 def _scale(parameters: list[Tensor], factor: float) -> None:

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from compressed_optim.comm.torch_distributed import TorchTransport
 from compressed_optim.comm.transport import gather_json
 from compressed_optim.optim.passes import before_forward
+from compressed_optim.optim.samples import spaced
 
 if TYPE_CHECKING:
     from compressed_optim.optim.base import DataParallelOptimizer
@@ -105,7 +106,10 @@ def _hook(claims: _Claims, bucket: GradBucket) -> Future[Tensor]:
             dist.all_reduce(grad.div_(claims.group.size()), group=claims.group)
         return _finished(grad)
     for optimizer, numbers in claims.latest(bucket.parameters()):
-        optimizer._run.passes.finished = True
+        passes, values = optimizer._run.passes, bucket.buffer()
+        passes.finished = True
+        if (passes.sample is None or bucket.is_last()) and not values.is_sparse:
+            passes.sample = spaced(values).clone()
         optimizer._current_rule().offer(numbers)
     return _average_unclaimed(claims, bucket)
 

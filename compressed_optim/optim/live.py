@@ -133,9 +133,11 @@ class LocalStepsRule(LiveRule):
         self._hear_from_all(hyper)
         if not self._in_window():
             return super().survey(hyper)
-        last = self._ends_window()
-        alone = not last and not hyper.non_freeze.any()
-        return self.run.survey(hyper, self._local.extras if last else None, alone=alone)
+        extras = self._local.extras if self._ends_window() else None
+        return self.run.survey(hyper, extras, alone=self.next_is_alone(hyper))
+
+    def next_is_alone(self, hyper: Hyperparameters) -> bool:
+        return self._in_window() and not (self._ends_window() or hyper.non_freeze.any())
 
     def squared_norms(self, survey: Survey) -> Floats | None:
         if not survey.alone:
@@ -168,9 +170,11 @@ class LocalStepsRule(LiveRule):
     def synchronize(self) -> None:
         run, hyper = self.run, self.run.hyperparameters()
         self._hear_from_all(hyper)
-        if run.progress.local_steps:
+        # Just after an exchange, only the script's writes can have parted the replicas.
+        if run.progress.local_steps or (self._in_window() and run.has_stepped):
             _, survey = run.survey(hyper, self._local.extras, gradients=False)
-            self._local.exchange(survey, hyper)
+            if run.progress.local_steps:
+                self._local.exchange(survey, hyper)
 
     def phase(self) -> str:
         return "local" if self.run.progress.local_steps else super().phase()

@@ -26,7 +26,10 @@ class Progress:
     late_decay: list[float] = field(default_factory=list)  # and after these decays
     ahead_lr: list[float] = field(default_factory=list)  # by tensor, of the guess to take back
     has_skipped_alone: bool = False  # so this rank's scheduler may be behind the others'
-    clips_by_hand: bool = False  # the script has scaled each rank's gradients by its own norm
+    clips_by_hand: float = 0.0  # the norm to which the script clips each rank's own gradients
+    clamps_by_hand: bool = False
+    widest_window: float = 0.0  # the largest sum of learning rates in any local steps so far
+    no_discards_until: int = 0  # in local steps, where sound gradients were lately thrown away
     discards_routinely: bool = False  # the script throws gradients away as a part of its steps
     # By tensor: a checksum and the kind of a write that other ranks have yet to hear of; and the
     # first and the last of the steps in a row before which the script wrote.

@@ -26,8 +26,7 @@ class Rule(ABC):
         grads, survey = self.survey(hyper)
         while survey.measuring.any:  # some ranks have asked for a norm, and will step later
             grads, survey = self.survey(hyper)
-        unequal = survey.usable and not (survey.same_factors or survey.alone)
-        if unequal and self.run.hand_clipping.take_back(self.run):
+        if survey.usable and not survey.alone and self.run.hand_clipping.mend(self.run, survey):
             grads, survey = self.survey(hyper)
         stepping = self.update(grads, survey, hyper)
         self.early.end_step()
@@ -53,6 +52,10 @@ class Rule(ABC):
 
     def next_is_exact(self) -> bool:
         return True
+
+    def next_is_alone(self, hyper: Hyperparameters) -> bool:
+        """Whether the next step asks no other peer."""
+        return False
 
     def offer(self, numbers: list[int]) -> None:
         """Hear that a backward pass has finished these tensors' gradients."""

@@ -26,7 +26,7 @@ from compressed_optim.optim.hand_clipping import HandClipping
 from compressed_optim.optim.host_share import HostShare
 from compressed_optim.optim.mesh_share import MeshShare
 from compressed_optim.optim.parameters import Hyperparameters, Parameters, State, indices
-from compressed_optim.optim.passes import Passes
+from compressed_optim.optim.passes import Passes, count_discard
 from compressed_optim.optim.progress import Progress
 from compressed_optim.optim.sharded_parameters import ShardedParameters
 from compressed_optim.optim.share import Share
@@ -34,14 +34,11 @@ from compressed_optim.optim.survey import Claims, Extras, Purpose, Survey
 from compressed_optim.optim.writes import Writes
 
 REBUILD_STEPS = 32
-ROUTINE_DISCARDS = 3  # more than so many, and one in 20 steps, are no accidents
 Groups = list[dict[str, Any]]
 
 
 class Run:
     """``options`` are the constructor's, but for the four that every parameter group holds."""
-
-    state: MutableMapping[Tensor, State]  # the optimizer's, like ``groups``
 
     def __init__(
         self, name: str, groups: Groups, options: dict[str, Any], process_group: object
@@ -50,6 +47,7 @@ class Run:
         if not tensors:
             raise ValueError("optimizer got an empty parameter list")
         self.name, self.groups, self.options = name, groups, options
+        self.state: MutableMapping[Tensor, State] = {}  # the optimizer's, like ``groups``
         self.device = device = tensors[0].device
         if (sharded := mesh.widest(tensors)) is not None:
             mesh.require_supported(options, device)
@@ -78,11 +76,15 @@ class Run:
         # Of the last step:
         self.stepped_together = False  # with all ranks in step()
         self.grad_norm: float | Tensor | None = None  # a tensor is read only if asked for
+        self.last_used: tuple[Tensor, object] | None = None  # a parameter, and its gradient's stamp
         self.squared_norms = np.zeros(0)  # by tensor, estimated
         # For a loss scaler:
         self.loss_scale, self.scales_may_differ, self.measured_overflow = 1.0, True, False
         self.scaler_overflowed: bool | None = None  # None without one
-        self._discards = 0
+        self.discards: set[int] = set()  # recent steps in which all ranks threw gradients away
+        # Whether all ranks call get_total_norm, or only some; None until any has.
+        self.all_read_norm: bool | None = None
+        self.has_read_norm = self.has_stepped = False  # since the last step; since synchronize()
         self._local_streak = 0  # of steps that this rank has skipped alone
         self._noticed: set[str] = set()
         self.join(dict(enumerate(groups)))
@@ -149,6 +151,7 @@ class Run:
         """
         progress = self.progress
         settings = zlib.crc32(np.array(hyper, np.float32).tobytes(), progress.step)
+        progress.widest_window = max(progress.widest_window, max(progress.window_lr, default=0))
         if checksums := agreement.checksums(self):
             settings = zlib.crc32(repr(checksums).encode(), settings)
         if checked := not alone and self._drift_check_due():
@@ -162,13 +165,17 @@ class Run:
             progress.lacks_state,
             self.has_saved,
             progress.has_skipped_alone,
+            self.has_read_norm,
+            bool(self.hand_clipping.bounds),
+            purpose is Purpose.DISCARD and self.passes.overflowed(),
             purpose,
             self.ignored_squares if gradients else 0.0,
             self.hand_clipping.factor or 1.0,
             purpose is Purpose.DISCARD or (gradients and overflowed),
         )
         grads, survey = self.share.survey(own, progress.step + 1, claims, extras, alone=alone)
-        self._share_writes(survey)
+        if not (survey.measuring.any or survey.discarding.all):  # or a write may yet be taken back
+            self._share_writes(survey)
         if not alone:
             self._heed_claims(survey, hyper, checked=checked)
             self.drift.watch(survey.stepping)
@@ -240,7 +247,12 @@ class Run:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy must not use our threads, and is attached to no model."""
-        return vars(self) | {"_backgrounds": {}, "attached": False, "passes": Passes()}
+        return vars(self) | {
+            "_backgrounds": {},
+            "attached": False,
+            "passes": Passes(),
+            "last_used": None,
+        }
 
     def _watching(self, levels: Levels) -> Levels:
         return Levels(*(Watched(level, self.options["timeout"]) for level in levels))
@@ -278,10 +290,11 @@ class Run:
         alone, peers = survey.alone, self.share.peers.world_size
         self.stepped_together = not (alone or survey.discarding.any)
         if survey.discarding.all and not alone:  # so nobody is taking a step
-            self._discards += not self.passes.measured
-            routine = self._discards > ROUTINE_DISCARDS + self.progress.step // 20
-            self.progress.discards_routinely |= routine
+            if not (self.passes.measured or survey.discards_overflow):
+                count_discard(self)
             return
+        if not alone and survey.read_norm.any and self.all_read_norm is not False:
+            self.all_read_norm = survey.read_norm.all
         whole = alone or peers == 1
         self.squared_norms = survey.mean_squared_norms if whole else survey.squared_norms
         self.grad_norm = (survey.mean_squared_norm if whole else survey.squared_norm) ** 0.5

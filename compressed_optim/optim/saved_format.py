@@ -44,6 +44,7 @@ PACKED = {"update_bits", "late_bits", MASK}  # and that in the one-bit format
 _PROGRESS_IN_VERSION_1 = {"step", "skipped_steps", "compressing", "refresh_cursor", "bytes_sent"}
 # Written only if set. torch.distributed.checkpoint refuses files that lack a fresh header's key.
 _OPTIONAL = {"late_tensors", "late_lr", "late_decay", "ahead_lr", "has_skipped_alone", "has_masks"}
+_OPTIONAL |= {"clamps_by_hand", "widest_window", "no_discards_until"}
 _OPTIONAL |= {"clips_by_hand", "discards_routinely", "writes", "write_streaks", "weight_sums"}
 _NEW_IN_VERSION_2 = {"rule": "live", "local_rank": 0, "ranks_per_host": 1}
 

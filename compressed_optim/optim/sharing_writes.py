@@ -9,12 +9,13 @@ from torch import Tensor
 from compressed_optim.comm.fusing import broadcast
 from compressed_optim.comm.transport import Transport, gather_json
 from compressed_optim.optim import modules
-from compressed_optim.optim.writes import NOT_LOADED
+from compressed_optim.optim.writes import HABIT, NOT_LOADED
 
 if TYPE_CHECKING:
     from compressed_optim.optim.run import Run
 
-WIDEST_SPREAD = 100  # in learning rates: local steps cannot take replicas further apart
+# In sums of learning rates, local steps part replicas by less: as a root mean square, at most.
+_WIDEST_SPREAD = 4, 100
 
 
 def share(run: "Run", host: Transport | None = None) -> None:
@@ -37,7 +38,9 @@ def share(run: "Run", host: Transport | None = None) -> None:
         values = [tuple(shard[place] for shard in replica) for replica in sums]
         if len(set(values)) > 1:
             agreed = len({values[r] for r in writers}) == 1
-            _reconcile(run, number, writers, everyone, replicas, agreed=agreed)
+            _reconcile(
+                run, number, writers, everyone, replicas, agreed=agreed, habit=kinds[0] == {HABIT}
+            )
         progress.writes[number] = next(
             w for r in (*writers, *range(len(each))) for w in each[r] if w
         )
@@ -53,6 +56,7 @@ def _reconcile(
     replicas: Transport,
     *,
     agreed: bool,
+    habit: bool,
 ) -> None:
     copies = run.writes.copies(run, number)
     trained = number >= 0 and run.parameters.tensors[number].requires_grad
@@ -64,7 +68,10 @@ def _reconcile(
         if run.parameters.tensors[number] in modules.renormalized():
             run.writes.exempt.add(number)
             return
-        if run.progress.local_steps and _average(run, number, writers, everyone, replicas):
+        unparted = run.writes.starting and not run.progress.widest_window
+        if not unparted and _average(run, number, writers, everyone, replicas):
+            if habit and not run.progress.widest_window:  # it only rounds differently on each rank
+                run.writes.exempt.add(number)
             return
         problem += ", with different values"
         if not run.writes.starting:  # where rank 0's weights win, as when DDP starts
@@ -82,19 +89,20 @@ def _reconcile(
 def _average(
     run: "Run", number: int, writers: list[int], everyone: Transport, replicas: Transport
 ) -> bool:
-    """Take the writers' exact mean, if local steps can explain how they differ."""
+    """Take the writers' exact mean, if local steps or rounding can explain how they differ."""
     tensor, *_, precise = 2 * [copy.detach() for copy in run.parameters.copies(number)]
-    wrote, rates = replicas.rank in writers, run.progress.window_lr[number : number + 1]
+    wrote = replicas.rank in writers
     mean = (precise if wrote else torch.zeros_like(precise)).clone(
         memory_format=torch.contiguous_format
     )
     if mean.numel():
         replicas.all_reduce(mean).wait()
     mean /= len(writers)
-    allowed = mean.abs().mul_(4 * torch.finfo(tensor.dtype).eps).add_(WIDEST_SPREAD * sum(rates))
-    if any(
-        gather_json(everyone, wrote and bool(((precise - mean).abs() > allowed).any()), run.device)
-    ):
+    rounding = 4 * torch.finfo(tensor.dtype).eps * (mean.abs() + mean.square().mean().sqrt())
+    gaps = (precise - mean).abs_().sub_(rounding).clamp_(min=0)
+    usual, most = (limit * run.progress.widest_window for limit in _WIDEST_SPREAD)
+    wide = wrote and bool(gaps.square().mean().sqrt() > usual or (gaps > most).any())
+    if any(gather_json(everyone, wide, run.device)):
         return False
     precise.copy_(mean)
     tensor.copy_(mean)

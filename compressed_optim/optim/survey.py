@@ -21,7 +21,7 @@ from compressed_optim.optim.parameters import Floats
 # A report has a row per tensor, which starts with its sketch, and then the rows of claims.
 _SQUARES, _POWER, _HELD, _WIDTH = range(SKETCH, SKETCH + 4)
 
-_CLAIM_ROWS, _HASH_BITS = 2, 15
+_CLAIM_ROWS, _HASH_BITS = 3, 23
 
 Extras = Callable[[Column], Tensor]  # given the gradients, more floats for each tensor's row
 
@@ -42,6 +42,9 @@ class Claims(NamedTuple):
     lacks_state: bool
     has_saved: bool  # since the last survey
     has_skipped_alone: bool
+    has_read_norm: bool  # since the last step, with a call that only reads
+    has_clamped: bool  # the script has, by hand
+    discards_overflow: bool
     purpose: Purpose
     ignored_squares: float  # of the gradients that DDP's ignore list keeps on this rank
     factor: float  # by which the script has scaled this rank's gradients
@@ -49,15 +52,11 @@ class Claims(NamedTuple):
 
     def cells(self) -> list[float]:
         purposes = self.purpose is Purpose.MEASURE, self.purpose is Purpose.DISCARD
-        flags = self.lacks_state, self.has_saved, self.has_skipped_alone, *purposes
+        flags = self.lacks_state, self.has_saved, self.has_skipped_alone, self.has_read_norm
         level = math.log(self.factor)
         return [
-            *flags,
-            self.ignored_squares,
-            level,
-            level**2,
-            *_bits(self.settings),
-            *_bits(self.writes),
+            *(*flags, self.has_clamped, self.discards_overflow, *purposes),
+            *(self.ignored_squares, level, level**2, *_bits(self.settings), *_bits(self.writes)),
         ]
 
 
@@ -84,6 +83,10 @@ class Survey:
     alone: bool  # no other peer was asked
     same_settings: bool
     same_factors: bool
+    scaled: bool  # by the script, on any rank
+    clamped: bool  # likewise
+    discards_overflow: bool  # likewise
+    read_norm: Ranks
     same_writes: bool
     same_writes_by_share: bool  # peers agree, though their shares may not
     lacks_state: bool  # on any rank
@@ -112,8 +115,9 @@ class Survey:
             means = sums.cpu().numpy().astype(np.float64) / (peers or 1)
             rows = means[:, :-_CLAIM_ROWS, :_WIDTH]
             cells = means[:, -_CLAIM_ROWS:, :_WIDTH].reshape(len(means), -1).T.tolist()
-            lacking, saved, skipped, measuring, discarding, ignored = cells[:6]  # each by share
-            (level, square), bits = (sum(each) / len(each) for each in cells[6:8]), cells[8:]
+            lacking, saved, skipped, read, clamped, broken, measuring, discarding = cells[:8]
+            ignored, level, square = (sum(by_share) / len(means) for by_share in cells[8:11])
+            bits = cells[11:]
             settings, writes = bits[:_HASH_BITS], bits[_HASH_BITS : 2 * _HASH_BITS]
             power = (rows[:, :, :SKETCH] ** 2).sum(axis=2)
             stepping = np.asarray(rows[:, :, _HELD].any(axis=0))
@@ -122,6 +126,10 @@ class Survey:
                 # A bit that differs on any rank has a mean that no rank holds.
                 same_settings=settings == [[bit] * len(means) for bit in _bits(claims.settings)],
                 same_factors=square - level**2 < 1e-5 * (1 + square),
+                scaled=square > 1e-5,
+                clamped=any(clamped),
+                discards_overflow=any(broken),
+                read_norm=Ranks.of(read),
                 same_writes=writes == [[bit] * len(means) for bit in _bits(claims.writes)],
                 same_writes_by_share=set().union(*writes) <= {0, 1},
                 lacks_state=any(lacking),
@@ -133,7 +141,7 @@ class Survey:
                 finite=np.asarray(np.isfinite(rows).all(axis=(0, 2))),
                 squared_norms=power.sum(axis=0),
                 mean_squared_norms=rows[:, :, _SQUARES].sum(axis=0),
-                ignored_squares=sum(ignored) / len(ignored),
+                ignored_squares=ignored,
                 extras=means[:, :-_CLAIM_ROWS, _WIDTH:],
                 present=stepping & (sizes > 0),
                 sum_of_squares=rows[share, :, _SQUARES],
@@ -174,7 +182,7 @@ def report_on(
     known = np.zeros(
         (count + _CLAIM_ROWS, _WIDTH + (0 if more is None else more.shape[1])), np.float32
     )
-    known[:count, _HELD], known[count:, :_WIDTH] = held, (cells[:_WIDTH], cells[_WIDTH:])
+    known[:count, _HELD], known[count:, :_WIDTH] = held, np.reshape(cells, (-1, _WIDTH))
     if own.is_cpu:  # where NumPy's few operations cost a fraction of torch's
         known[:count, :_POWER] = rows = own.numpy()
         with np.errstate(over="ignore", invalid="ignore"):

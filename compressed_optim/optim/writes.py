@@ -31,7 +31,7 @@ class Writes:
 
     def __init__(self) -> None:
         self.others: list[Tensor] = []  # an attached model's parameters that no step changes
-        self.exempt: set[int] = set()
+        self.exempt: set[int] = set()  # whose habitual writes differ by rank, and do no harm
         self.starting = True  # no survey has compared the ranks since the start or a load
         self._versions: tuple[list[int], list[int]] = [], []
         self._samples = Samples()
@@ -78,7 +78,8 @@ class Writes:
             unusual = _unusual(run, [n for n in trained if kinds[n] == HABIT])
             own = unusual + [n for n in trained if kinds[n] in (ONCE, NOT_LOADED)]
             marks |= dict.fromkeys(own, run.share.peers.rank + 1)
-        for number in marks.keys() - self.exempt - parameters.ignored:
+        exempt = {number for number in self.exempt if kinds.get(number) == HABIT}
+        for number in marks.keys() - exempt - parameters.ignored:
             progress.writes[number] = [marks[number], kinds[number]]
         self.accept(run)
 
@@ -104,7 +105,11 @@ class Writes:
         step, streaks = run.progress.step, run.progress.write_streaks
         for number in written:
             first, last = streaks.get(number, (step, step))
-            streaks[number] = [first if last >= step - 1 else step, step]
+            if number < 0 or not run.parameters.tensors[number].requires_grad:
+                first += step - last - (step > last)  # such as a moving average's, at any interval
+            elif last < step - 1:
+                first = step
+            streaks[number] = [first, step]
         return {n: HABIT if step - streaks[n][0] + 1 >= HABIT_STEPS else ONCE for n in written}
 
 

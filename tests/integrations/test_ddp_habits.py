@@ -98,6 +98,30 @@ def adversarial():
     return weights_of(model, optimizer), optimizer.stats()
 
 
+def sharpness_aware():
+    """Each rank takes its gradient at weights that it has moved in its own way, and moves back."""
+    model, optimizer = start(KINDS["OneBitAdam"])
+    for step in range(8):
+        loss_of(model, step).backward()
+        moves = {p.detach(): 0.05 * p.grad.sign() for p in model.parameters()}
+        torch._foreach_add_([*moves], [*moves.values()])
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        torch._foreach_sub_([*moves], [*moves.values()])
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights_of(model, optimizer), optimizer.stats()["step"]
+
+
+def overflowing_at_first():
+    model, optimizer = start(KINDS["OneBitAdam"])
+    for step in range(14):
+        everywhere = torch.nan if step in (0, 2, 4, 6, 8) else 1
+        (loss := loss_of(model, step, [11]) * everywhere).backward()
+        by_own_gradients(model, optimizer, loss)
+    return optimizer.stats()["step"]
+
+
 def with_own_layer(kind):
     model, optimizer = start(kind, ignored=["3.weight", "3.bias"])
     for step in range(8):
@@ -127,12 +151,20 @@ def uneven(**options):
 
 
 def everything():
-    for known in ("Unlike in DeepSpeed", ".* skipped step", "A rank has skipped"):
+    for known in (
+        "Unlike in DeepSpeed",
+        ".* skipped step",
+        "A rank has skipped",
+        "Before step 1,",
+        "After step",
+    ):
         warnings.filterwarnings("ignore", known)
     results = {
         "clipping": [clipping(kind) for kind in (torch.optim.AdamW, AdamW)],
         "own": [with_own_layer(kind) for kind in (torch.optim.AdamW, AdamW)],
         "adversarial": adversarial(),
+        "sharpness": sharpness_aware(),
+        "overflowing": overflowing_at_first(),
         "loaded alone": error_from(loaded_alone),
     }
     for name in COMPRESSED:
@@ -177,6 +209,16 @@ def test_gradients_that_all_ranks_throw_away_in_every_step_skip_nothing(ranks):
     weights, stats = zip(*(rank["adversarial"] for rank in ranks), strict=True)
     assert_identical(weights)
     assert [(s["step"], s["skipped_steps"]) for s in stats] == [(16, 0)] * 2
+
+
+def test_overflows_on_all_ranks_are_not_taken_for_such_a_routine(ranks):
+    assert [rank["overflowing"] for rank in ranks] == [8, 8]
+
+
+def test_weights_that_are_moved_and_moved_back_within_a_step_are_no_conflict(ranks):
+    weights, steps = zip(*(rank["sharpness"] for rank in ranks), strict=True)
+    torch.testing.assert_close(*weights)
+    assert steps == (8, 8)
 
 
 def test_a_layer_on_the_ignore_list_trains_as_under_ddp(ranks):

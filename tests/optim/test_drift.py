@@ -131,7 +131,7 @@ def test_replicas_are_checked_when_only_synchronize_ends_local_steps():
         for step in range(20):
             take_steps(optimizer, params, [step], transport.rank)
             optimizer.synchronize()
-            params[0].data.add_(transport.rank * (step == 12))
+            params[1].data[0, 1] += transport.rank * (step == 12)
         return flat(params)
 
     with pytest.warns(Notice, match="differ"):

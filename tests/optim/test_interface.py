@@ -47,8 +47,10 @@ def test_stats_follow_the_phases():
     stats = simulate(2, train)[0]
     assert [s["step"] for s in stats] == [0, 1, 2, 3]
     assert [s["phase"] for s in stats] == ["warmup"] * 3 + ["compressed"]
-    assert [s["bits_per_parameter"] for s in stats] == pytest.approx([0, 32, 32, 3.03], abs=0.04)
-    assert stats[3]["bytes_sent"] == pytest.approx(2**16 * 67.03 / 8 + 3 * 3 * 80, rel=1e-4)
+    survey = 4 * 80  # bytes: a row for the tensor, and three of claims
+    bits = [s["bits_per_parameter"] - 8 * survey / 2**16 for s in stats[1:]]
+    assert bits == pytest.approx([32, 32, 3.03], abs=0.005)
+    assert stats[3]["bytes_sent"] == pytest.approx(2**16 * 67.03 / 8 + 3 * survey, rel=1e-4)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e30])

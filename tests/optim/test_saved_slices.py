@@ -45,7 +45,7 @@ def test_a_resumed_run_is_bit_identical(stop):
     assert_identical([history[-1], expected])
     # Its first step surveys twice, to learn which tensors have gradients.
     assert stats[-1] == expected_stats | {
-        "bytes_sent": expected_stats["bytes_sent"] + 480 * (stop > 0)
+        "bytes_sent": expected_stats["bytes_sent"] + 560 * (stop > 0)
     }
 
 

@@ -129,21 +129,21 @@ def test_exact_steps_equal_torchs_on_the_mean_gradient(chosen, order, limit, dty
 
 
 @every_kind
-@pytest.mark.parametrize("clear", ["optimizer", "model"])
+@pytest.mark.parametrize("clear", ["optimizer", "model", "in place"])
 @pytest.mark.filterwarnings("ignore:Rank 1 skipped", "ignore:A rank has skipped a step alone")
 def test_a_script_that_skips_by_the_norm_keeps_its_ranks_in_step(kind, clear):
     def work(transport):
-        params = nn.ParameterList(parameters(SHAPES))
+        params = nn.ParameterList(parameters(SHAPES[:3]))
         optimizer = kind(params, process_group=transport)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         for step in range(22):
-            set_gradients(params, step, transport.rank)
-            if transport.rank == 1 and step in (1, 4, 11, 13, 14, 16, 21):
-                params[3].grad[5] = torch.nan
+            loss = sum(p @ gradient(300, n, step, transport.rank) for n, p in enumerate(params))
+            broken = transport.rank == 1 and step in (1, 4, 11, 13, 14, 16, 21)
+            (loss * (torch.nan if broken else 1)).backward()
             if clip_grad_norm_(params, 1.0).isfinite():
                 optimizer.step()
                 scheduler.step()
-            (optimizer if clear == "optimizer" else params).zero_grad()
+            (optimizer if clear == "optimizer" else params).zero_grad(clear != "in place")
         optimizer.synchronize()
         return flat(params), optimizer.stats()["step"]
 
@@ -153,22 +153,89 @@ def test_a_script_that_skips_by_the_norm_keeps_its_ranks_in_step(kind, clear):
 
 
 @every_kind
-def test_one_rank_alone_can_log_the_norm(kind):
-    def work(transport, logging):
-        params = parameters(SHAPES)
+@pytest.mark.parametrize("loggers", [{0}, {0, 1}])
+def test_logging_the_norm_changes_nothing_and_waits_for_no_rank_that_does_not(kind, loggers):
+    def work(transport, loggers):
+        params, norms = parameters(SHAPES), []
         optimizer = kind(params, process_group=transport)
         for step in range(12):
             set_gradients(params, step, transport.rank)
-            if logging and transport.rank == 0:
-                norm = get_total_norm([p.grad for p in params])
-                assert norm.item() == pytest.approx(
-                    flat(mean_gradients(step, 2)).norm().item(), 0.3
-                )
-            optimizer.step()
+            for call in (lambda: transport.all_reduce(torch.ones(1)).wait(), optimizer.step, int):
+                if transport.rank in loggers:
+                    norms.append(get_total_norm([p.grad for p in params]).item())
+                    true = flat(mean_gradients(step, 2)).norm().item()
+                    assert norms[-1] == pytest.approx(true, rel=0.3)
+                call()
+            optimizer.zero_grad()
         optimizer.synchronize()
-        return flat(params)
+        return flat(params), norms[3:18]
 
-    assert_identical([w for on in (0, 1) for w in simulate(2, lambda t, on=on: work(t, on), 10)])
+    finals, norms = zip(*simulate(2, lambda t: work(t, loggers), 10), strict=True)
+    assert_identical([*finals, simulate(2, lambda t: work(t, ()))[0][0]])
+    assert norms[1] in ([], norms[0])
+
+
+def test_clipping_tensor_by_tensor_asks_the_other_ranks_once():
+    def work(transport, parts):
+        params = parameters(SHAPES)
+        optimizer = OneBitAdam(params, freeze_step=0, process_group=transport)
+        set_gradients(params, 0, transport.rank)
+        norms = torch.stack([clip_grad_norm_(part, 1.0) for part in parts(params)])
+        optimizer.step()
+        return norms.norm().item(), transport.collectives
+
+    apart, whole = (simulate(2, lambda t, f=f: work(t, f))[0] for f in (list, lambda p: [p]))
+    assert apart == pytest.approx(whole)
+
+
+def test_a_gradient_that_is_replaced_between_two_norms_is_not_taken_for_a_skip():
+    def work(transport):
+        params = parameters(SHAPES)
+        optimizer = KINDS["ZeroOneAdam"](params, process_group=transport)
+        for step in range(12):
+            set_gradients(params, step, transport.rank)
+            first = clip_grad_norm_(params, math.inf)
+            for p in params:
+                p.grad = p.grad / 2
+            assert clip_grad_norm_(params, 1.0).item() == pytest.approx(first.item() / 2)
+            optimizer.step()
+        return optimizer.stats()["step"], optimizer.stats()["skipped_steps"]
+
+    assert simulate(2, work) == [(12, 0)] * 2
+
+
+def test_another_optimizers_parameters_stay_identical_through_local_steps():
+    def work(transport):
+        ours, theirs = params = parameters([(300,), (300,)])
+        optimizers = (
+            KINDS["ZeroOneAdam"]([ours], process_group=transport),
+            torch.optim.SGD([theirs]),
+        )
+        for step in range(12):
+            ours.grad, theirs.grad = gradient(300, 0, step, transport.rank), torch.ones(300)
+            clip_grad_norm_(params, 1.0)
+            for optimizer in optimizers:
+                optimizer.step()
+        return theirs.detach()
+
+    assert_identical(simulate(2, work))
+
+
+def test_a_clamp_by_hand_clamps_the_mean_from_its_second_step():
+    def work(transport):
+        params = parameters([(300,), (7,)])
+        optimizer = AdamW(params, process_group=transport)
+        for step in range(3):
+            optimizer.zero_grad()
+            sum(
+                p @ gradient(len(p), n, step, transport.rank) for n, p in enumerate(params)
+            ).backward()
+            params[0].grad.data.clamp_(-1, 1)
+            optimizer.step()
+        return params[0].grad
+
+    for grad in simulate(3, work):
+        torch.testing.assert_close(grad, mean_gradients(2, 3)[0].clamp(-1, 1))
 
 
 @pytest.mark.parametrize("kind", ["OneBitAdam", "OneBitLamb", "ZeroOneAdam"])

@@ -173,6 +173,41 @@ def test_other_weights_than_those_saved_with_the_state_stand(kind):
     assert_identical([*simulate(2, work), flat(parameters(SHAPES, 7))])
 
 
+@pytest.mark.parametrize("stop", [16, 17])
+def test_each_ranks_own_best_weights_from_between_exchanges_are_averaged(stop):
+    def work(transport):
+        params, optimizer = start(KINDS["ZeroOneAdam"], transport, 11)
+        best = flat(params)
+        optimizer.param_groups[0]["lr"] = 1e-7
+        take_steps(optimizer, params, range(11, stop), transport.rank)
+        for p, values in zip(params, best.split([p.numel() for p in params]), strict=True):
+            p.detach().copy_(values.view_as(p))
+        optimizer.synchronize()
+        return flat(params), best
+
+    finals, bests = zip(*simulate(2, work), strict=True)
+    assert not torch.equal(*bests)
+    assert_identical([*finals, sum(bests) / 2])
+
+
+def test_a_moving_average_that_one_rank_keeps_in_frozen_parameters_is_not_sent_for_ever():
+    def work(transport):
+        params = parameters(SHAPES)
+        optimizer = OneBitAdam(
+            [params[0].requires_grad_(False), params[1]], process_group=transport
+        )
+        params[0].zero_()
+        for step in range(20):
+            if transport.rank == 0 and step % 4 == 3:
+                params[0] += 1
+            params[1].grad = torch.full_like(params[1], transport.rank)
+            optimizer.step()
+        return params[0][0].item()
+
+    with pytest.warns(Notice, match="rank 0's values"):
+        assert simulate(2, work) == [5, 1]
+
+
 def test_an_embedding_that_renormalizes_the_rows_it_reads_is_no_error():
     def work(transport):
         torch.manual_seed(0)

@@ -37,7 +37,7 @@ class PublishedZeroOne(PublishedRule):
         self._heard_from_all = False  # after a load, ranks may not agree on what comes next
 
     def survey(self, hyper: Hyperparameters) -> tuple[Column, Survey]:
-        alone = self._next_is_local() and not hyper.non_freeze.any()
+        alone = self.next_is_alone(hyper)
         if alone and not self._heard_from_all:
             self._survey(hyper, gradients=False)
         self.early.check()
@@ -47,6 +47,9 @@ class PublishedZeroOne(PublishedRule):
         step, counters = self.run.progress.step, _COUNTERS | self.run.progress.counters
         first_stage = not counters["local_interval"] and step < published_warmup(self.run.options)
         return first_stage and (step + _HEAD_START) % counters["variance_interval"] == 0
+
+    def next_is_alone(self, hyper: Hyperparameters) -> bool:
+        return self._next_is_local() and not hyper.non_freeze.any()
 
     def update(self, grads: Column, survey: Survey, hyper: Hyperparameters) -> Flags:
         progress, local, alone = self.run.progress, self._next_is_local(), survey.alone
@@ -101,7 +104,8 @@ class PublishedZeroOne(PublishedRule):
         return exact
 
     def synchronize(self) -> None:
-        if self._heard_from_all and not self.run.progress.local_steps:
+        apart = self.run.progress.local_steps or (self._next_is_local() and self.run.has_stepped)
+        if self._heard_from_all and not apart:
             return
         hyper = self.run.hyperparameters()
         _, survey = self._survey(hyper, gradients=False)
