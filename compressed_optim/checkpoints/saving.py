@@ -11,7 +11,7 @@ from compressed_optim.checkpoints import contents, folder, models
 from compressed_optim.checkpoints.contents import Contents, Stateful
 from compressed_optim.checkpoints.team import Team
 from compressed_optim.notices import notify
-from compressed_optim.optim import saved_shards
+from compressed_optim.optim import saved_format, saved_shards
 from compressed_optim.optim.base import DataParallelOptimizer
 from compressed_optim.optim.saved_format import BOXES
 
@@ -46,6 +46,7 @@ def save_checkpoint(
         own |= {"model": models.state_of(model), "names": models.names_of(run.parameters, model)}
         if run.mesh:
             own["optimizer"] = saved_shards.own_form(own["optimizer"], run)
+        own["optimizer"] = saved_format.own_form(own["optimizer"], host_copy=False)
         if boxes := models.boxes_of(model):
             own[BOXES] = boxes
         for name, part in contents.companions(scheduler, scaler).items():

@@ -104,15 +104,11 @@ class _Overrides(Accelerator):
         super().log(self._traffic() | values, *args, **kwargs)
 
     def wait_for_everyone(self) -> None:
-        self._synchronize()
+        for prepared in self._ours():
+            prepared.synchronize()
         super().wait_for_everyone()
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        self._synchronize(saving=True)
-        super().save_model(*args, **kwargs)
-
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        self._synchronize(saving=True)
         checkpoint = super().save_state(*args, **kwargs)
         for prepared, folder in self._folders(checkpoint):
             # Many scripts save on the main process alone, which must then wait for nobody.
@@ -160,12 +156,6 @@ class _Overrides(Accelerator):
                 "accelerator.free_memory(), and then prepare(accelerator.unwrap_model(model), "
                 "optimizer)."
             )
-
-    def _synchronize(self, *, saving: bool = False) -> None:
-        for prepared in self._ours():
-            # Its replicas agree as they are, and the main process may be saving alone.
-            if not (saving and prepared.optimizer._run.options.get("overlap")):
-                prepared.synchronize()
 
     def _traffic(self) -> dict[str, float]:
         """Figures to log, if there have been steps since the last ones."""

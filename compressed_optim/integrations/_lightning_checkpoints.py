@@ -5,6 +5,7 @@ The state of ``last.ckpt`` is in ``last.ckpt.ranks/<token>``. The checkpoint hol
 is new for each save, so it is never paired with the state of another save.
 """
 
+import hashlib
 import shutil
 import uuid
 from contextlib import suppress
@@ -34,6 +35,7 @@ def ours(trainer: Any) -> dict[int, DataParallelOptimizer]:
 class Checkpoints:
     def __init__(self) -> None:
         self.training = self.failed = False
+        self._run_token = ""  # the same on all ranks, and new for each fit
         self.entries: dict[str, Any] = {}  # for the checkpoint that is being saved
         self._written: set[Path] = set()  # on rank 0, the checkpoints that have a folder
 
@@ -43,6 +45,9 @@ class Checkpoints:
         trainer.save_checkpoint = partial(self._save, trainer)
         trainer.strategy.remove_checkpoint = partial(self._remove, trainer.strategy)
         trainer.strategy.load_optimizer_state_dict = partial(_load, trainer)
+
+    def start_training(self, trainer: Any) -> None:
+        self.training, self._run_token = True, trainer.strategy.broadcast(uuid.uuid4().hex)
 
     def synchronize(self, trainer: Any) -> None:
         """Only in training: afterwards Lightning moves the model off its device."""
@@ -65,10 +70,12 @@ class Checkpoints:
     ) -> None:
         # After an exception or a signal the other ranks may be anywhere, so none is waited for.
         together = not (self.failed or Path(filepath).name.startswith(_REQUEUED))
-        together &= trainer.world_size == 1 or dist.is_initialized()  # or rank 0 goes on alone
+        connected = trainer.world_size == 1 or dist.is_initialized()  # or rank 0 goes on alone
+        together &= connected
         if together:
             self.synchronize(trainer)
-        own = _write(trainer, filepath) if together and not weights_only else None
+        run_token = None if together else self._run_token
+        own = _write(trainer, filepath, run_token) if connected and not weights_only else None
         self.entries = {_KEY: own} if own else {}
         try:
             type(trainer).save_checkpoint(trainer, filepath, weights_only, *args, **kwargs)
@@ -95,8 +102,11 @@ class Checkpoints:
                 _folder(path).rmdir()
 
 
-def _write(trainer: Any, filepath: Any) -> dict[str, Any] | None:
-    """Returns what the checkpoint must hold, or None if rank 0's state is all that there is."""
+def _write(trainer: Any, filepath: Any, run_token: str | None) -> dict[str, Any] | None:
+    """Returns what the checkpoint must hold, or None if rank 0's state is all that there is.
+
+    Given a ``run_token``, it waits for no other rank.
+    """
     optimizers = {n: o for n, o in ours(trainer).items() if isinstance(o, CompressedOptimizer)}
     if not optimizers or trainer.world_size == 1:
         return None
@@ -106,6 +116,13 @@ def _write(trainer: Any, filepath: Any) -> dict[str, Any] | None:
             "from it is not exact. Save to a folder that all ranks share."
         )
         return None
+    if run_token is not None:
+        # Ranks that stand at the same step arrive at the same token.
+        steps = [optimizer.stats()["step"] for optimizer in optimizers.values()]
+        token = hashlib.sha256(f"{run_token} {steps}".encode()).hexdigest()[:32]
+        for number, optimizer in optimizers.items():
+            _rank_states.save_own(optimizer, _folder(path) / token / f"optimizer{number}")
+        return {"token": token, "optimizers": list(optimizers), "scalers": [], "apart": True}
     scaler = getattr(trainer.precision_plugin, "scaler", None)  # local steps let them differ
     team = Team(next(iter(optimizers.values())), f"cannot save {path}")
     everyone = team.gather([str(path), uuid.uuid4().hex, scaler and scaler.state_dict()])
@@ -126,8 +143,15 @@ def _load(trainer: Any, checkpoint: dict[str, Any]) -> None:
         for number, optimizer in ours(trainer).items():
             if number not in own["optimizers"]:
                 continue
-            if state := _rank_states.read(optimizer, folder / f"optimizer{number}"):
+            files = folder / f"optimizer{number}"
+            if own.get("apart") and not _rank_states.all_saved(optimizer, files, states[number]):
+                notify(
+                    "Not every rank saved its optimizer state at this checkpoint's step, so all "
+                    "resume from rank 0's, which is not exact."
+                )
+            elif state := _rank_states.read(optimizer, files):
                 states[number] = state
+                _rank_states.load_weights(optimizer, state)
             else:
                 notify(
                     f"{_folder(path)} is missing, so every rank resumes from rank 0's optimizer "

@@ -92,7 +92,10 @@ class Prepared:
             return None
         own = _rank_states.read(self.optimizer, self.checkpoint)
         # The ranks' files may be left over from an earlier save into the same folder.
-        return own if own and _step_of(own) == _step_of(first) else None
+        if not own or _step_of(own) != _step_of(first):
+            return None
+        _rank_states.load_weights(self.optimizer, own)
+        return own
 
 
 def _step_of(saved: dict[str, Any]) -> int:

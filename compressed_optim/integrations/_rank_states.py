@@ -12,7 +12,9 @@ from compressed_optim.checkpoints import resizing
 from compressed_optim.checkpoints.team import Team
 from compressed_optim.optim import saved_format
 from compressed_optim.optim.base import DataParallelOptimizer
-from compressed_optim.optim.pooling import Pool
+from compressed_optim.optim.pooling import Mean, Pool
+
+_WEIGHTS = "weights"
 
 
 def save(optimizer: DataParallelOptimizer, folder: Path) -> None:
@@ -25,7 +27,10 @@ def save_own(optimizer: DataParallelOptimizer, folder: Path) -> None:
     """As ``save``, but it waits for no other rank."""
     folder.mkdir(parents=True, exist_ok=True)
     file = _file(folder, optimizer._run.transport.rank)
-    torch.save(optimizer.state_dict(), partial := file.with_suffix(".partial"))
+    saved = saved_format.own_form(optimizer.state_dict(), host_copy=False)
+    if optimizer._run.progress.local_steps:  # the framework keeps only rank 0's
+        saved[_WEIGHTS] = [tensor.detach() for tensor in optimizer._run.parameters.local]
+    torch.save(saved, partial := file.with_suffix(".partial"))
     partial.replace(file)
 
 
@@ -54,12 +59,30 @@ def read(optimizer: DataParallelOptimizer, folder: Path) -> dict[str, Any] | Non
         return own
     with team.together():
         step, ranks, *_ = _place(_read(folder, 0))
-        pool = Pool(run)
+        pool, weights = Pool(run), Mean()
         for rank in range(ranks):
             if _place(saved := _read(folder, rank))[:2] != [step, ranks]:
                 raise ValueError(f"{_file(folder, rank).name} is from another save than rank 0's")
             pool.add(saved)
-    return pool.result([resizing.notice(pool.header, run)])
+            for number, weight in enumerate(saved.get(_WEIGHTS, ())):
+                weights.add(number, weight)
+    pooled = pool.result([resizing.notice(pool.header, run)])
+    return pooled | {_WEIGHTS: list(weights.values.values())}
+
+
+def all_saved(optimizer: DataParallelOptimizer, folder: Path, first: dict[str, Any]) -> bool:
+    """Whether each rank of the run that saved ``first`` has its file there. All must call it."""
+    ranks = range(saved_format.read_header(first)["world_size"])
+    seen = [rank for rank in ranks if _file(folder, rank).exists()]
+    everyone = Team(optimizer, f"cannot look into {folder}").gather(seen)
+    return set().union(*everyone) == set(ranks)
+
+
+@torch.no_grad()
+def load_weights(optimizer: DataParallelOptimizer, own: dict[str, Any]) -> None:
+    """Those from between two exchanges. Call it after the framework has loaded rank 0's."""
+    for tensor, weight in zip(optimizer._run.parameters.local, own.get(_WEIGHTS, ()), strict=False):
+        tensor.copy_(weight)
 
 
 def _file(folder: Path, rank: int | str) -> Path:

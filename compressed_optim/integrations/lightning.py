@@ -69,7 +69,8 @@ class CompressedOptimCallback(_lightning.Callback):  # type: ignore[name-defined
                     f"{type(config.scheduler).__name__} counts steps, but Lightning will advance "
                     'it once per epoch. Return it as {"scheduler": scheduler, "interval": "step"}.'
                 )
-        self._checkpoints.training, self._logged_step = True, trainer.global_step
+        self._checkpoints.start_training(trainer)
+        self._logged_step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         if trainer.global_step == self._logged_step or trainer.barebones:

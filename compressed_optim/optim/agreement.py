@@ -44,6 +44,9 @@ def checksums(run: "Run", *, rates: bool = True) -> dict[str, int]:
         for number, group in enumerate(run.groups)
         if (mask := group.get("exp_avg_mask")) is not None
     }
+    if resets := run.progress.resets:
+        name = "the parameters whose state was reset (by their checksum)"
+        sums[name] = zlib.crc32(repr(resets).encode())
     if rates and (window := run.progress.window_lr + run.progress.window_decay):
         name = "lr or weight_decay during the last local steps (by their checksum)"
         sums[name] = zlib.crc32(np.array(window, np.float32).tobytes())

@@ -20,7 +20,9 @@ from compressed_optim.optim import (
     ignored,
     measuring,
     options,
+    resets,
     saved_format,
+    saved_portable,
     saved_shards,
     saved_state,
 )
@@ -70,7 +72,9 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         run, passes = self._run, self._run.passes
         require_still_alone(run.transport)
         grads = (p.grad for p in run.parameters.tensors)
-        if passes.skipped and not any(grad is not None and grad.any() for grad in grads):
+        if not self.state and saved_portable.torch_wants_keys(self.param_groups):
+            run.wants_blank = True
+        elif passes.skipped and not any(grad is not None and grad.any() for grad in grads):
             passes.skipped = False  # zero_grad() has taken this rank's part
         else:
             self._take_step()
@@ -150,11 +154,18 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             if own := self._ignored:
                 header = saved["param_groups"][0][saved_format.KEY]
                 header[ignored.KEY] = own.numbers, own.optimizer.state_dict()
-            if self._run.mesh:
-                saved |= saved_shards.common_form(saved, self._run)
+            run, rule = self._run, self._current_rule()
+            blank = run.wants_blank and not (run.progress.step or self.state)
+            if blank:
+                saved |= saved_portable.blank(saved, rule)
+            if run.mesh:
+                saved |= saved_shards.common_form(saved, run)
+            elif not blank:
+                saved |= saved_portable.portable_form(saved, rule)
 
         self._run.parameters.require_unchanged(self.param_groups)
         self._run.wait_for_background()
+        resets.note(self)
         self._run.writes.look(self._run)
         self._run.has_saved = True
         with self.register_state_dict_post_hook(annotate, prepend=True):
@@ -171,6 +182,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
 
         def take_over(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             nonlocal restored, own
+            saved = saved_format.own_form(saved)
             with self._working() as rule:
                 restored = rule.restore(saved_shards.opened(saved, run))
             for group, ours in zip(restored.groups, self.param_groups, strict=True):
@@ -186,7 +198,9 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             return {"state": {}, "param_groups": restored.groups}
 
         def install(_: object) -> None:
-            self.state.update(restored.states)
+            self.state = resets.States(restored.states)
+            self.state.settled(compressing=restored.progress.compressing)
+            run.host_copy, run.fall_back = restored.host_copy, restored.fall_back
             self._ignored = own
             run.parameters.ignored.update(own.numbers if own else ())
             run.writes.expect_load(set(run.progress.writes))
@@ -226,6 +240,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         """For copies and pickles. A rule holds only buffers, and pointers that a copy must not."""
         self._run.wait_for_background()
+        resets.note(self)
         own = {
             name: getattr(self, name) for name in ("_settings", "_run", "_last_step", "_ignored")
         }
@@ -274,6 +289,8 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         """``numbers`` are the tensors that are to count in the norm, if not all are."""
         run, own = self._run, self._run.parameters.ignored
         with self._working() as rule:
+            if run.progress.resets:
+                rule = resets.carry_out(self)
             if own and len(own) > len(self._ignored.numbers if self._ignored else ()):
                 older, self._ignored = self._ignored, Ignored(self, sorted(own))
                 self._ignored.take_over(run, older)
@@ -285,9 +302,10 @@ class DataParallelOptimizer(torch.optim.Optimizer):
     def _working(self) -> Iterator[Rule]:
         """The rule, ready to change parameters. What it has sent is counted afterwards."""
         run, peers = self._run, self._run.share.peers
-        run.groups, run.state = self.param_groups, self.state  # wrappers replace these
+        run.groups = self.param_groups  # wrappers replace it
         run.parameters.require_unchanged(run.groups)
         run.wait_for_background()
+        states = resets.note(self)
         # State that was made in inference mode could not be changed outside it.
         inferring = torch.is_inference_mode_enabled()
         outside = torch.inference_mode(False) if inferring else nullcontext()
@@ -297,6 +315,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
                 yield self._current_rule()
             finally:
                 run.writes.accept(run)
+                states.settled(compressing=run.progress.compressing)
         for link in (peers, run.replicas):
             run.progress.bytes_sent += link.bytes_sent
             link.bytes_sent = 0

@@ -63,6 +63,9 @@ def _steps(run: Run) -> np.ndarray:
     states = [run.state.get(tensor) for tensor in run.parameters.tensors]
     own = [state.get("step", run.progress.step) if state else 0 for state in states]
     everyone = gather_json(run.watched, None if run.progress.lacks_state else own, run.device)
+    if None in everyone and all(gather_json(run.watched, bool(run.fall_back), run.device)):
+        run.replace_missing_state()
+        return _steps(run)
     if None in everyone:
         raise RuntimeError(
             f"rank {everyone.index(None)} lacks its slice of the state. Take some steps first, "

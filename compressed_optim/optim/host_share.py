@@ -27,12 +27,12 @@ class TwoLevelShare(Share):
 
     def __init__(self, parameters: Parameters, kernels: Kernels, levels: Levels) -> None:
         super().__init__(parameters, kernels, levels.between)
-        self._host = levels.within
-        self.local_rank, self.ranks_per_host = self._host.rank, self._host.world_size
+        self.host = levels.within
+        self.local_rank, self.ranks_per_host = self.host.rank, self.host.world_size
 
     def of_every_share(self, values: Tensor) -> Tensor:
         stacked = values.new_empty(self.ranks_per_host, *values.shape)
-        self._host.all_gather(stacked, values).wait()
+        self.host.all_gather(stacked, values).wait()
         return stacked
 
 
@@ -84,7 +84,7 @@ class HostShare(TwoLevelShare):
     def averager(self, numbers: list[int]) -> Callable[[Column], Column]:
         sizes = self.parameters.sizes
         members = np.isin(np.arange(len(sizes)), numbers)
-        return FloatSlices(sizes, members, self._host, self.kernels, self.device).average
+        return FloatSlices(sizes, members, self.host, self.kernels, self.device).average
 
     def reading(self, chosen: Flags) -> Column:
         return self._own_slices(self.parameters.reading(chosen))
@@ -103,7 +103,7 @@ class HostShare(TwoLevelShare):
         stepping = survey.stepping
         if self._bits is None or not np.array_equal(self._bits.members, stepping):
             sizes = self.parameters.sizes
-            self._bits = BitSlices(sizes, stepping, self._host, self.kernels, self.device)
+            self._bits = BitSlices(sizes, stepping, self.host, self.kernels, self.device)
         with self.parameters.writing(stepping, fused=True) as params:
             yield self._own_slices(params)
             decay = Coefficients(scalars._replace(lr=np.ones(len(stepping))))
@@ -119,7 +119,7 @@ class HostShare(TwoLevelShare):
 
     def _whole_masks(self) -> MaskSlices:
         if self._masks is None or len(self._masks.current) != len(self.parameters):
-            self._masks = MaskSlices(self.parameters.sizes, self._host, self.kernels, self.device)
+            self._masks = MaskSlices(self.parameters.sizes, self.host, self.kernels, self.device)
         return self._masks
 
     def _floats_for(self, needed: Flags) -> FloatSlices:
@@ -128,7 +128,7 @@ class HostShare(TwoLevelShare):
             members[: len(self._floats.members)] |= self._floats.members
         if self._floats is None or not np.array_equal(members, self._floats.members):
             sizes = self.parameters.sizes
-            self._floats = FloatSlices(sizes, members, self._host, self.kernels, self.device)
+            self._floats = FloatSlices(sizes, members, self.host, self.kernels, self.device)
         return self._floats
 
     def _own_slices(self, whole: Column) -> Column:

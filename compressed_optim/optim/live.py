@@ -46,6 +46,9 @@ class LiveRule(Rule):
     def next_is_exact(self) -> bool:
         return not self._due()
 
+    def check_ranks(self) -> None:
+        self.run.survey(self.run.hyperparameters(), self._extras, gradients=False)
+
     def synchronize(self) -> None:
         late.settle(self.run, self._one_bit)
 

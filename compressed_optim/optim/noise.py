@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from compressed_optim.optim.parameters import Floats
+from compressed_optim.optim.parameters import Floats, State
 from compressed_optim.optim.share import Share
 from compressed_optim.optim.survey import Survey
 
@@ -29,6 +29,13 @@ def noise_ratio(share: Share) -> Floats:
     floor = np.maximum(share.read("mean_power"), local / share.peers.world_size)
     ratio: Floats = np.divide(local, floor, out=np.ones_like(local), where=floor > 0)
     return np.maximum(ratio, 1.0)
+
+
+def rescale_noise(state: State, peers: int, new_peers: int) -> None:
+    """Noise adds to a peer's power in proportion to the number of other peers."""
+    if "local_power" in state and new_peers != peers > 1:
+        excess = max(state["local_power"] - state["mean_power"], 0)
+        state["local_power"] = state["mean_power"] + excess * (new_peers - 1) / (peers - 1)
 
 
 def overall_noise_ratio(share: Share) -> float:

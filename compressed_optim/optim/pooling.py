@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from compressed_optim.optim import saved_format, saved_slices
+from compressed_optim.optim.noise import rescale_noise
 from compressed_optim.optim.parameters import State
 from compressed_optim.optim.published.all_reduce import drop_residuals
 from compressed_optim.optim.run import Run
@@ -46,6 +47,7 @@ class Pool:
         self._means, self.masters = Mean(), Mean()
 
     def add(self, saved: Saved) -> None:
+        saved = saved_format.own_form(saved, host_copy=False)
         header = saved_format.read_header(saved)
         if not self._places:
             self.header, self._first = header, saved | {"state": {}}
@@ -79,10 +81,7 @@ class Pool:
         new_peers = run.new_share(sliced=True).peers.world_size
         for state in states.values():
             drop_residuals(state)
-            if "local_power" in state and new_peers != peers > 1:
-                # Noise adds to a peer's power in proportion to the number of other peers.
-                excess = max(state["local_power"] - state["mean_power"], 0)
-                state["local_power"] = state["mean_power"] + excess * (new_peers - 1) / (peers - 1)
+            rescale_noise(state, peers, new_peers)
         for tensor, master in self.masters.values.items():
             states.setdefault(tensor, {})[MASTER] = master
         by_index = {i: states[p] for p, i in saved_format.indexed(self._first, run) if p in states}

@@ -36,4 +36,5 @@ class Progress:
     writes: dict[int, list[Any]] = field(default_factory=dict)
     write_streaks: dict[int, list[int]] = field(default_factory=dict)
     weight_sums: list[int] = field(default_factory=list)  # of the weights that it was saved with
+    resets: list[int] = field(default_factory=list)  # tensors whose state the next step drops
     counters: dict[str, float] = field(default_factory=dict)  # of DeepSpeed's rules

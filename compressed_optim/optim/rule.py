@@ -6,6 +6,7 @@ from typing import Any
 from compressed_optim.kernels.tables import Column, Flags
 from compressed_optim.optim import saved_state
 from compressed_optim.optim.early_sum import EarlySum
+from compressed_optim.optim.host_copy import HostCopy
 from compressed_optim.optim.parameters import Floats, Hyperparameters
 from compressed_optim.optim.run import Run
 from compressed_optim.optim.survey import Survey
@@ -19,6 +20,7 @@ class Rule(ABC):
 
     def __init__(self, run: Run) -> None:
         self.run, self.early = run, EarlySum(run)
+        self.host_copy = HostCopy(run)
 
     def step(self) -> Flags:
         """Take a step, or skip it, and count that. Returns the tensors that had gradients."""
@@ -28,7 +30,11 @@ class Rule(ABC):
             grads, survey = self.survey(hyper)
         if survey.usable and not survey.alone and self.run.hand_clipping.mend(self.run, survey):
             grads, survey = self.survey(hyper)
+        self.host_copy.update()  # what has arrived since the last step
         stepping = self.update(grads, survey, hyper)
+        self.host_copy.hear(stepping & survey.usable)
+        if not self.run.progress.late_tensors:
+            self.host_copy.update()
         self.early.end_step()
         return stepping
 
@@ -60,6 +66,10 @@ class Rule(ABC):
     def offer(self, numbers: list[int]) -> None:
         """Hear that a backward pass has finished these tensors' gradients."""
         self.early.offer(numbers)
+
+    def check_ranks(self) -> None:
+        """Raise unless all ranks agree on their settings. It meets the survey of a step too."""
+        self.run.survey(self.run.hyperparameters(), gradients=False)
 
     def synchronize(self) -> None:  # noqa: B027
         """Make replicas agree, if this rule ever lets them differ."""

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -70,6 +70,10 @@ class Run:
         self.purpose = Purpose.STEP  # of the surveys that concern gradients
         self.ignored_squares = 0.0  # for those surveys too
         self.has_saved = False
+        self.wants_blank = False  # torch has asked a fresh optimizer for the keys of its state
+        # With two levels, from a load until the next step:
+        self.host_copy: dict[str, Any] | None = None
+        self.fall_back: Callable[[Run], None] | None = None
         self.default_max_norm = 0.0  # a config's, which yields to any other clipping
         self.attached = False  # to a DDP model, which offers gradients as it finishes them
         self.expect_identical_gradients = False  # we have averaged some for the script
@@ -176,6 +180,9 @@ class Run:
         grads, survey = self.share.survey(own, progress.step + 1, claims, extras, alone=alone)
         if not (survey.measuring.any or survey.discarding.all):  # or a write may yet be taken back
             self._share_writes(survey)
+        if survey.lacks_state and not alone:
+            self.replace_missing_state()
+            return self.survey(hyper, extras, gradients=gradients)  # the extras depend on the state
         if not alone:
             self._heed_claims(survey, hyper, checked=checked)
             self.drift.watch(survey.stepping)
@@ -306,8 +313,7 @@ class Run:
     def _heed_claims(self, survey: Survey, hyper: Hyperparameters, *, checked: bool) -> None:
         self.has_saved = False
         self.progress.has_skipped_alone |= survey.has_skipped_alone
-        if survey.lacks_state:
-            self._start_rebuilding()
+        self.fall_back = None
         if survey.same_settings:
             pass
         elif survey.discarding.any or survey.measuring.only_some:  # at other places in the script
@@ -316,7 +322,7 @@ class Run:
             agreement.require(self, rates=not survey.has_skipped_alone)
             # Where rates differ in every step, they say nothing of the weights.
             due = not survey.has_skipped_alone or agreement.follow_first_rank(self, hyper, checked)
-            if due and not (survey.lacks_state or self.progress.local_steps):
+            if due and not self.progress.local_steps:
                 self.progress.repairs += self.drift.settle(
                     self.progress.step, self.share, self.state
                 )
@@ -326,23 +332,21 @@ class Run:
                 "Only some ranks called state_dict(), but each holds just its shard of the "
                 "optimizer's state. Use save_checkpoint or torch.distributed.checkpoint.",
             )
-        elif survey.saved.only_some and self.share.ranks_per_host > 1:
-            self.notify_once(
-                "slices",
-                "Only some ranks called state_dict(), but with two levels each holds just a slice "
-                "of the optimizer's state, so a resumed run would have to rebuild it. Save on "
-                "every rank, or pass hierarchical=False.",
-            )
 
-    def _start_rebuilding(self) -> None:
+    def replace_missing_state(self) -> None:
+        """Some rank lacks its slice, so all give theirs up. Every rank must call it."""
         old = self.progress
         self.state.clear()
         self.progress = Progress(
             old.step, old.skipped_steps, bytes_sent=old.bytes_sent, repairs=old.repairs
         )
-        self.progress.rebuilt_at = old.step + REBUILD_STEPS
         copies = [t for n in range(len(self.parameters)) for t in self.parameters.copies(n)]
         broadcast(copies, self.watched)  # local steps may have parted them
+        fall_back, self.fall_back = self.fall_back, None
+        if all(gather_json(self.watched, bool(fall_back), self.device)) and fall_back:
+            fall_back(self)
+            return
+        self.progress.rebuilt_at = old.step + REBUILD_STEPS
         notify(
             "The optimizer's state was saved in slices, one per rank of a host, and not every rank "
             f"has loaded the slice that it needs. The next {REBUILD_STEPS} steps are exact, and "

@@ -20,7 +20,9 @@ from compressed_optim.optim.run import Run
 
 FORMAT_VERSION = 2
 SHARDED_VERSION = 3  # whose tensors are shards, and whose header says where each lies
+PORTABLE_VERSION = 4  # whose header's rank is a tuple that holds version 2
 BOXES = "boxes"
+HOST_COPY = "host_copy"
 KEY = "compressed_optim"
 MASTER = "master"
 # A header that is made while loading has this too: what the user is to be told.
@@ -46,6 +48,7 @@ _PROGRESS_IN_VERSION_1 = {"step", "skipped_steps", "compressing", "refresh_curso
 _OPTIONAL = {"late_tensors", "late_lr", "late_decay", "ahead_lr", "has_skipped_alone", "has_masks"}
 _OPTIONAL |= {"clamps_by_hand", "widest_window", "no_discards_until"}
 _OPTIONAL |= {"clips_by_hand", "discards_routinely", "writes", "write_streaks", "weight_sums"}
+_OPTIONAL |= {"resets"}
 _NEW_IN_VERSION_2 = {"rule": "live", "local_rank": 0, "ranks_per_host": 1}
 
 Saved = dict[str, Any]
@@ -109,13 +112,34 @@ def new_header(run: Run, progress: Progress) -> Header:
     }
 
 
+def own_form(saved: Saved, *, host_copy: bool = True) -> Saved:
+    """Version 2 in place of version 4. Any other state dict is returned as it is."""
+    outer = (saved.get("param_groups") or [{}])[0].get(KEY, {})
+    if not isinstance(outer.get("rank"), tuple):
+        return saved
+    header, states = outer["rank"]
+    if states is None:
+        states = {i: _without_none(state) for i, state in saved["state"].items()}
+    else:  # by number, whatever a tool has renamed the parameters to
+        indices = [index for group in saved["param_groups"] for index in group["params"]]
+        states = {indices[number]: state for number, state in states.items()}
+    header = {key: value for key, value in header.items() if host_copy or key != HOST_COPY}
+    return saved | assemble(states, saved["param_groups"], header)
+
+
+def _without_none(state: State) -> State:
+    return {key: value for key, value in state.items() if value is not None}
+
+
 def read_header(saved: Saved) -> Header:
     """As the current version has it."""
     header: Header = saved["param_groups"][0][KEY]
-    if (version := header.get("format_version")) not in range(1, SHARDED_VERSION + 1):
+    if isinstance(header.get("rank"), tuple) and header["format_version"] <= PORTABLE_VERSION:
+        header = header["rank"][0]
+    if (version := header.get("format_version")) not in range(1, PORTABLE_VERSION + 1):
         raise ValueError(
             f"the state has format version {version}, but this release reads versions up to "
-            f"{SHARDED_VERSION}. Upgrade compressed-optim."
+            f"{PORTABLE_VERSION}. Upgrade compressed-optim."
         )
     if version == 1:
         header = _NEW_IN_VERSION_2 | header

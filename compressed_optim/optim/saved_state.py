@@ -1,7 +1,9 @@
 """Checks and copies a state dict for a run to go on from, on whichever ranks it now has."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +11,27 @@ from torch import Tensor
 
 from compressed_optim.comm.slicing import bounds
 from compressed_optim.kernels.wire import ONE_BIT, Ints
-from compressed_optim.optim import importing, live_state, priming, saved_format, saved_slices
+from compressed_optim.notices import notify
+from compressed_optim.optim import (
+    importing,
+    live_state,
+    priming,
+    saved_copy,
+    saved_format,
+    saved_slices,
+)
 from compressed_optim.optim.parameters import Order, Parameters, State
 from compressed_optim.optim.progress import Progress
 from compressed_optim.optim.run import Run
-from compressed_optim.optim.saved_format import FORMAT_VERSION, KEY, MASTER, SHAPED, Header, Saved
+from compressed_optim.optim.saved_format import (
+    FORMAT_VERSION,
+    HOST_COPY,
+    KEY,
+    MASTER,
+    SHAPED,
+    Header,
+    Saved,
+)
 from compressed_optim.optim.saved_format import write as annotate
 from compressed_optim.optim.share import Share
 
@@ -43,6 +61,8 @@ class Restored:
     share: Share
     notices: list[str] = field(default_factory=list)
     masters: dict[int, Tensor] = field(default_factory=dict)
+    host_copy: dict[str, Any] | None = None
+    fall_back: Callable[[Run], None] | None = None  # for when some rank lacks its slice
 
 
 def read(saved: Saved, run: Run) -> tuple[Header, Restored]:
@@ -90,8 +110,10 @@ def read(saved: Saved, run: Run) -> tuple[Header, Restored]:
             saved_format.require_shape(
                 master, run.parameters.local[number], f"{MASTER} of {run.parameters.labels[number]}"
             )
-        if entry:
+        if entry and (progress.step or header["rank"] is not None):  # or it is a blank
             restored.states[tensor] = entry
+    if not progress.step:
+        progress.counters = {}
     return header, restored
 
 
@@ -127,8 +149,14 @@ def restore(saved: Saved, run: Run, *, can_compress: bool) -> Restored:
             "hosts: to change over, load it with hierarchical=True."
         )
     resliced = place != (restored.share.local_rank, restored.share.ranks_per_host)
+    if HOST_COPY in header:
+        if place[1] != restored.share.ranks_per_host:  # no rank can use a slice
+            return restore(saved_copy.whole_form(saved, run), run, can_compress=can_compress)
+        restored.host_copy = header[HOST_COPY]
+        groups = [dict(group) for group in saved["param_groups"]]
+        restored.fall_back = partial(_fall_back, saved_format.assemble({}, groups, header))
     if resliced and sizes is not None:
-        # All ranks hear of it in the next survey, and start to rebuild together.
+        # All ranks hear of it in the next survey, and fall back or start to rebuild together.
         progress.lacks_state, restored.states = bool(progress.step), {}
         progress.compressing = False
         # Until then, ranks that did get their slice must agree with us on being in a window.
@@ -153,6 +181,14 @@ def restore(saved: Saved, run: Run, *, can_compress: bool) -> Restored:
                 "identical. For an exact resume, save and load each rank's own state."
             )
     return restored
+
+
+def _fall_back(saved: Saved, run: Run) -> None:
+    restored = restore(saved_copy.whole_form(saved, run), run, can_compress=True)
+    for tensor, state in restored.states.items():
+        run.state[tensor].update(state)
+    run.progress = restored.progress
+    notify(restored.notices[0])
 
 
 def _copy_states(restored: Restored, target: Parameters, sizes: Ints | None, run: Run) -> None:

@@ -306,9 +306,27 @@ def after_an_exception(folder):
     module, again = Failing(zero_one), Automatic(zero_one)
     error = error_from(lambda: fit(module, 3, OnExceptionCheckpoint(folder)))
     phase = module.trainer.optimizers[0].stats()["phase"]
-    with noticing(EXPECTED):
-        fit(again, 3, ckpt_path=folder / "on_exception.ckpt")
-    return {"error": error, "phase": phase, "files": listing(folder), "resumed": weights(again)}
+    result = {"error": error, "phase": phase, "files": listing(folder), "stopped": weights(module)}
+
+    class Starting(pl.Callback):
+        def on_train_start(self, _, module):
+            result.setdefault("loaded", weights(module))
+
+    with noticing(EXPECTED) as result["notices"]:
+        fit(again, 3, Starting(), ckpt_path=folder / "on_exception.ckpt")
+    on_rank_0(lambda: next(folder.glob("*.ranks/*/*/*rank1.pt")).unlink())
+    with noticing(EXPECTED) as result["one missing"]:
+        fit(partly := Automatic(zero_one), 3, ckpt_path=folder / "on_exception.ckpt")
+    return result | {"resumed": weights(again), "from rank 0": weights(partly)}
+
+
+def released():
+    path = Path(__file__).parent / "saved" / "lightning" / "last.ckpt"
+    with noticing(EXPECTED) as notices:
+        (optimizer,) = fit(module := Automatic(width=2), 1, ckpt_path=path).optimizers
+    file = next(path.parent.glob(f"*.ranks/*/*/*rank{dist.get_rank()}.pt"))
+    states = [dict(optimizer.state[p]) for p in module.parameters()]
+    return states, list(torch.load(file)["state"].values()), notices
 
 
 def tuned(folder):
@@ -397,6 +415,7 @@ def everything(folder):
         "replaced": replaced_at_the_end(),
         "one rank": on_one_rank(folder / "OneBitLamb" / "epoch=1.ckpt"),
         "exception": after_an_exception(folder / "exception"),
+        "released": released(),
         "tuned": tuned(folder / "tuned"),
         "notices": notices(),
         "errors": errors(),

@@ -86,8 +86,8 @@ def test_only_checkpoints_that_are_kept_have_a_folder_with_one_save_in_it(ranks)
     files, best = ranks[0]["files"], ["score=21.ckpt", "score=21.ckpt.ranks"]
     assert files["copy"] == (["last.ckpt", "last.ckpt.ranks", *best], 2)
     assert files["link"] == (["last.ckpt", *best], 1)
-    bare = ["alone.ckpt", "hpc_ckpt_1.ckpt", "weights.ckpt"]
-    assert files["after"] == ([*bare, "whole.ckpt", "whole.ckpt.ranks"], 1)
+    bare = ["alone.ckpt", "hpc_ckpt_1.ckpt", "hpc_ckpt_1.ckpt.ranks", "weights.ckpt"]
+    assert files["after"] == ([*bare, "whole.ckpt", "whole.ckpt.ranks"], 2)
 
 
 def test_only_saves_are_removed_from_a_checkpoints_folder(ranks):
@@ -132,8 +132,19 @@ def test_training_goes_on_after_a_search_for_the_learning_rate(ranks):
 def test_a_save_after_an_exception_exchanges_nothing_and_can_be_resumed(ranks):
     result = ranks[0]["exception"]
     assert (result["error"], result["phase"]) == ("bad batch", "local")
-    assert result["files"] == (["on_exception.ckpt"], 0)
-    assert_identical([rank["exception"]["resumed"] for rank in ranks])
+    assert result["files"] == (["on_exception.ckpt", "on_exception.ckpt.ranks"], 1)
+    assert not result["notices"]
+    assert "Not every rank saved" in result["one missing"][0]
+    for rank in ranks:
+        assert_identical([rank["exception"][when] for when in ("stopped", "loaded")])
+    for way in ("resumed", "from rank 0"):
+        assert_identical([rank["exception"][way] for rank in ranks])
+
+
+def test_a_released_checkpoint_opens_whole(ranks):
+    for loaded, saved, notices in (rank["released"] for rank in ranks):
+        torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+        assert not notices
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,10 @@ from compressed_optim import AdamW
 from compressed_optim.comm.threads import simulate
 from compressed_optim.notices import Notice
 from compressed_optim.optim.run import REBUILD_STEPS
+from compressed_optim.optim.saved_format import own_form
 from tests.helpers import assert_identical, flat, take_steps
 from tests.optim.test_saved_state import (
+    SAVED,
     assert_close_to_uninterrupted,
     resume,
     save,
@@ -65,7 +67,7 @@ def test_more_hosts_can_go_on_from_the_slices_of_one():
 @pytest.mark.parametrize("stop", [2, 27])
 @pytest.mark.filterwarnings("ignore:Rank 2 of 4 loaded the state of rank 0")
 def test_missing_slices_are_rebuilt_by_exact_steps_that_start_gently(hosts, loaded, stop):
-    saved = saved_on("aabb", stop)
+    saved = torch.load(SAVED / "format-2.pt", weights_only=True)[stop]  # it has no host's copy
     with pytest.warns(Notice, match="saved in slices"):
         history, stats = go_on([saved[n] for n in loaded], hosts, range(stop, stop + 34))
     phases = ["warmup"] * REBUILD_STEPS + ["compressed"] * 2 if len(hosts) > 1 else ["exact"] * 34
@@ -94,24 +96,10 @@ def test_a_run_that_compresses_with_one_level_goes_on_bit_for_bit_unless_told_to
 
 
 def test_a_slice_of_another_model_is_refused_even_where_it_would_not_be_used():
-    saved = saved_on("aabb", 27)[0]["optimizer"]
+    saved = own_form(saved_on("aabb", 27)[0]["optimizer"])
     saved["state"][2]["exp_avg_sq"] = torch.zeros(5)
     with pytest.raises(ValueError, match=r"shape \(5,\)"):
         start()[1].load_state_dict(saved)
-
-
-def test_a_script_that_saves_on_one_rank_only_is_told_in_its_next_step():
-    def work(transport, saving):
-        params, optimizer = start(transport)
-        for step in range(3):
-            take_steps(optimizer, params, [step], transport.rank)
-            if transport.rank in saving:
-                optimizer.state_dict()
-
-    simulate(4, lambda transport: work(transport, range(4)), hosts="aabb")
-    simulate(4, lambda transport: work(transport, [0]), hosts="aaaa")
-    with pytest.warns(Notice, match="Only some ranks called state_dict"):
-        simulate(4, lambda transport: work(transport, [0]), hosts="aabb")
 
 
 def test_adamw_on_several_ranks_refuses_compressed_slices():

@@ -8,7 +8,7 @@ import torch
 from compressed_optim import AdamW, OneBitAdam
 from compressed_optim.comm.threads import simulate
 from compressed_optim.notices import Notice
-from compressed_optim.optim.saved_format import FORMAT_VERSION, KEY
+from compressed_optim.optim.saved_format import FORMAT_VERSION, KEY, own_form
 from tests.helpers import assert_identical, flat, parameters, take_steps
 
 SHAPES = [(0,), (), (1100,), (2, 3, 2, 2)]
@@ -56,7 +56,7 @@ def test_a_resumed_run_is_bit_identical(stop, memory_format):
         optimizer.load_state_dict(optimizer.state_dict())
         untouched = copy.deepcopy(saved)
         final = take_steps(optimizer, params, range(stop, 40), transport.rank)[-1]
-        torch.testing.assert_close(saved["optimizer"]["state"], untouched["optimizer"]["state"])
+        torch.testing.assert_close(*(own_form(s["optimizer"])["state"] for s in (saved, untouched)))
         return final, optimizer.stats()
 
     finals, stats = zip(*simulate(3, interrupted), *simulate(3, uninterrupted), strict=True)
@@ -108,7 +108,7 @@ def test_the_rebuilt_momentum_gives_the_last_update():
     earlier, saved = (simulate(2, lambda t, n=n: save(t, n))[0] for n in (26, 27))
     params, optimizer = resume(saved)
     direction = (earlier["params"][3] * (1 - 0.002 * 0.1) - saved["params"][3]) / 0.002
-    momentum = direction * saved["optimizer"]["state"][3]["denominator"] * (1 - 0.9**27)
+    momentum = direction * own_form(saved["optimizer"])["state"][3]["denominator"] * (1 - 0.9**27)
     torch.testing.assert_close(optimizer.state[params[3]]["exp_avg"], momentum, rtol=0.01, atol=0)
 
 
@@ -132,7 +132,7 @@ def test_adamw_on_several_ranks_refuses_variances_that_differ_by_rank():
 )
 def test_state_that_does_not_fit_is_refused_and_changes_nothing(damage, problem):
     def train(transport):
-        broken = save(transport, 9)["optimizer"]
+        broken = own_form(save(transport, 9)["optimizer"])
         damage(broken)
         params, optimizer = start(transport)
         take_steps(optimizer, params, 20, transport.rank)
@@ -153,7 +153,7 @@ def test_a_file_of_each_format_version_opens_whole(version, hosts, stop):
     def check(transport):
         saved = by_rank[transport.rank]
         params, optimizer = resume(saved, transport)
-        again, before = optimizer.state_dict(), copy.deepcopy(saved["optimizer"])
+        again, before = own_form(optimizer.state_dict()), copy.deepcopy(saved["optimizer"])
         states = ({n: state for n, state in s["state"].items() if state} for s in (again, before))
         torch.testing.assert_close(*states, rtol=0, atol=0)
         header, old_header = (s["param_groups"][0].pop(KEY) for s in (again, before))
