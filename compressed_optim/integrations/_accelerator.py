@@ -112,15 +112,19 @@ class _Overrides(Accelerator):
         checkpoint = super().save_state(*args, **kwargs)
         for prepared, folder in self._folders(checkpoint):
             # Many scripts save on the main process alone, which must then wait for nobody.
-            _rank_states.save_own(prepared.optimizer, folder)
+            scaler = self.scaler and self.scaler.state_dict()  # local steps let them differ
+            _rank_states.save_own(prepared.optimizer, folder, scaler=scaler)
         return checkpoint
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         try:
             super().load_state(*args, **kwargs)
+            for prepared in self._ours():
+                if self.scaler and prepared.saved_scaler:
+                    self.scaler.load_state_dict(prepared.saved_scaler)
         finally:
             for prepared in self._ours():
-                prepared.checkpoint = None
+                prepared.checkpoint = prepared.saved_scaler = None
 
     def _note_checkpoint(self, _: object, checkpoint: str) -> None:
         for prepared, folder in self._folders(checkpoint):

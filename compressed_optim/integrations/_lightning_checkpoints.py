@@ -116,14 +116,15 @@ def _write(trainer: Any, filepath: Any, run_token: str | None) -> dict[str, Any]
             "from it is not exact. Save to a folder that all ranks share."
         )
         return None
+    scaler = getattr(trainer.precision_plugin, "scaler", None)  # local steps let them differ
     if run_token is not None:
         # Ranks that stand at the same step arrive at the same token.
         steps = [optimizer.stats()["step"] for optimizer in optimizers.values()]
         token = hashlib.sha256(f"{run_token} {steps}".encode()).hexdigest()[:32]
         for number, optimizer in optimizers.items():
-            _rank_states.save_own(optimizer, _folder(path) / token / f"optimizer{number}")
+            files = _folder(path) / token / f"optimizer{number}"
+            _rank_states.save_own(optimizer, files, scaler=scaler and scaler.state_dict())
         return {"token": token, "optimizers": list(optimizers), "scalers": [], "apart": True}
-    scaler = getattr(trainer.precision_plugin, "scaler", None)  # local steps let them differ
     team = Team(next(iter(optimizers.values())), f"cannot save {path}")
     everyone = team.gather([str(path), uuid.uuid4().hex, scaler and scaler.state_dict()])
     first, token, _ = everyone[0]  # a name that holds a metric may differ between ranks
@@ -140,6 +141,7 @@ def _load(trainer: Any, checkpoint: dict[str, Any]) -> None:
         path = Path(trainer.ckpt_path).expanduser().resolve()
         # Any folder beside it will do, so that it can be renamed or copied there.
         folder = next(path.parent.glob(f"*{_SUFFIX}/{own['token']}"), _folder(path) / own["token"])
+        scaler, scalers = getattr(trainer.precision_plugin, "scaler", None), own["scalers"]
         for number, optimizer in ours(trainer).items():
             if number not in own["optimizers"]:
                 continue
@@ -152,12 +154,13 @@ def _load(trainer: Any, checkpoint: dict[str, Any]) -> None:
             elif state := _rank_states.read(optimizer, files):
                 states[number] = state
                 _rank_states.load_weights(optimizer, state)
+                if scaler and state.get("scaler"):
+                    scaler.load_state_dict(state["scaler"])
             else:
                 notify(
                     f"{_folder(path)} is missing, so every rank resumes from rank 0's optimizer "
                     "state, which is not exact. Move that folder along with its checkpoint."
                 )
-        scaler, scalers = getattr(trainer.precision_plugin, "scaler", None), own["scalers"]
         if scaler and len(scalers) == trainer.world_size and scalers[trainer.global_rank]:
             scaler.load_state_dict(scalers[trainer.global_rank])
     strategy = trainer.strategy

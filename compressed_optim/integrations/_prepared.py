@@ -21,6 +21,7 @@ class Prepared:
         self.optimizer, self._run = optimizer, optimizer._run
         self._own_max_norm: float = self._run.options["max_grad_norm"]
         self.checkpoint: Path | None = None  # while the framework loads from it
+        self.saved_scaler: dict[str, Any] | None = None  # this rank's own, likewise
         self._max_norm = 0.0  # for the coming step
         self._norm: Tensor | None = None  # what the script holds, for that step to fill in
         self._step_before = 0
@@ -95,6 +96,7 @@ class Prepared:
         if not own or _step_of(own) != _step_of(first):
             return None
         _rank_states.load_weights(self.optimizer, own)
+        self.saved_scaler = own.get("scaler")
         return own
 
 

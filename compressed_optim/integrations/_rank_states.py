@@ -23,14 +23,14 @@ def save(optimizer: DataParallelOptimizer, folder: Path) -> None:
         save_own(optimizer, folder)
 
 
-def save_own(optimizer: DataParallelOptimizer, folder: Path) -> None:
-    """As ``save``, but it waits for no other rank."""
+def save_own(optimizer: DataParallelOptimizer, folder: Path, **more: Any) -> None:
+    """As ``save``, but it waits for no other rank. ``more`` is stored beside the state."""
     folder.mkdir(parents=True, exist_ok=True)
     file = _file(folder, optimizer._run.transport.rank)
     saved = saved_format.own_form(optimizer.state_dict(), host_copy=False)
     if optimizer._run.progress.local_steps:  # the framework keeps only rank 0's
         saved[_WEIGHTS] = [tensor.detach() for tensor in optimizer._run.parameters.local]
-    torch.save(saved, partial := file.with_suffix(".partial"))
+    torch.save(saved | more, partial := file.with_suffix(".partial"))
     partial.replace(file)
 
 

@@ -170,7 +170,7 @@ def overflow():
 def local_overflow():
     loop = Loop(local, mixed_precision="fp16").run(range(6), overflow_at=5)
     apart = loop.outcome()
-    loop.accelerator.save_state("local")
+    loop.accelerator.wait_for_everyone()
     return apart, loop.outcome()
 
 
@@ -183,6 +183,20 @@ def saved_by_one():
     with noticing() as said:
         resumed.accelerator.load_state("main")
     return resumed.run(range(6, 8)).outcome() | {"said": said}
+
+
+def local_saved_by_one():
+    loop = Loop(local).run(range(6))
+    phase = loop.optimizer.stats()["phase"]
+    if loop.accelerator.is_main_process:
+        loop.accelerator.save_state("local by one")
+        loop.accelerator.save_model(loop.model, "local model")
+    dist.barrier()
+    resumed = Loop(local)
+    with noticing():
+        resumed.accelerator.load_state("local by one")
+        resumed.run(range(6, 8)).accelerator.wait_for_everyone()
+    return phase, resumed.outcome()
 
 
 def overlap_saved_by_one():
@@ -306,6 +320,7 @@ def of_example(names, printed):
 
 TOGETHER = [
     *(traffic, against_adamw, resumes, overflow, local_overflow, saved_by_one, overwritten),
+    local_saved_by_one,
     *(overlap_saved_by_one, three_optimizers, changed_over, wrong_set_ups, spiked),
 ]
 ALONE = [shrunk], [refusals]

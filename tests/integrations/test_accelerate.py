@@ -93,6 +93,13 @@ def test_a_save_by_the_main_process_alone_resumes_with_a_notice(ranks):
     assert ranks[1]["saved_by_one"]["stats"]["step"] == 8
 
 
+def test_the_main_process_alone_can_save_between_two_exchanges(ranks):
+    phases, outcomes = zip(*(rank["local_saved_by_one"] for rank in ranks), strict=True)
+    assert set(phases) == {"local"}
+    assert_identical([outcome["weights"] for outcome in outcomes])
+    assert outcomes[1]["stats"]["step"] == 8
+
+
 def test_with_overlap_one_process_can_save_and_waiting_for_everyone_applies_the_last_update(ranks):
     owing, applied, never_saved = zip(*(r["overlap_saved_by_one"] for r in ranks), strict=True)
     assert_identical(owing + never_saved)
