@@ -83,7 +83,8 @@ class HostCopy:
 
     def _lay_out(self, share: HostShare, states: list[State]) -> None:
         own = np.array([[key in s for s in states] for key in ("denominator", "exp_avg")], np.uint8)
-        live, exact = share.of_every_share(upload(own, share.device)).cpu().numpy().any(axis=0)
+        held = share.of_every_share(upload(own, share.device)).cpu().numpy()
+        live, exact = np.asarray(held.any(axis=0))
         starts, counts = bounds(share.parameters.sizes, share.ranks_per_host)
         kinds = {
             "update_bits": (ONE_BIT.size(counts * live), torch.uint8),

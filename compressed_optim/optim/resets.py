@@ -76,7 +76,7 @@ class States(defaultdict[Tensor, State]):
     def copy(self) -> defaultdict[Tensor, State]:  # type: ignore[override]
         return defaultdict(dict, self)
 
-    __copy__ = copy  # type: ignore[assignment]
+    __copy__ = copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         return defaultdict, (dict,), None, None, iter(self.items())

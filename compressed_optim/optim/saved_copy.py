@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from compressed_optim.kernels import wire
@@ -54,11 +55,11 @@ def _moments(kept: State, step: int, hyper: Hyperparameters) -> State:
     trained = shared > (eps**0.5 if hyper.eps_inside_sqrt else eps) * _ROUNDING
     variance = (shared.square() - eps if hyper.eps_inside_sqrt else (shared - eps) ** 2) * trained
     # The copy of a denominator may be older than a jump in the gradients, but the sum is not.
-    then, now = (float(hyper.correction(hyper.beta2, count)) for count in (kept["step"], step))
+    then, now = hyper.correction(hyper.beta2, np.array([kept["step"], step])).tolist()
     total = float(variance.numpy().sum(dtype="float64"))  # in the same order on all processors
     growth = max(kept["variance_sum"] / then / total, 1.0) if total else 1.0
     momentum = wire.decode(kept["update_bits"], len(shared)) * shared * trained
     return {
-        "exp_avg": momentum * float(hyper.correction(hyper.beta1, step)),
+        "exp_avg": momentum * float(hyper.correction(hyper.beta1, np.array(step))),
         "exp_avg_sq": variance * (growth * now),
     }

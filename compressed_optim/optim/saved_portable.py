@@ -34,13 +34,14 @@ def torch_wants_keys(groups: Groups) -> bool:
 
 def blank(own: Saved, rule: Rule) -> Saved:
     """For an optimizer that has taken no step: zeros, into which a checkpoint can be loaded."""
-    run, states = rule.run, {}
+    run = rule.run
+    states: dict[int | str, State] = {}
     parameters, amsgrad = run.parameters, run.hyperparameters().amsgrad
     for tensor, index in saved_format.indexed(own, run):
         if not tensor.requires_grad:
             continue
         number = parameters.numbers[tensor]
-        states[index] = state = {}
+        state = states.setdefault(index, {})
         if tensor.dtype in NARROW_DTYPES:
             state[MASTER] = parameters.zeros(number).copy_(parameters.local[number].detach())
         if not run.mesh and tensor.numel():  # the common form of shards has these anyway

@@ -14,6 +14,7 @@ from compressed_optim.kernels.wire import ONE_BIT
 from compressed_optim.notices import Notice
 from compressed_optim.optim import saved_slices
 from compressed_optim.optim.noise import overall_noise_ratio
+from compressed_optim.optim.saved_format import own_form
 from compressed_optim.optim.share import Share
 from tests.checkpoints.runs import IN_WINDOW, UNLIKE_DEEPSPEED, Job, assert_alike, assert_same, on
 from tests.helpers import assert_identical, flat, parameters, take_steps
@@ -121,7 +122,7 @@ def test_the_noise_ratio_is_at_once_that_of_the_new_number_of_ranks(tmp_path):
 
 def test_masters_are_averaged_and_still_count(tmp_path):
     def masters(job):
-        return job.optimizer.state_dict()["state"][1]["master"].clone()
+        return own_form(job.optimizer.state_dict())["state"][1]["master"].clone()
 
     def original(transport):
         job = Job(transport, "local", dtype=torch.bfloat16).train(IN_WINDOW)

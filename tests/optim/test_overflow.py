@@ -6,7 +6,7 @@ import torch
 from compressed_optim import OneBitAdam
 from compressed_optim.comm.threads import simulate
 from compressed_optim.notices import Notice
-from compressed_optim.optim.saved_state import KEY
+from compressed_optim.optim.saved_state import KEY, own_form
 from compressed_optim.optim.scaler import GradScaler
 from tests.helpers import assert_identical, flat, parameters, set_gradients, take_steps
 from tests.optim.kinds import KINDS, every_kind
@@ -29,6 +29,7 @@ def test_an_overflow_on_one_rank_changes_nothing_anywhere_in_any_phase(kind, val
             if trial.stats()["phase"] != "local" or trial.stats()["step"] == step:
                 before, after = optimizer.state_dict(), trial.state_dict()
                 assert torch.equal(flat(twins), flat(params))
+                before, after = own_form(before), own_form(after)
                 torch.testing.assert_close(after["state"], before["state"], rtol=0, atol=0)
                 headers = [saved["param_groups"][0][KEY] for saved in (before, after)]
                 changed = {key for key in headers[0] if headers[0][key] != headers[1][key]}

@@ -13,6 +13,7 @@ from compressed_optim.comm.background import Background
 from compressed_optim.comm.threads import simulate
 from compressed_optim.comm.transport import Solo
 from compressed_optim.notices import Notice
+from compressed_optim.optim.saved_format import own_form
 from tests.helpers import (
     assert_identical,
     error_from,
@@ -149,7 +150,7 @@ def test_ranks_that_lack_their_slices_rebuild_instead():
 
     with pytest.warns(Notice) as notices:
         assert_identical(simulate(4, load, hosts="aabb"))
-    assert any("rebuild the state" in str(notice.message) for notice in notices)
+    assert any("rebuilt from the last update" in str(notice.message) for notice in notices)
 
 
 def test_one_rank_takes_its_momentum_from_the_update_that_is_owed_and_says_that_it_drops_that():
@@ -217,7 +218,7 @@ def test_masked_16_bit_parameters_end_near_where_they_would_without_it(kind, hos
                 p.grad = gradient(p.shape, n, step, transport.rank).bfloat16()
             optimizer.step()
         optimizer.synchronize()
-        return flat(state["master"] for state in optimizer.state_dict()["state"].values())
+        return flat(state["master"] for state in own_form(optimizer.state_dict())["state"].values())
 
     usual, late = zip(
         *simulate(len(hosts), lambda t: (train(t, False), train(t, True)), hosts=hosts), strict=True

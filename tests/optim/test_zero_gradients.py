@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from compressed_optim import OneBitAdam
+from compressed_optim.optim.saved_format import own_form
 from tests.checkpoints.runs import IN_WINDOW, UNLIKE_DEEPSPEED, Job, assert_same, on
 from tests.helpers import assert_identical, flat, gradient
 
@@ -194,6 +195,7 @@ def test_state_that_was_saved_without_masks_gets_them(kind, hosts):
         job = Sparse(transport, kind).train(IN_WINDOW)
         job.optimizer.synchronize()
         saved = copy.deepcopy(job.optimizer.state_dict())
+        saved = own_form(saved, host_copy=False)
         del saved["param_groups"][0]["compressed_optim"]["has_masks"]
         for state in saved["state"].values():
             state.pop("zero_grad_mask", None)

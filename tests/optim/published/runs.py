@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import compressed_optim
+from compressed_optim.optim.saved_format import own_form
 from tests.helpers import parameters
 
 SHAPES = [(0,), (), (7,), (2, 3, 2, 2)]
@@ -42,7 +43,7 @@ def through_a_file(value):
 
 
 def assert_same_state(one, other):
-    torch.testing.assert_close(one["state"], other["state"], rtol=0, atol=0)
+    torch.testing.assert_close(own_form(one)["state"], own_form(other)["state"], rtol=0, atol=0)
 
 
 @contextmanager

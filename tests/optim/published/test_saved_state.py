@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from compressed_optim.comm.threads import simulate
+from compressed_optim.optim.saved_format import own_form
 from tests.helpers import assert_identical, flat, take_steps
 from tests.optim.published.runs import (
     OPTIONS,
@@ -48,7 +49,7 @@ def test_a_run_resumed_before_every_step_is_bit_identical(name):
             resumed = resume(name, transport, checkpoint(*resumed))
             assert resumed[0].stats()["phase"] == straight[0].stats()["phase"]
             assert_identical([take_steps(*r, [step], transport.rank) for r in (straight, resumed)])
-        assert_same_state(resumed[0].state_dict(), straight[0].state_dict())
+        assert_same_state(*(own_form(r[0].state_dict()) for r in (resumed, straight)))
 
     simulate(2, work)
 
@@ -87,7 +88,7 @@ def test_a_rank_that_did_not_load_is_found_before_any_local_step():
 
 @each_optimizer
 def test_state_that_does_not_fit_is_refused_and_changes_nothing(name):
-    kept = {other: checkpoints(other, 2)[0]["saved"] for other in OPTIONS}
+    kept = {other: own_form(checkpoints(other, 2)[0]["saved"]) for other in OPTIONS}
     misfits = [(kept[other], "another optimizer|lacks") for other in OPTIONS if other != name]
     for key, value, message in [
         ("exp_avg", torch.zeros(8), r"exp_avg of parameter 2 of group 0 has shape \(8,\)"),
@@ -102,12 +103,12 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing(name):
     optimizer, params = build(name, None, lr=0.02)
     misfits.append((type(optimizer)(params).state_dict(), "saved under the live rule"))
     take_steps(optimizer, params, 6, 0)
-    before = through_a_file(optimizer.state_dict())
+    before = through_a_file(own_form(optimizer.state_dict()))
     for saved, message in misfits:
         with pytest.raises(ValueError, match=message):
             optimizer.load_state_dict(saved)
-        assert_same_state(optimizer.state_dict(), before)
-        assert optimizer.state_dict()["param_groups"] == before["param_groups"]
+        assert_same_state(own_form(optimizer.state_dict()), before)
+        assert own_form(optimizer.state_dict())["param_groups"] == before["param_groups"]
 
 
 @each_optimizer
@@ -118,7 +119,7 @@ def test_a_state_saved_by_an_earlier_release_opens_whole_and_goes_on(name):
     def work(transport):
         kept = file["ranks"][transport.rank]
         optimizer, params = resume(name, transport, kept)
-        opened = optimizer.state_dict()
+        opened = own_form(optimizer.state_dict())
         assert_same_state(opened, kept["saved"])
         was, now = (s["param_groups"][0]["compressed_optim"] for s in (kept["saved"], opened))
         assert all(now[key] == was[key] for key in was.keys() - {"format_version"})
