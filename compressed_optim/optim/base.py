@@ -73,7 +73,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         require_still_alone(run.transport)
         grads = (p.grad for p in run.parameters.tensors)
         if not self.state and saved_portable.torch_wants_keys(self.param_groups):
-            run.wants_blank = True
+            saved_portable.show_keys(self.state, self._current_rule())
         elif passes.skipped and not any(grad is not None and grad.any() for grad in grads):
             passes.skipped = False  # zero_grad() has taken this rank's part
         else:

@@ -92,6 +92,9 @@ def note(optimizer: "DataParallelOptimizer") -> States:
         lost = {p: state for p, state in before.items() if state and not states.get(p)}
         states.removed, states.cleared = lost | getattr(before, "removed", {}), cleared
     run.state, progress = states, run.progress
+    if run.wants_blank and not progress.step:  # see saved_portable.show_keys
+        for tensor in [p for p, state in states.items() if state.get("exp_avg", 0) is None]:
+            del states[tensor]
     removed = states.removed
     if states.cleared:
         removed = {p: removed.get(p, {}) for p in run.parameters.tensors}

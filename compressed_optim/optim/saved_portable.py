@@ -6,6 +6,7 @@ by rank or by phase goes into one tuple, and the keys around it are those of a f
 """
 
 import inspect
+from collections.abc import MutableMapping
 
 import torch
 from torch import Tensor
@@ -30,6 +31,18 @@ def torch_wants_keys(groups: Groups) -> bool:
     if any(group["lr"] for group in groups):
         return False
     return any(frame.function == "_init_optim_state" for frame in inspect.stack(0))
+
+
+def show_keys(states: MutableMapping[Tensor, State], rule: Rule) -> None:
+    """In place of that step. torch reads a flattened state by these keys, which do not last."""
+    run = rule.run
+    run.wants_blank, amsgrad = True, run.hyperparameters().amsgrad
+    for number, tensor in enumerate(run.parameters.tensors):
+        if tensor.requires_grad and run.parameters.sizes[number]:
+            keys = [*MOMENTS, *[MAXIMUM] * bool(amsgrad[number])]
+            states[tensor].update(
+                dict.fromkeys(keys + _numbers(rule, run.share.peers.world_size > 1))
+            )
 
 
 def blank(own: Saved, rule: Rule) -> Saved:

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 from compressed_optim.integrations import _rank_states
 from tests.checkpoints.runs import IN_WINDOW, UNLIKE_DEEPSPEED, Job, assert_alike, assert_same, on
@@ -78,6 +78,7 @@ def save_and_resume(folder):
     warnings.simplefilter("ignore")
     os.environ["COMPRESSED_OPTIM_HOST"] = "aabb"[dist.get_rank()]
     pair, _ = dist.new_subgroups(2)
+    aside = dist.new_group()  # the save's collectives must not meet those of training
     results, flat = {}, {"hierarchical": False}
     cases = [("adam", stop, how) for stop in (0, 2, 22) for how in ({}, flat)]
     cases += [(kind, 22, how) for kind in ("overlap", "local") for how in ({}, flat)]
@@ -85,7 +86,7 @@ def save_and_resume(folder):
     cases += [("published local", stop, {}) for stop in (2, 22)]
     for number, (kind, stop, how) in enumerate(cases):
         job, path = Job(None, kind, **how).train(stop), folder / str(number)
-        saving = dcp.async_save({"app": AppState(job)}, checkpoint_id=path)
+        saving = dcp.async_save({"app": AppState(job)}, checkpoint_id=path, process_group=aside)
         expected, _ = finish(job, stop)  # while it is being written
         saving.result()
         for group in (None, pair):
@@ -148,3 +149,12 @@ def test_released_state_dicts_and_rank_files_open_whole(hosts):
         return job.train(9).weights()
 
     assert_identical(on(hosts, work))
+
+
+def test_an_exact_optimizers_moments_survive_flattening():
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    job, fresh = Job(kind="exact").train(3), Job(kind="exact", seed=1)
+    model, saved = copy.deepcopy(get_state_dict(job.model, job.optimizer, options=options))
+    parts = {"model_state_dict": model, "optim_state_dict": saved, "options": options}
+    set_state_dict(fresh.model, fresh.optimizer, **parts)
+    assert_same(*(j.optimizer.state[j.params[1]]["exp_avg"] for j in (job, fresh)))

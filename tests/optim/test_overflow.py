@@ -6,7 +6,8 @@ import torch
 from compressed_optim import OneBitAdam
 from compressed_optim.comm.threads import simulate
 from compressed_optim.notices import Notice
-from compressed_optim.optim.saved_state import KEY, own_form
+from compressed_optim.optim.saved_format import own_form
+from compressed_optim.optim.saved_state import KEY
 from compressed_optim.optim.scaler import GradScaler
 from tests.helpers import assert_identical, flat, parameters, set_gradients, take_steps
 from tests.optim.kinds import KINDS, every_kind
