@@ -86,6 +86,9 @@ def save_and_resume(folder):
     cases += [("published local", stop, {}) for stop in (2, 22)]
     for number, (kind, stop, how) in enumerate(cases):
         job, path = Job(None, kind, **how).train(stop), folder / str(number)
+        frozen = None
+        if "published" in kind:
+            frozen = job.optimizer.state[job.params[1]]["exp_avg_sq"].clone()
         saving = dcp.async_save({"app": AppState(job)}, checkpoint_id=path, process_group=aside)
         expected, _ = finish(job, stop)  # while it is being written
         saving.result()
@@ -94,6 +97,8 @@ def save_and_resume(folder):
                 {"app": AppState(fresh := Job(group, kind, seed=1, **how))}, checkpoint_id=path
             )
             assert fresh.step == stop
+            if frozen is not None:
+                assert_same(fresh.optimizer.state[fresh.params[1]]["exp_avg_sq"], frozen)
             begin = fresh.weights()
             results[kind, stop, str(how), group is None] = begin, expected, *finish(fresh, stop)
     return results
@@ -106,9 +111,8 @@ def test_an_unsharded_model_resumes_in_every_phase_on_any_ranks(tmp_path):
         assert phase != "warmup" or case[1] < 22 or case[0] == "published local", case
         if case[3] and (case[1] == 0 or case[:3] == ("adam", 2, "{'hierarchical': False}")):
             assert_same(final, expected)
-        # DeepSpeed's rules lose more with their residuals.
-        cosine, length = (0.25, 0.7) if "published" in case[0] else (0.65, 0.3)
-        assert_alike(final - begin, expected - begin, cosine, length)
+        if "published" not in case[0]:  # DeepSpeed's rules lose much with their residuals
+            assert_alike(final - begin, expected - begin, cosine=0.65, length=0.3)
 
 
 def test_asking_a_fresh_optimizer_for_its_state_leaves_the_run_as_it_was():
