@@ -60,7 +60,7 @@ class States(defaultdict[Tensor, State]):
     def __delitem__(self, tensor: Tensor) -> None:
         self.pop(tensor, None)  # with two levels, a rank may hold no slice of it
 
-    def pop(self, tensor: Tensor, default: Any = None) -> Any:  # type: ignore[override]
+    def pop(self, tensor: Tensor, default: Any = None) -> Any:
         self.removed.setdefault(tensor, dict(self.get(tensor, {})))
         return super().pop(tensor, default)
 
@@ -76,7 +76,7 @@ class States(defaultdict[Tensor, State]):
     def copy(self) -> defaultdict[Tensor, State]:  # type: ignore[override]
         return defaultdict(dict, self)
 
-    __copy__ = copy
+    __copy__ = copy  # type: ignore[assignment]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return defaultdict, (dict,), None, None, iter(self.items())
