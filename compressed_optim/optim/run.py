@@ -155,7 +155,6 @@ class Run:
         """
         progress = self.progress
         settings = zlib.crc32(np.array(hyper, np.float32).tobytes(), progress.step)
-        progress.widest_window = max(progress.widest_window, max(progress.window_lr, default=0))
         if checksums := agreement.checksums(self):
             settings = zlib.crc32(repr(checksums).encode(), settings)
         if checked := not alone and self._drift_check_due():
@@ -202,6 +201,7 @@ class Run:
             self._local_streak = 0
         if self.progress.step > step:
             self.progress.skip_streak = 0
+            self.progress.widest_window = max([before.widest_window, *self.progress.window_lr])
         if in_window and self._drift_check_due():  # the next survey would find them apart again
             self.survey(self.hyperparameters(), gradients=False)
 
