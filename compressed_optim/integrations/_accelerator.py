@@ -104,8 +104,7 @@ class _Overrides(Accelerator):
         super().log(self._traffic() | values, *args, **kwargs)
 
     def wait_for_everyone(self) -> None:
-        for prepared in self._ours():
-            prepared.synchronize()
+        self._synchronize()
         super().wait_for_everyone()
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
@@ -160,6 +159,10 @@ class _Overrides(Accelerator):
                 "accelerator.free_memory(), and then prepare(accelerator.unwrap_model(model), "
                 "optimizer)."
             )
+
+    def _synchronize(self) -> None:
+        for prepared in self._ours():
+            prepared.synchronize()
 
     def _traffic(self) -> dict[str, float]:
         """Figures to log, if there have been steps since the last ones."""
