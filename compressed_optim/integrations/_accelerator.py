@@ -100,6 +100,13 @@ class _Overrides(Accelerator):
         self._checked = True
         super().backward(loss, **kwargs)
 
+    def clip_grad_norm_(
+        self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Tensor:
+        """In one call, which tells the optimizer that all ranks are making it."""
+        self.unscale_gradients()
+        return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+
     def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         super().log(self._traffic() | values, *args, **kwargs)
 

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import utils
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from compressed_optim.optim import averaging, shards
 from compressed_optim.optim.measuring import Measurement, measure, of_last_step
@@ -27,7 +26,6 @@ Tensors = Tensor | Iterable[Tensor]
 Owned = dict["DataParallelOptimizer", list[int]]  # the numbers of some of each one's parameters
 
 _optimizers: "WeakKeyDictionary[DataParallelOptimizer, None]" = WeakKeyDictionary()
-_estimates = WeakTensorKeyDictionary()  # that get_total_norm gave, and how to replace each
 _torch: dict[str, Callable[..., Any]] = {}  # the functions as they were
 
 
@@ -98,7 +96,7 @@ def total_norm(
     run.share.bind(run.state, np.zeros(len(run.parameters), np.bool_))
     factor = run.parameters.unscaling / overall_noise_ratio(run.share) ** 0.5
     estimate = _torch["total_norm"](given, norm_type, False, foreach) * factor
-    _estimates[estimate] = exactly
+    run.passes.estimate = estimate, exactly
     return estimate
 
 
@@ -110,9 +108,14 @@ def clip_with_norm(
     if not owned:
         _torch["clip_with_norm"](others, max_norm, total_norm, foreach)
         return
-    if exactly := _estimates.pop(total_norm, None):  # all ranks clip, so now it can ask them
-        total_norm = exactly(reading=False)
     norm = float(_whole(total_norm))
+    for run in (optimizer._run for optimizer in owned):
+        given, run.passes.estimate = run.passes.estimate, None
+        # All ranks clip, so now they can be asked. The script may have copied the estimate.
+        if given and np.isclose(norm, float(_whole(given[0])), rtol=0.01, atol=0, equal_nan=True):
+            norm = float(_whole(given[1](reading=False)))
+            if not shards.is_sharded(total_norm):
+                total_norm.fill_(norm)
     if (factor := float(max_norm) / (norm + 1e-6)) >= 1:
         return
     _scale(others, factor)

@@ -5,6 +5,7 @@ one rank may do it alone, and must then take part in the step that the others ar
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,8 @@ class Passes:
     skipped: bool = False  # this rank has taken its part in this step, by skipping it
     measured: bool = False  # the script has asked for a norm
     norm: float | None = None  # of all gradients, before the script clipped them
+    # What get_total_norm gave without asking other ranks, and the call that would ask them.
+    estimate: tuple[Tensor, Callable[..., Tensor]] | None = None
     in_local_step: Measured | None = None
     unasked: dict[int, tuple[Any, float]] = field(default_factory=dict)  # stamps, and squared norms
 
@@ -81,6 +84,7 @@ def after_clearing(optimizer: "DataParallelOptimizer") -> None:
     """Of gradients that no step has used. The other ranks may be taking that step."""
     run, passes, progress = optimizer._run, optimizer._run.passes, optimizer._run.progress
     if not (passes.finished or passes.measured):
+        passes.estimate = None
         return
     if progress.discards_routinely:
         skipping = passes.in_local_step and not math.isfinite(passes.norm or 0)

@@ -30,7 +30,9 @@ def by_hand(params, limit):
 
 
 def in_two_calls(params, limit):
-    clip_grads_with_norm_(params, limit, get_total_norm([p.grad.detach() for p in params]))
+    norm = get_total_norm([p.grad.detach() for p in params]).clone()
+    clip_grads_with_norm_(params, limit, norm)
+    return norm
 
 
 @pytest.mark.parametrize("clip", [clip_grad_norm_, clip_grad_value_, in_two_calls, by_hand])
@@ -173,6 +175,18 @@ def test_logging_the_norm_changes_nothing_and_waits_for_no_rank_that_does_not(ki
     finals, norms = zip(*simulate(2, lambda t: work(t, loggers), 10), strict=True)
     assert_identical([*finals, simulate(2, lambda t: work(t, ()))[0][0]])
     assert norms[1] in ([], norms[0])
+
+
+def test_clipping_in_two_calls_has_the_mean_gradients_norm_from_the_first_step():
+    def work(transport):
+        params = parameters(SHAPES)
+        optimizer = OneBitAdam(params, process_group=transport)
+        set_gradients(params, 0, transport.rank)
+        norm = in_two_calls(params, 1.0).item()
+        optimizer.step()
+        return norm
+
+    assert simulate(2, work) == pytest.approx([flat(mean_gradients(0, 2)).norm().item()] * 2, 1e-5)
 
 
 def test_clipping_tensor_by_tensor_asks_the_other_ranks_once():
