@@ -1,6 +1,5 @@
 """The bookkeeping that all the optimizers share."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -260,14 +259,15 @@ class DataParallelOptimizer(torch.optim.Optimizer):
         return other
 
     def _take_step(self, purpose: Purpose = Purpose.STEP) -> None:
-        run, before = self._run, copy.copy(self._run.progress)
+        run = self._run
+        skipped_before, sent_before = run.progress.skipped_steps, run.progress.bytes_sent
         try:
             with self._surveying(purpose) as rule, run.keeping_watch():
                 run.hand_clipping.compare(run)
                 stepped = rule.step()
         finally:
             passes, run.passes = run.passes, Passes(expected=run.passes.finished)
-        skipped = run.progress.skipped_steps > before.skipped_steps
+        skipped = run.progress.skipped_steps > skipped_before
         run.passes.skipped = skipped and purpose is Purpose.DISCARD
         if self._ignored and purpose is Purpose.STEP and not skipped:
             self._ignored.step(run)
@@ -277,7 +277,7 @@ class DataParallelOptimizer(torch.optim.Optimizer):
             measuring.note_step(run)
         if passes.norm is not None:
             run.grad_norm = passes.norm
-        self._last_step = run.progress.bytes_sent - before.bytes_sent, run.parameters.sizes[stepped]
+        self._last_step = run.progress.bytes_sent - sent_before, run.parameters.sizes[stepped]
 
     def _current_rule(self) -> Rule:
         if self._rule is None:

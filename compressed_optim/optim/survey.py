@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from compressed_optim.optim.parameters import Floats
 # A report has a row per tensor, which starts with its sketch, and then the rows of claims.
 _SQUARES, _POWER, _HELD, _WIDTH = range(SKETCH, SKETCH + 4)
 
-_CLAIM_ROWS, _HASH_BITS = 3, 23
+_CLAIM_ROWS, _CLAIMS, _HASH_BITS = 3, 11, 23  # the claims and two hashes fill those rows
 
 Extras = Callable[[Column], Tensor]  # given the gradients, more floats for each tensor's row
 
@@ -67,7 +68,7 @@ class Ranks(NamedTuple):
     all: bool
 
     @classmethod
-    def of(cls, means: list[float]) -> "Ranks":
+    def of(cls, means: tuple[float, ...]) -> "Ranks":
         return cls(any(means), min(means) == 1)
 
     @property
@@ -114,23 +115,25 @@ class Survey:
         with np.errstate(over="ignore", invalid="ignore"):
             means = sums.cpu().numpy().astype(np.float64) / (peers or 1)
             rows = means[:, :-_CLAIM_ROWS, :_WIDTH]
-            cells = means[:, -_CLAIM_ROWS:, :_WIDTH].reshape(len(means), -1).T.tolist()
-            lacking, saved, skipped, read, clamped, broken, measuring, discarding = cells[:8]
-            ignored, level, square = (sum(by_share) / len(means) for by_share in cells[8:11])
-            bits = cells[11:]
-            settings, writes = bits[:_HASH_BITS], bits[_HASH_BITS : 2 * _HASH_BITS]
+            cells = means[:, -_CLAIM_ROWS:, :_WIDTH].reshape(len(means), -1).tolist()
+            lacking, saved, skipped, read, clamped, broken, measuring, discarding, *numbers = zip(
+                *[row[:_CLAIMS] for row in cells], strict=True
+            )
+            ignored, level, square = (sum(by_share) / len(means) for by_share in numbers)
+            settings = [row[_CLAIMS:-_HASH_BITS] for row in cells]
+            writes = [row[-_HASH_BITS:] for row in cells]
             power = (rows[:, :, :SKETCH] ** 2).sum(axis=2)
             stepping = np.asarray(rows[:, :, _HELD].any(axis=0))
             return cls(
                 alone=peers is None,
                 # A bit that differs on any rank has a mean that no rank holds.
-                same_settings=settings == [[bit] * len(means) for bit in _bits(claims.settings)],
+                same_settings=settings == [_bits(claims.settings)] * len(means),
                 same_factors=square - level**2 < 1e-5 * (1 + square),
                 scaled=square > 1e-5,
                 clamped=any(clamped),
                 discards_overflow=any(broken),
                 read_norm=Ranks.of(read),
-                same_writes=writes == [[bit] * len(means) for bit in _bits(claims.writes)],
+                same_writes=writes == [_bits(claims.writes)] * len(means),
                 same_writes_by_share=set().union(*writes) <= {0, 1},
                 lacks_state=any(lacking),
                 has_skipped_alone=any(skipped),
@@ -187,17 +190,20 @@ def report_on(
         known[:count, :_POWER] = rows = own.numpy()
         with np.errstate(over="ignore", invalid="ignore"):
             known[:count, _POWER] = np.square(rows[:, :SKETCH], dtype=np.float64).sum(axis=1)
+        if more is not None:
+            known[:count, _WIDTH:] = more.numpy()
     report = upload(known, own.device)
     if not own.is_cpu:
         report[:count, :_POWER] = own
         report[:count, _POWER] = own[:, :SKETCH].double().square_().sum(dim=1)
+        if more is not None:
+            report[:count, _WIDTH:] = more
     if claims.overflowed:
         report[int(held.argmax()), _SQUARES] = np.inf
-    if more is not None:
-        report[:count, _WIDTH:] = more
     return report
 
 
+@lru_cache(maxsize=4)
 def _bits(hashed: int) -> list[int]:
     return [hashed >> bit & 1 for bit in range(_HASH_BITS)]
 
