@@ -162,6 +162,7 @@ class Run:
         own = self.parameters.gradients(self.kernels) if gradients else self.parameters.nothing()
         purpose = self.purpose if gradients else Purpose.STEP
         overflowed = bool(self.scaler_overflowed) or not math.isfinite(self.ignored_squares)
+        self.writes.look_at_rows(self, alone=alone)
         claims = Claims(
             settings,
             self.writes.checksum(self) ^ (0 if alone else self.buffers.checksum()),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from compressed_optim.optim.checksums import sums_of_bits
-from compressed_optim.optim.samples import Samples
+from compressed_optim.optim.samples import WITHIN_ROWS, Samples
 
 if TYPE_CHECKING:
     from compressed_optim.optim.run import Run
@@ -34,7 +34,8 @@ class Writes:
         self.exempt: set[int] = set()  # whose habitual writes differ by rank, and do no harm
         self.starting = True  # no survey has compared the ranks since the start or a load
         self._versions: tuple[list[int], list[int]] = [], []
-        self._samples = Samples()
+        self._samples = Samples()  # of the last step
+        self._rows = Samples(WITHIN_ROWS)  # of the last exchange
         self._before_load: set[int] | None = None  # the tensors written then, until the next look
 
     def copies(self, run: "Run", number: int) -> list[Tensor]:
@@ -48,6 +49,7 @@ class Writes:
 
     def expect_load(self, written: set[int]) -> None:
         """Weights are loaded before or after the state is, and perhaps on rank 0 alone."""
+        self._rows.keep([])
         self._before_load, self.starting = written | (self._before_load or set()), True
 
     def look(self, run: "Run") -> None:
@@ -82,6 +84,17 @@ class Writes:
         for number in marks.keys() - exempt - parameters.ignored:
             progress.writes[number] = [marks[number], kinds[number]]
         self.accept(run)
+
+    def look_at_rows(self, run: "Run", *, alone: bool) -> None:
+        """Before a survey. ``look`` misses a few rows that are reset through ``.data``."""
+        progress, tensors = run.progress, run.parameters.local
+        if not progress.local_steps:
+            self._rows.keep(tensors if alone and run.options["rule"] == "live" else [])
+        elif not alone:
+            limit = _USUAL_MOVE[1] * max(progress.window_lr, default=0)
+            for number in self._rows.changed(tensors, limit).keys() - run.parameters.ignored:
+                if run.parameters.tensors[number].requires_grad:
+                    progress.writes.setdefault(number, [run.share.peers.rank + 1, ONCE])
 
     def checksum(self, run: "Run") -> int:
         writes = run.progress.writes

@@ -73,17 +73,28 @@ def test_synchronize_leaves_a_rollback_as_it_is_and_sends_no_weights(kind, stop)
 @pytest.mark.parametrize("through", [torch.Tensor.detach, lambda p: p.data])
 def test_one_row_that_is_reset_between_exchanges_stands_and_the_others_go_on(through):
     def work(transport, reset):
-        params, optimizer = start(KINDS["ZeroOneAdam"], transport, 10)
+        params = parameters([(5,), (100, 512)])
+        optimizer = KINDS["ZeroOneAdam"](params, process_group=transport)
+        take_steps(optimizer, params, 10, transport.rank)
         assert optimizer.stats()["phase"] == "local"
         if reset:
-            through(params[1])[3] = 50
+            through(params[1])[4] = 50
         take_steps(optimizer, params, range(10, 16), transport.rank)
         return params[1].detach()
 
     expected = simulate(2, lambda t: work(t, False))[0]
-    expected[3] = 50
+    expected[4] = 50
     assert_identical(results := simulate(2, lambda t: work(t, True)))
     torch.testing.assert_close(results[0], expected, rtol=0, atol=0.015)
+
+
+def test_rounding_to_bfloat16_is_not_taken_for_a_write():
+    def work(transport, dtype):
+        return start(KINDS["ZeroOneAdam"], transport, 24, dtype, lr=3e-5)[1].stats()["bytes_sent"]
+
+    assert simulate(2, lambda t: work(t, torch.bfloat16)) == simulate(
+        2, lambda t: work(t, torch.float32)
+    )
 
 
 @every_kind
