@@ -2,17 +2,29 @@
 
 import gc
 from collections.abc import Iterable
+from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
+from torch.nn.modules import module as hooks
 
 _IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"
+_built: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+
+
+def _note(module: nn.Module, _: str, part: object) -> None:
+    """A copied model registers nothing, until a wrapper such as DDP takes it as a part."""
+    _built.update({id(each): each for each in (module, part) if isinstance(each, nn.Module)})
+
+
+hooks.register_module_module_registration_hook(_note)
+hooks.register_module_parameter_registration_hook(_note)
 
 
 def ignored(models: Iterable[nn.Module] | None = None) -> set[Tensor]:
     """The parameters and buffers on DDP's ignore list, of these models or of any."""
     return {
         tensor
-        for model in (_alive() if models is None else models)
+        for model in (list(_built.values()) if models is None else models)
         if (names := vars(model).get(_IGNORE_LIST, getattr(type(model), _IGNORE_LIST, None)))
         for named in (model.named_parameters, model.named_buffers)
         for name, tensor in named(remove_duplicate=False)
@@ -23,9 +35,5 @@ def ignored(models: Iterable[nn.Module] | None = None) -> set[Tensor]:
 def renormalized() -> set[Tensor]:
     """Embeddings with a ``max_norm``. Each rank's forward pass rewrites the rows that it reads."""
     kinds = nn.Embedding, nn.EmbeddingBag
-    return {module.weight for module in _alive() if isinstance(module, kinds) and module.max_norm}
-
-
-def _alive() -> list[nn.Module]:
-    """It takes a tenth of a second, so it is only for when ranks have been found to differ."""
-    return [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
+    alive = (found for found in gc.get_objects() if issubclass(type(found), kinds))
+    return {module.weight for module in alive if getattr(module, "max_norm", None)}

@@ -151,7 +151,8 @@ class Parameters:
         if lost := [n for n in sorted(numbers) if self.tensors[n] in self._overwritten]:
             raise ValueError(
                 f"{self.labels[lost[0]]} is on DDP's ignore list, but was not when the optimizer "
-                "gave it rank 0's values. Set that list before you build the optimizer."
+                "gave it rank 0's values. Set that list before you build the optimizer, and if "
+                "the model is a copy, wrap it in DistributedDataParallel before that too."
             )
         self.ignored |= numbers
 
