@@ -202,6 +202,14 @@ def gather_json(transport: Transport, value: object, device: torch.device) -> li
     return [json.loads(row.tobytes()) for row in texts.cpu().numpy()]
 
 
+def gather_by_replica(
+    everyone: Transport, replicas: int, value: object, device: torch.device
+) -> list[list[Any]]:
+    """``gather_json``, in a list for each replica. Under FSDP a replica is several ranks."""
+    values, size = gather_json(everyone, value, device), everyone.world_size // replicas
+    return [values[first : first + size] for first in range(0, len(values), size)]
+
+
 def require_agreement(transport: Transport, facts: dict[str, object], device: torch.device) -> None:
     """Raise on every rank, naming the first difference, unless all hold the same ``facts``."""
     first, *others = gather_json(transport, facts, device)

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from compressed_optim.optim.pairs import as_real
+
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def sum_of_bits(tensor: Tensor) -> Tensor:
-    values = tensor.detach()
-    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    values = as_real(tensor.detach())
     bits = values.view(_INTEGERS[values.itemsize])
     return bits.sum(dtype=torch.promote_types(bits.dtype, torch.int32)).long()
 

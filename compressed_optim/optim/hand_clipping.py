@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from compressed_optim.comm.transport import gather_json
+from compressed_optim.comm.transport import gather_by_replica, gather_json
 from compressed_optim.optim import averaging, shards
 from compressed_optim.optim.samples import spaced
 from compressed_optim.optim.survey import Survey
@@ -87,9 +87,8 @@ class HandClipping:
     def _clip_the_mean(self, run: "Run") -> bool:
         grads = [shards.local(p.grad) for p in run.parameters.tensors if p.grad is not None]
         squares = averaging.squared_norm(grads) * run.parameters.unscaling**2
-        everyone = gather_json(run.watched, [self.factor, squares], run.device)
-        size = run.watched.world_size // run.replicas.world_size  # FSDP's shards of a replica
-        replicas = (everyone[first : first + size] for first in range(0, len(everyone), size))
+        report = self.factor, squares
+        replicas = gather_by_replica(run.watched, run.replicas.world_size, report, run.device)
         everyone = [(each[0][0], math.sqrt(sum(part for _, part in each))) for each in replicas]
         own, self.factor = everyone[run.replicas.rank][0], None
         known = [(factor, norm) for factor, norm in everyone if factor]

@@ -86,7 +86,7 @@ def note(optimizer: "DataParallelOptimizer") -> States:
     """Note in the progress what the script has removed. It calls no collective."""
     run, states = optimizer._run, optimizer.state
     if not isinstance(states, States):  # a new optimizer's, a copy's, or the script's own
-        before = getattr(run, "state", states)
+        before = run.state
         cleared = before is not states and not states
         optimizer.state = states = States(states)
         lost = {p: state for p, state in before.items() if state and not states.get(p)}

@@ -1,13 +1,14 @@
 """Gives all replicas what a script has written on only some, or during local steps."""
 
 import zlib
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from compressed_optim.comm.fusing import broadcast
-from compressed_optim.comm.transport import Transport, gather_json
+from compressed_optim.comm.transport import Transport, gather_by_replica, gather_json
 from compressed_optim.optim import modules
 from compressed_optim.optim.writes import HABIT, NOT_LOADED
 
@@ -21,12 +22,7 @@ _WIDEST_SPREAD = 4, 100
 def share(run: "Run", host: Transport | None = None) -> None:
     """Every rank must call it, or in a local step every rank of a ``host``."""
     progress, everyone, replicas = run.progress, host or run.watched, host or run.replicas
-    size = everyone.world_size // replicas.world_size  # under FSDP, a replica is several ranks
-
-    def gather(value: object) -> list[list[Any]]:
-        rows = gather_json(everyone, value, run.device)
-        return [rows[first : first + size] for first in range(0, len(rows), size)]
-
+    gather = partial(gather_by_replica, everyone, replicas.world_size, device=run.device)
     reports = [[dict(shard) for shard in replica] for replica in gather([*progress.writes.items()])]
     written = sorted({number for replica in reports for shard in replica for number in shard})
     writes = {n: [[shard.get(n) for shard in replica] for replica in reports] for n in written}
@@ -90,7 +86,8 @@ def _average(
     run: "Run", number: int, writers: list[int], everyone: Transport, replicas: Transport
 ) -> bool:
     """Take the writers' exact mean, if local steps or rounding can explain how they differ."""
-    tensor, *_, precise = 2 * [copy.detach() for copy in run.parameters.copies(number)]
+    copies = run.parameters.copies(number)
+    tensor, precise = copies[0].detach(), copies[-1].detach()
     wrote = replicas.rank in writers
     mean = (precise if wrote else torch.zeros_like(precise)).clone(
         memory_format=torch.contiguous_format
