@@ -3,9 +3,10 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PEER := .venv-deepspeed
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: help setup train test gpu-check lint format reference bench bench-race bench-scaling bench-fine-tuning bench-deepspeed bench-convergence bench-family bench-hosts campaign clean
+.PHONY: help setup train test test-slow gpu-check lint format reference bench bench-race bench-scaling bench-fine-tuning bench-deepspeed bench-convergence bench-family bench-hosts clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
@@ -21,11 +22,11 @@ $(VENV)/.installed: $(SOURCES)
 train: setup ## Train a small GPT with OneBitAdam and with AdamW; ARGS adds options
 	$(BIN)/compressed-optim train --compare $(ARGS)
 
-test: setup ## Run the tests; ARGS goes to pytest
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+test: setup ## Run the tests, but not the slow ones; ARGS goes to pytest
+	$(PYTEST) -m 'not slow' $(ARGS)
 
-campaign: setup ## Run the long fault campaign
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests/faults --long-campaign -s $(ARGS)
+test-slow: setup ## Run the slow tests, with the long fault campaign; ARGS goes to pytest
+	$(PYTEST) -m slow $(ARGS)
 
 # It installs nothing, so that it works offline. Without .venv it uses PYTHON's own packages.
 gpu-check: RUN = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))

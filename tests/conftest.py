@@ -15,16 +15,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
-
-
-@pytest.fixture
-def shared_configs():
-    folder = ROOT.parent / "shared" / "configs"
-    if not folder.is_dir():
-        pytest.skip("the sample configs beside the checkout are absent")
-    return folder

@@ -13,7 +13,7 @@ from compressed_optim.notices import Notice
 from compressed_optim.schedules import WarmupLR
 from compressed_optim.train.job import DEFAULT_CONFIG
 from tests.config.helpers import config
-from tests.conftest import ROOT
+from tests.conftest import DATA, ROOT
 from tests.helpers import assert_identical, flat, parameters, set_gradients
 
 READY = ROOT / "configs" / "onebit_adam.json"
@@ -35,13 +35,13 @@ def trained(build, steps):
 
 
 @pytest.mark.parametrize("name", ["clean", "typed_on_windows", "engine_keys"])
-def test_sample_configs_train_as_the_constructors_do(shared_configs, name):
+def test_sample_configs_train_as_the_constructors_do(name):
     def by_hand(params, group):
         options = {"betas": (0.9, 0.99), "weight_decay": 0.01, "max_grad_norm": 1.0}
         optimizer = OneBitAdam(params, 0.003, freeze_step=200, **options, process_group=group)
         return optimizer, WarmupLR(optimizer, 0, 0.003, 50)
 
-    path, unused = shared_configs / f"{name}.json", "unused: steps_per_print, .*flops_profiler"
+    path, unused = DATA / "configs" / f"{name}.json", "unused: steps_per_print, .*flops_profiler"
     with pytest.warns(Notice, match=unused) if name == "engine_keys" else contextlib.nullcontext():
         loaded = trained(lambda params, group: from_config(params, path, process_group=group), 203)
     assert_identical([loaded, trained(by_hand, 203)])
@@ -56,9 +56,9 @@ def test_sample_configs_train_as_the_constructors_do(shared_configs, name):
         ("duplicate_key", "'lr' is given twice"),
     ],
 )
-def test_sample_configs_that_cannot_work_say_why(shared_configs, name, problem):
+def test_sample_configs_that_cannot_work_say_why(name, problem):
     with pytest.raises(ValueError, match=f"{name}.json: .*{problem}"):
-        from_config(parameters(), shared_configs / f"{name}.json")
+        from_config(parameters(), DATA / "configs" / f"{name}.json")
 
 
 def test_the_trainers_default_is_the_example():

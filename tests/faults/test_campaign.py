@@ -1,6 +1,6 @@
 """Overflows, kills, resumes and resizes cost a run next to nothing.
 
-The long form: pytest tests/faults --long-campaign -s
+The long form: pytest tests/faults -k long_campaign -s
 """
 
 import functools
@@ -39,28 +39,41 @@ def faults(counts):
     return sum(count for name, count in counts.items() if not name.startswith("("))
 
 
+@pytest.fixture
+def survive(undisturbed, totals, tmp_path, pytestconfig):
+    def run(kind, transport, form):
+        """Checks the final loss, and returns the number of faults that struck."""
+        if transport == "mpi":
+            require_mpi()
+        seed = pytestconfig.getoption("--campaign-seed", default=0)
+        sizes = pytestconfig.getoption("--campaign-ranks", default=None) or form["sizes"]
+        plan = campaign.plan(random.Random(f"{seed} {kind} {transport}"), **form | {"sizes": sizes})
+        loss, counts = campaign.run(kind, transport, plan, tmp_path / "run")
+        totals.update(counts)
+        cost = loss / undisturbed(kind) - 1
+        print(f"\n{kind} over {transport}: {faults(counts)} faults, loss {loss:.4f} ({cost:+.3%})")
+        assert abs(cost) < TOLERANCE
+        return faults(counts)
+
+    return run
+
+
 @pytest.mark.parametrize("transport", ["gloo", "mpi"])
 @pytest.mark.parametrize("kind", OPTIONS)
-def test_a_run_survives_its_faults(kind, transport, undisturbed, totals, tmp_path, pytestconfig):
-    if transport == "mpi":
-        require_mpi()
-    long = pytestconfig.getoption("--long-campaign", default=False)
-    seed = pytestconfig.getoption("--campaign-seed", default=0)
-    form = dict(LONG if long else QUICK)
-    form["sizes"] = pytestconfig.getoption("--campaign-ranks", default=None) or form["sizes"]
-    plan = campaign.plan(random.Random(f"{seed} {kind} {transport}"), **form)
-    loss, counts = campaign.run(kind, transport, plan, tmp_path / "run")
-    totals.update(counts)
-    cost = loss / undisturbed(kind) - 1
-    print(f"\n{kind} over {transport}: {faults(counts)} faults, loss {loss:.4f} ({cost:+.3%})")
-    assert faults(counts) >= (LEAST_PER_LONG_RUN if long else QUICK["overflows"])
-    assert abs(cost) < TOLERANCE
+def test_a_run_survives_its_faults(kind, transport, survive):
+    assert survive(kind, transport, QUICK) >= QUICK["overflows"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", ["gloo", "mpi"])
 @pytest.mark.parametrize("kind", OPTIONS)
-def test_a_script_that_loses_steps_is_found_out(kind, undisturbed, tmp_path, pytestconfig):
-    if kind != "OneBitAdam" and not pytestconfig.getoption("--long-campaign", default=False):
-        pytest.skip("it needs --long-campaign")
+def test_a_run_survives_the_long_campaign(kind, transport, survive):
+    assert survive(kind, transport, LONG) >= LEAST_PER_LONG_RUN
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_a_script_that_loses_steps_is_found_out(kind, undisturbed, tmp_path):
     plan = campaign.Plan([2, 2, 2], [Kill(step, "step", 1, 0.5) for step in (55, 115)])
     loss, _ = campaign.run(kind, "gloo", plan, tmp_path / "run", lose_steps=True)
     cost = loss / undisturbed(kind) - 1

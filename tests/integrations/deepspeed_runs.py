@@ -305,7 +305,7 @@ def errors():
 
 
 def shared_configs():
-    files = sorted((ROOT.parent / "shared" / "configs").glob("*.json"))
+    files = sorted((ROOT / "tests" / "data" / "configs").glob("*.json"))
     return {file.stem: error_from(partial(engine_of, file)) for file in files}
 
 

@@ -159,7 +159,6 @@ def test_what_cannot_work_gets_an_error(ranks, case, text):
     assert all(text in rank["errors"][case] for rank in ranks)
 
 
-@pytest.mark.usefixtures("shared_configs")
 def test_configs_as_users_bring_them(ranks):
     results = ranks[0]["shared"]
     for name in ("clean", "typed_on_windows", "engine_keys"):

@@ -166,7 +166,6 @@ def test_a_missing_setup_gets_a_notice(ranks):
     assert any("All ranks have the same gradients" in text for text in ranks[0]["without_setup"])
 
 
-@pytest.mark.usefixtures("shared_configs")
 def test_the_arguments_fill_the_sample_config(ranks):
     run = ranks[0]["sample"]
     assert [group["weight_decay"] for group in run["groups"]] == [0.1, 0]

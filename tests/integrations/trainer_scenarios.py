@@ -23,7 +23,7 @@ from benchmarks.traffic import bytes_on_sockets
 from compressed_optim import OneBitAdam, OneBitLamb, from_config
 from compressed_optim.integrations.transformers import setup
 from tests.config.helpers import config
-from tests.conftest import ROOT
+from tests.conftest import DATA
 from tests.helpers import error_from, flat
 from tests.integrations.checks import noticing
 from tests.integrations.hugging_face import forget_accelerators
@@ -338,8 +338,7 @@ def grown():
 
 
 def sample():
-    if not (file := ROOT.parent / "shared/configs/auto.json").exists():
-        return None
+    file = DATA / "configs" / "auto.json"
     changes = {"weight_decay": 0.1, "adam_beta2": 0.99, "warmup_steps": 50, "max_steps": 2}
     with noticing() as said:
         trainer = trained("sample", file, **changes)

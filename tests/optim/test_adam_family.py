@@ -13,7 +13,7 @@ from compressed_optim.comm import fusing
 from compressed_optim.comm.threads import simulate
 from compressed_optim.notices import Notice
 from compressed_optim.optim import census
-from tests.conftest import ROOT
+from tests.conftest import DATA
 from tests.helpers import assert_identical, flat, gradient, parameters
 
 F32, F64 = torch.float32, torch.float64
@@ -62,9 +62,7 @@ def paddle_gradient(given, like, rank, ranks):
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_every_case_of_paddle(ranks):
-    path = ROOT.parent / "shared" / "reference" / "paddle.json"
-    if not path.exists():
-        pytest.skip("the reference values beside the checkout are absent")
+    path = DATA / "paddle.json"
 
     def run(transport, name, case):
         p, hyper = nn.Parameter(torch.tensor(case["initial"], dtype=F64)), dict(case["hyper"])

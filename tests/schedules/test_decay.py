@@ -4,7 +4,7 @@ import math
 import pytest
 
 from compressed_optim import schedules
-from tests.conftest import ROOT
+from tests.conftest import DATA
 from tests.schedules.helpers import optimizer, rates
 
 CLASSES = {
@@ -16,9 +16,7 @@ CLASSES = {
 
 @pytest.mark.parametrize("family", CLASSES)
 def test_rates_are_paddles(family):
-    path = ROOT.parent / "shared" / "reference" / "paddle.json"
-    if not path.exists():
-        pytest.skip("the reference values beside the checkout are absent")
+    path = DATA / "paddle.json"
     everything = json.loads(path.read_text())["schedules"]
     assert {name.split("_")[0] for name in everything} == set(CLASSES)
     for case in (case for name, case in everything.items() if name.startswith(family)):

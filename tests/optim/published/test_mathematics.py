@@ -11,21 +11,18 @@ from torch import nn
 import compressed_optim
 from compressed_optim.comm.threads import simulate
 from compressed_optim.optim.published.all_reduce import one_bit_means
-from tests.conftest import ROOT
+from tests.conftest import DATA
 from tests.helpers import assert_identical, flat, gradient, parameters, take_steps
 from tests.optim.published import oracle
 from tests.optim.published.runs import OPTIONS, STEPS, build, each_optimizer
 
-FILE = ROOT.parent / "shared" / "reference" / "deepspeed.json"
-REFERENCE = json.loads(FILE.read_text()) if FILE.exists() else {"cases": []}
+REFERENCE = json.loads((DATA / "deepspeed.json").read_text())
 PHASES = {"exact": "warmup", "compressed": "compressed", "sync": "compressed", "local": "local"}
 
 
 def cases(*, all_reduce):
     chosen = [case for case in REFERENCE["cases"] if (case["kind"] == "allreduce") == all_reduce]
-    absent = pytest.mark.skip("DeepSpeed's values beside the checkout are absent")
-    listed = [pytest.param(case, id=case["name"]) for case in chosen]
-    return pytest.mark.parametrize("case", listed or [pytest.param(None, marks=absent)])
+    return pytest.mark.parametrize("case", chosen, ids=lambda case: case["name"])
 
 
 def inputs(formula, case, **names):
