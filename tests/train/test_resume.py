@@ -3,10 +3,12 @@
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import warnings
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from compressed_optim.notices import Notice
 from compressed_optim.train import folder, job, learner, loop
 from compressed_optim.train.learner import ResumeError
 from compressed_optim.train.model import GPT
+from tests.helpers import flat
 from tests.train.runs import TEXT, events, metrics, on_threads
 
 LOCAL = {"var_freeze_step": 3, "local_step_scaler": 1, "local_step_clipper": 4}
@@ -91,6 +94,19 @@ def test_it_can_stop_at_any_step_of_a_comparison(train, tmp_path_factory):
         assert same_weights("whole/model-adamw.pt", out / "model-adamw.pt")
 
     check()
+
+
+def test_a_run_that_the_release_stopped_goes_on_as_it_would_have(train, tmp_path, monkeypatch):
+    """It stopped after step 6 of 12. outcome.pt is how the release itself went on."""
+    shutil.copytree(Path(__file__).parent / "saved" / "875211b", tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(loop, "WIDTH", 4)
+    case = {"data": tmp_path / "text.txt", "window": 4, "top": {"gradient_clipping": 1}}
+    records, expected = train("out", 12, resume=True, **case), torch.load("outcome.pt")
+    assert not train.notices
+    assert [r["loss"] for r in records] == pytest.approx(expected["losses"], rel=1e-5)
+    tokens, *others = torch.load("out/model.pt", weights_only=True)["model"].values()
+    # The release also moved the embeddings of tokens that the text lacks.
+    torch.testing.assert_close(flat(others), expected["weights"][tokens.numel() :])
 
 
 def test_steps_after_the_last_checkpoint_are_reported_once(train, tmp_path, monkeypatch):
