@@ -6,7 +6,7 @@ PEER := .venv-deepspeed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: help setup train test test-slow gpu-check lint format reference bench bench-race bench-scaling bench-fine-tuning bench-deepspeed bench-convergence bench-family bench-hosts clean
+.PHONY: help setup train test test-slow gpu-check lint format reference bench-race bench-convergence bench-fine-tuning bench-kernels bench-scaling bench-faults clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
@@ -34,7 +34,7 @@ gpu-check: ## Run the GPU tests and the GPU benchmark
 	$(RUN) -c 'import torch; assert torch.cuda.is_available(), "this torch sees no CUDA device"'
 	$(RUN) setup.py --quiet build_ext --inplace
 	$(RUN) -m pytest -m gpu tests/gpu tests/train tests/doctor
-	$(RUN) -m benchmarks.gpu
+	$(RUN) -m benchmarks.kernels --device cuda
 
 lint: setup ## Check style, types and the direction of imports
 	$(BIN)/ruff check
@@ -49,10 +49,6 @@ format: setup ## Format the Python code
 reference: setup ## Regenerate docs/reference from the config's schema
 	$(BIN)/python -m compressed_optim.config.reference docs/reference
 
-bench: setup ## Measure step time, kernel bandwidth, traffic and state
-	$(BIN)/python -m benchmarks.step_time
-	$(BIN)/python -m benchmarks.traffic
-
 $(PEER)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(PEER)
 	$(PEER)/bin/pip install --quiet '$(TORCH)' setuptools huggingface_hub safetensors
@@ -62,23 +58,20 @@ $(PEER)/.installed: pyproject.toml
 bench-race: setup $(PEER)/.installed ## Race every peer on four simulated links; ARGS adds options
 	$(PEER)/bin/python -m benchmarks.race $(ARGS)
 
-bench-scaling: setup ## Measure a step on up to 16 ranks and 250M parameters, and fit a model
-	$(BIN)/python -m benchmarks.scaling
-
-bench-fine-tuning: setup ## Fine-tune distilgpt2 through the Trainer, beside AdamW (long)
-	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 -m benchmarks.fine_tuning $(ARGS)
-
-bench-deepspeed: setup $(PEER)/.installed ## Time a step beside DeepSpeed's, in an environment of its own
-	$(PEER)/bin/python -m benchmarks.versus_deepspeed
-
 bench-convergence: setup $(PEER)/.installed ## Train to AdamW's loss beside every peer (long); ARGS adds options
 	$(PEER)/bin/python -m benchmarks.convergence $(ARGS)
 
-bench-family: setup ## The same for ZeroOneAdam, OneBitLamb and a short warm-up (long)
-	$(BIN)/python -m benchmarks.family $(ARGS)
+bench-fine-tuning: setup ## The same for distilgpt2 through the Trainer, beside AdamW (long)
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 -m benchmarks.convergence --fine-tune $(ARGS)
 
-bench-hosts: setup ## Measure traffic and loss between hosts in network namespaces
-	$(BIN)/python -m benchmarks.two_levels
+bench-kernels: setup ## Time a step's own computation, and each large kernel; ARGS adds options
+	$(BIN)/python -m benchmarks.kernels $(ARGS)
+
+bench-scaling: setup ## Measure a step on up to 16 ranks and 250M parameters; ARGS adds options
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
+
+bench-faults: setup ## Print what the long fault campaign costs in loss; ARGS goes to pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/faults -k 'long_campaign or loses_steps' -s $(ARGS)
 
 clean: ## Remove environments and build output, but not runs/
 	rm -rf $(VENV) $(PEER) build dist *.egg-info compressed_optim/kernels/*.so

@@ -1,1 +1,1 @@
-"""Measurements behind docs/benchmarks.md. Run each as ``python -m benchmarks.NAME``."""
+"""One script for each question: race, convergence, kernels and scaling. The rest supports them."""

@@ -2,7 +2,7 @@
 
 The entrants train three models on two Gloo ranks, which are a launcher's if there is one. A small
 GPT then tries ours on many simulated ranks, and at their weak spots. Finished runs are cached, so
-the command resumes.
+the command resumes. With --fine-tune, it fine-tunes a pretrained model instead.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from benchmarks import deepspeed_peer, network
+from benchmarks import network
 from benchmarks.harness import keep_freed_memory, on_gloo_ranks, save
 from benchmarks.losses import clock
 from benchmarks.losses.cache import Cache
@@ -21,6 +21,7 @@ from benchmarks.losses.models import IMAGE_FILES, TASKS
 from benchmarks.losses.plot import plot
 from benchmarks.losses.scenarios import SCENARIOS, Study
 from benchmarks.losses.standings import show, standings
+from benchmarks.racing import deepspeed_peer
 from compressed_optim.comm.launchers import detect
 
 RESULTS = Path("runs", "benchmarks")
@@ -31,6 +32,9 @@ RANKS, SEEDS = 2, 3
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, help="by default 3, but 1 for most scenarios")
+    parser.add_argument(
+        "--lr", type=float, help="for the small GPT or fine-tuning: skip the search"
+    )
     models = parser.add_argument_group("the three models")
     models.add_argument("--models", nargs="+", choices=TASKS, help="only these")
     models.add_argument("--entrants", nargs="+", choices=ENTRANTS, help="only these, and DDP")
@@ -43,15 +47,23 @@ def arguments() -> argparse.Namespace:
     )
     small = parser.add_argument_group("the small GPT")
     small.add_argument("--scenarios", nargs="+", choices=SCENARIOS, help="only these")
-    small.add_argument("--lr", type=float, help="skip the search for AdamW's best rate")
     small.add_argument("--jobs", type=int, default=2)
+    tuning = parser.add_argument_group("fine-tuning, under a launcher")
+    tuning.add_argument(
+        "--fine-tune",
+        nargs="?",
+        const="distilbert/distilgpt2",
+        metavar="MODEL",
+        help="by default %(const)s",
+    )
+    tuning.add_argument("--fine-tune-steps", type=int, default=200, metavar="STEPS")
     cache = parser.add_mutually_exclusive_group()
     cache.add_argument("--fresh", action="store_true", help="empty the cache first")
     cache.add_argument("--cached", action="store_true", help="train nothing; report and plot")
     parser.add_argument("--local_rank", type=int, help=argparse.SUPPRESS)  # deepspeed passes it
     args = parser.parse_args()
 
-    everything = not (args.models or args.entrants or args.scenarios)
+    everything = not (args.models or args.entrants or args.scenarios or args.fine_tune)
     args.models = args.models or (list(TASKS) if everything or args.entrants else [])
     args.scenarios = args.scenarios or (list(SCENARIOS) if everything else [])
     args.entrants = args.entrants or ENTRANTS
@@ -62,11 +74,17 @@ def arguments() -> argparse.Namespace:
 
 def _problem(args: argparse.Namespace) -> str | None:
     """Whatever would otherwise fail an hour in, or be ignored."""
-    if any(value is not None and not value > 0 for value in (args.seeds, args.lr, args.jobs)):
-        return "--seeds, --lr and --jobs must be positive"
+    numbers = args.seeds, args.lr, args.jobs, args.fine_tune_steps
+    if any(value is not None and not value > 0 for value in numbers):
+        return "--seeds, --lr, --jobs and --fine-tune-steps must be positive"
     if (launch := detect()) and launch.world_size != RANKS:
         return f"it trains on {RANKS} ranks, but the launcher started {launch.world_size}"
-    if args.lr and not args.scenarios:
+    others = args.models or args.scenarios or args.seeds or args.fresh or args.cached
+    if args.fine_tune and others:
+        return "--fine-tune runs alone, with one seed and no cache; drop the other parts' options"
+    if args.fine_tune and not launch:
+        return "--fine-tune needs a launcher's ranks; use `make bench-fine-tuning`"
+    if args.lr and not (args.scenarios or args.fine_tune):
         return "--lr is the small GPT's; give --scenarios too, or drop it"
     if args.race and not args.models:
         return "--race times the three models; give --models too, or drop it"
@@ -99,7 +117,13 @@ def load_race(path: Path) -> clock.Race:
 
 
 def main() -> None:
-    args, cache = arguments(), Cache(RESULTS / "convergence-cache")
+    args = arguments()
+    if args.fine_tune:
+        from benchmarks.losses import fine_tuning  # only it needs transformers
+
+        fine_tuning.compare(args.fine_tune, args.fine_tune_steps, args.lr)
+        return
+    cache = Cache(RESULTS / "convergence-cache")
     contest = Contest(args.models, args.entrants, args.seeds or SEEDS, cache, args.images)
     study = Study(args.scenarios, args.seeds, args.lr, cache)
     launch = detect()

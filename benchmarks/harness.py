@@ -21,7 +21,7 @@ from compressed_optim.comm.threads import ThreadTransport
 from compressed_optim.comm.transport import Pending, Transport
 
 WIDTH, LAYERS, TOKENS = 512, 4, 256
-STEADY_INTERVAL = 128  # the refresh interval of a run that is past step 1,024
+STEADY_INTERVAL = 128  # the steps between variance syncs in a run that is past step 1,024
 
 
 class Transformer(nn.Module):
@@ -103,11 +103,6 @@ def spread(samples: list[float]) -> dict[str, float]:
 def ratio(these: list[float], those: list[float]) -> dict[str, float]:
     """Of timings taken in the same rounds, so that a machine's changes of pace cancel."""
     return spread([this / that for this, that in zip(these, those, strict=True)])
-
-
-def show(rows: dict[str, dict[str, float]]) -> None:
-    for title, row in rows.items():
-        print(f"  {title:32}{row['median']:7.2f} (quartiles {row['q1']:.2f} to {row['q3']:.2f})")
 
 
 def keep_freed_memory() -> None:

@@ -16,11 +16,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from benchmarks import network, race_targets
-from benchmarks.entrants import DDP, NO_COMMUNICATION, Entrant, entrants
+from benchmarks import network
 from benchmarks.harness import Transformer, keep_freed_memory, save, spread
-from benchmarks.race_plot import plot
-from benchmarks.race_targets import Results
+from benchmarks.racing import targets
+from benchmarks.racing.entrants import DDP, NO_COMMUNICATION, Entrant, entrants
+from benchmarks.racing.plot import plot
+from benchmarks.racing.targets import Results
 from compressed_optim.comm.launchers import detect
 
 LINKS = {
@@ -67,8 +68,9 @@ class Runner:
         start = time.perf_counter()
         parts = self._take(self.timed)
         end = time.perf_counter()
-        if self.entrant.background:  # synchronize() would also spare the next steps some work
-            cast(Any, self.step).__self__._run.wait_for_background()
+        if self.entrant.background:
+            # This waits for the exchange. synchronize() would also spare the next steps some work.
+            cast(Any, self.step).__self__.state_dict()
         dist.barrier()
         own = [(start + end) / 2, end - start, network.link_bytes()[0] - before, *parts]
         ranks = torch.empty(dist.get_world_size(), len(own), dtype=torch.float64)
@@ -124,9 +126,9 @@ def run_rounds(runners: dict[str, Runner], rounds: int, shares: dict[str, float]
             runner.turns.clear()
     baseline.take_turn()
     for done in range(1, rounds + 1):
-        rival = race_targets.rival(results)
+        rival = targets.rival(results)
         close = results[rival]["over no communication"]["median"] < CLOSE
-        always = [race_targets.OURS, rival] if close else [race_targets.OURS]
+        always = [targets.OURS, rival] if close else [targets.OURS]
         # Each lags by another fraction of a turn, so that rounds are of about one length.
         due = [
             runner
@@ -170,7 +172,7 @@ def race(rounds: int, chosen: list[str] | None, link: str = "") -> Results:
         if not chosen or name in (*chosen, NO_COMMUNICATION, DDP)
     }
     shares = dict.fromkeys(runners, WITHOUT)
-    for target in race_targets.TARGETS:
+    for target in targets.TARGETS:
         if target.link == link:
             shares |= dict.fromkeys([target.entrant, target.against], WITH_A_TARGET)
     run_rounds(runners, rounds, shares | dict.fromkeys(chosen or [], math.inf))
@@ -200,7 +202,7 @@ def show(link: str, results: Results) -> None:
 def report(links: dict[str, Results]) -> None:
     """Show the newest link, and save all, so that a later failure loses none."""
     show(*list(links.items())[-1])
-    path = save("race", {"links": links, "targets": race_targets.judge(links)})
+    path = save("race", {"links": links, "targets": targets.judge(links)})
     plot(links, path.with_suffix(".png"))
 
 
@@ -228,7 +230,7 @@ def main() -> None:
         for link in args.links or LINKS:
             links[link] = network.on_hosts(partial(work, link), 2, link=LINKS[link])[0]
             report(links)
-    race_targets.show(race_targets.judge(links))
+    targets.show(targets.judge(links))
 
 
 if __name__ == "__main__":

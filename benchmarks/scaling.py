@@ -24,17 +24,16 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from torch import Tensor
 
-from benchmarks import network
+from benchmarks import network, traffic
 from benchmarks.harness import Stopwatch, save
 from compressed_optim import OneBitAdam
 from compressed_optim.comm.launchers import detect
 from compressed_optim.comm.torch_distributed import TorchTransport
 from compressed_optim.comm.transport import Done, Pending, gather_json
 from compressed_optim.doctor import model
-from compressed_optim.notices import Notice
 
 TENSORS, UNTIMED, TIMED = 50, 3, 7
-STEPS_BEFORE = 2000  # so that refreshes have their steady interval
+STEPS_BEFORE = 2000  # so that variance syncs have their steady interval
 Case = tuple[int, int]  # ranks, and millions of parameters
 Row = dict[str, Any]
 # The test bed's options, the cases that the model is fitted to, and those that check it.
@@ -72,7 +71,7 @@ def in_steady_state(size: int, link: Stopwatch) -> OneBitAdam:
         moments = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.ones_like(p)}
         adamw.state[p] = {"step": torch.tensor(STEPS_BEFORE), **moments}
     optimizer = OneBitAdam(params, process_group=link, hierarchical=False)
-    with warnings.catch_warnings(action="ignore", category=Notice):
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
         optimizer.load_state_dict(adamw.state_dict())
     return optimizer
 
@@ -90,7 +89,7 @@ def one_case(ranks: int, millions: int, group: dist.ProcessGroup) -> Row:
     names = "seconds", "busy", "computation", "bits", "collectives"
     row = dict(zip(names, np.median(everyone, axis=0).tolist(), strict=True))
     row["busy"] = float(everyone[:, 1].max())  # all wait for the slowest
-    row["collectives"] += ranks > 2  # Gloo's transport then makes the survey's sum of two
+    row["collectives"] += ranks > 2  # Gloo's transport then sums the statistics in two
     return {"ranks": ranks, "parameters": size, **row}
 
 
@@ -193,8 +192,15 @@ def plot(links: dict[str, dict[str, Any]], projection: list[Row], path: Path) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--between-hosts", action="store_true", help="count a hierarchical run's traffic instead"
+    )
     parser.add_argument("--local_rank", type=int, help=argparse.SUPPRESS)  # deepspeed passes it
-    parser.parse_args()
+    if parser.parse_args().between_hosts:
+        if detect():
+            parser.error("--between-hosts makes its own hosts; start it without a launcher")
+        save("between-hosts", traffic.between_hosts())
+        return
     links = {}
     if launch := detect():
         if launch.world_size < 2:

@@ -1,19 +1,22 @@
-"""Bits per parameter at the sockets, and bytes of state, for 12.6M parameters on two Gloo ranks.
+"""Counts the bytes that ranks really send, at their sockets or between their hosts. Linux only."""
 
-The optimizer keeps its defaults and runs into steady state, past step 1,024. Linux only.
-"""
-
-import gc
+import hashlib
 import socket
 import struct
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from benchmarks.harness import STEADY_INTERVAL, Transformer, on_gloo_ranks, save
+from benchmarks import network
+from benchmarks.harness import STEADY_INTERVAL, Transformer
 from compressed_optim import OneBitAdam
 
+RANKS_PER_HOST = 2
+SETTLING_STEPS = 8
 _BYTES_ACKED = struct.Struct("120xQ")  # within Linux's struct tcp_info
 
 
@@ -32,41 +35,69 @@ def bytes_on_sockets() -> int:
     return total
 
 
-def bytes_in_tensors() -> int:
-    gc.collect()
-    storages = [item.untyped_storage() for item in gc.get_objects() if type(item) is torch.Tensor]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+def formula(replicas: int, interval: int = STEADY_INTERVAL) -> float:
+    return 2 * (replicas - 1) / replicas * (1.03 + 16 / interval)
 
 
-def measure() -> None:
-    model = Transformer(seed=dist.get_rank())
-    before = bytes_in_tensors()
-    optimizer = OneBitAdam(model.parameters(), lr=1e-5)
-    for step in range(8 * STEADY_INTERVAL):
-        if step % 32 == 0:  # a backward pass takes far longer than a step
-            model.backward()
-        optimizer.step()
-
-    dist.barrier()
-    sockets, counted = bytes_on_sockets(), optimizer.stats()["bytes_sent"]
-    for _ in range(STEADY_INTERVAL):
+def traffic(hierarchical: bool | str, sizes: list[int] | None = None) -> dict[str, Any]:
+    """Over one round of variance syncs. Without ``sizes``, on the transformer's gradients."""
+    params: list[Tensor]
+    if sizes is None:
+        model = Transformer(seed=dist.get_rank())
         model.backward()
-        optimizer.step()
-    dist.barrier()
-    to_bits = 8 / STEADY_INTERVAL / model.size
-    optimizer.zero_grad()
+        params = list(model.parameters())
+    else:
+        params = [torch.zeros(size, requires_grad=True) for size in sizes]
+        random = torch.Generator().manual_seed(dist.get_rank())
+        for p in params:
+            p.grad = torch.randn(p.shape, generator=random)
+    optimizer = OneBitAdam(
+        params, lr=1e-5, freeze_step=2, refresh_interval=STEADY_INTERVAL, hierarchical=hierarchical
+    )
+    counts = []
+    for steps in (SETTLING_STEPS, STEADY_INTERVAL):
+        for _ in range(steps):
+            optimizer.step()
+        dist.barrier()
+        counts.append((*network.link_bytes(), optimizer.stats()["bytes_sent"]))
+        dist.barrier()
+    size = sum(p.numel() for p in params)
+    to_bits = 8 / STEADY_INTERVAL / size
+    sent, received, counted = ((b - a) * to_bits for a, b in zip(*counts, strict=True))
     state = [v for s in optimizer.state.values() for v in s.values() if torch.is_tensor(v)]
-    results = {
-        "bits per parameter per step, at the sockets": (bytes_on_sockets() - sockets) * to_bits,
-        "the same, by stats()": (optimizer.stats()["bytes_sent"] - counted) * to_bits,
-        "bytes of state per parameter": sum(tensor.nbytes for tensor in state) / model.size,
-        "the same, with buffers": (bytes_in_tensors() - before) / model.size,
+    return {
+        "sent": sent,
+        "received": received,
+        "counted": counted,
+        "state": sum(tensor.nbytes for tensor in state) / size,
+        "digest": hashlib.sha256(
+            b"".join(p.detach().numpy().tobytes() for p in params)
+        ).hexdigest(),
     }
-    if dist.get_rank() == 0:
-        for name, value in results.items():
-            print(f"{name:46}{value:6.3f}")
-        save("traffic", results)
 
 
-if __name__ == "__main__":
-    on_gloo_ranks(measure)
+def on_hosts(work: partial[dict[str, Any]], count: int) -> list[dict[str, Any]]:
+    """With the test bed counting every frame's headers, and the acknowledgements."""
+    ranks = network.on_hosts(work, count, RANKS_PER_HOST, ["--frames"])
+    if len({rank["digest"] for rank in ranks}) > 1:
+        raise RuntimeError("the replicas differ")
+    return ranks
+
+
+def between_hosts() -> dict[str, dict[str, float]]:
+    """Prints and returns the traffic with and without a hierarchy."""
+    results = {}
+    print("Bits per parameter per step, of the busiest host; bytes of state per parameter per rank")
+    print("hosts  hierarchical    sent  received  by stats()  formula  state")
+    for count, hierarchical in (2, True), (4, True), (2, False):
+        ranks = on_hosts(partial(traffic, hierarchical), count)
+        row = {key: max(rank[key] for rank in ranks) for key in ("sent", "received", "state")}
+        row["counted"] = sum(rank["counted"] for rank in ranks) / count
+        results[f"{count} hosts, {hierarchical=}"] = row
+        payload = f"{row['counted']:12.3f}{formula(count):9.3f}" if hierarchical else ""
+        print(
+            f"{count:5}{hierarchical!s:>14}{row['sent']:8.3f}{row['received']:10.3f}{payload:21}"
+            f"{row['state']:7.2f}",
+            flush=True,
+        )
+    return results

@@ -12,11 +12,11 @@ import pytest
 import torch.distributed as dist
 
 from benchmarks import convergence
-from benchmarks.entrants import DDP, NO_COMMUNICATION, POST_LOCAL, WARM_UP
 from benchmarks.losses import clock
 from benchmarks.losses.cache import Cache, NotRun
 from benchmarks.losses.contest import Contest, search
 from benchmarks.losses.training import FLOOR, Trial, finished, rate
+from benchmarks.racing.entrants import DDP, NO_COMMUNICATION, POST_LOCAL, WARM_UP
 from tests.helpers import on_gloo
 
 # A plain step takes 0.5 s, and each bit per parameter is 1.25 MB, or 0.1 s on the link.
@@ -119,6 +119,8 @@ def test_cached_curves_are_timed_and_plotted_without_training(tmp_path, monkeypa
         (["--race", "absent.json"], "make bench-race"),
         (["--models", "gpt", "--lr", "0.1"], "give --scenarios too"),
         (["--seeds", "0"], "must be positive"),
+        (["--fine-tune"], "make bench-fine-tuning"),
+        (["--fine-tune", "--cached"], "runs alone"),
     ],
 )
 def test_bad_arguments_fail_before_any_training(tmp_path, monkeypatch, capsys, arguments, advice):

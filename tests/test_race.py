@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from benchmarks import race, race_targets, scaling
-from benchmarks.entrants import DDP, NO_COMMUNICATION, OVERLAP, Entrant
+from benchmarks import race, scaling
+from benchmarks.racing import targets
+from benchmarks.racing.entrants import DDP, NO_COMMUNICATION, OVERLAP, Entrant
 
 COMPUTE = 0.25
 
@@ -21,7 +22,7 @@ class Clock:
 
 class Optimizer:
     def __init__(self, clock, seconds, background):
-        self.clock, self.seconds, self.background, self._run = clock, seconds, background, self
+        self.clock, self.seconds, self.background = clock, seconds, background
 
     def step(self):
         assert self.background or self.clock.busy_until <= self.clock.now
@@ -32,6 +33,8 @@ class Optimizer:
 
     def wait_for_background(self):
         self.clock.now = max(self.clock.now, self.clock.busy_until)
+
+    state_dict = wait_for_background
 
 
 @pytest.fixture
@@ -87,10 +90,10 @@ def test_the_time_in_step_is_told_apart_from_the_passes(run):
 def test_targets_are_judged_against_the_floor_and_the_fastest_peer(run):
     results = run(0.75)
     results["OneBitAdam"]["MB"] = 1.25  # a tenth of a second
-    targets = race_targets.judge({"100 Mbit": results})
-    assert [row["ratio"] for row in targets] == pytest.approx([0.375 / 0.35, 0.375 / 0.5, 3])
-    assert [row["met"] for row in targets] == [True, True, False]
-    assert "(PowerSGD)" in targets[1]["against"]
+    rows = targets.judge({"100 Mbit": results})
+    assert [row["ratio"] for row in rows] == pytest.approx([0.375 / 0.35, 0.375 / 0.5, 3])
+    assert [row["met"] for row in rows] == [True, True, False]
+    assert "(PowerSGD)" in rows[1]["against"]
 
 
 def test_the_fit_finds_a_links_bandwidth_although_computation_hides_some_travel():

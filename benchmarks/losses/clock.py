@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.entrants import DDP, NO_COMMUNICATION, POST_LOCAL
 from benchmarks.losses.training import Curve
+from benchmarks.racing.entrants import DDP, NO_COMMUNICATION, POST_LOCAL
 
 LINK, MB_PER_SECOND = "100 Mbit", 100 / 8
 Race = dict[str, dict[str, Any]]  # one link's rows

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from benchmarks.entrants import DDP
 from benchmarks.losses.cache import Cache
 from benchmarks.losses.field import field
 from benchmarks.losses.models import TASKS
 from benchmarks.losses.training import Curve, Trial, train
+from benchmarks.racing.entrants import DDP
 
 SEARCHERS = {"Adam": DDP, "LAMB": "OneBitLamb"}
 Measure = Callable[[Trial], Curve]

@@ -12,8 +12,15 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.deepspeed_peer import Peer
-from benchmarks.entrants import DDP, LOCAL_STEPS, NO_COMMUNICATION, OVERLAP, POST_LOCAL, WARM_UP
+from benchmarks.racing.deepspeed_peer import Peer
+from benchmarks.racing.entrants import (
+    DDP,
+    LOCAL_STEPS,
+    NO_COMMUNICATION,
+    OVERLAP,
+    POST_LOCAL,
+    WARM_UP,
+)
 from compressed_optim import OneBitAdam, OneBitLamb, ZeroOneAdam
 
 COMMON: dict[str, Any] = {"betas": (0.9, 0.99), "weight_decay": 0.01}

@@ -6,10 +6,10 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from benchmarks.entrants import DDP
 from benchmarks.losses.clock import LINK
 from benchmarks.losses.models import TASKS
 from benchmarks.losses.standings import SECONDS
+from benchmarks.racing.entrants import DDP
 
 AXES = {"steps": "Steps", "MB": "MB sent by a rank", SECONDS: f"Seconds at {LINK} (modelled)"}
 OURS = ["tab:blue", "tab:cyan", "navy", "tab:green"]

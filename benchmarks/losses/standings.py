@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.entrants import DDP
 from benchmarks.losses import clock
 from benchmarks.losses.cache import NotRun
 from benchmarks.losses.contest import SEARCHERS, Contest, scheduled_loss
 from benchmarks.losses.field import field
 from benchmarks.losses.models import TASKS
 from benchmarks.losses.training import Curve, Trial
+from benchmarks.racing.entrants import DDP
 
 SECONDS = "modelled seconds"
 

@@ -5,17 +5,18 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks import gpu as benchmark
+from benchmarks import kernels as benchmark
+from benchmarks.steps.mirrored import MODELS
 from compressed_optim.comm.layout import plan
 from compressed_optim.kernels.tables import Slices
 
 
 def test_the_models_have_the_sizes_of_their_names():
-    assert benchmark.MODELS["124M"].size() == pytest.approx(124e6, rel=0.01)
-    assert benchmark.MODELS["1B"].size() == pytest.approx(1e9, rel=0.01)
+    assert MODELS["124M"].size() == pytest.approx(124e6, rel=0.01)
+    assert MODELS["1B"].size() == pytest.approx(1e9, rel=0.01)
 
 
-@pytest.mark.parametrize("model", benchmark.MODELS.values())
+@pytest.mark.parametrize("model", MODELS.values())
 def test_both_ranks_chunks_have_one_layout_so_the_mirror_sends_sound_messages(model):
     sizes = np.array([math.prod(shape) for shape in model.shapes()])
     for bucket in plan(Slices.whole(sizes, sizes > 0), rank=0, world_size=2):
@@ -27,8 +28,10 @@ def test_a_toy_model_gets_a_figure_for_the_step_and_for_each_large_kernel(
     device, monkeypatch, tmp_path
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["gpu", f"--device={device}", "--models=toy", "--rounds=2"])
+    options = f"--device={device.type}", "--models=toy", "--rounds=2"
+    monkeypatch.setattr(sys, "argv", ["kernels", *options])
     benchmark.main()
-    run = json.loads((tmp_path / "runs/benchmarks/gpu.json").read_text())["runs"]["toy"]
+    path = tmp_path / "runs" / "benchmarks" / f"kernels-{device.type}.json"
+    run = json.loads(path.read_text())["runs"]["toy"]
     assert set(run["bandwidth_over_copy"]) == {"survey", "pack_update", "apply_update", "adamw"}
     assert all(row["median"] > 0 for row in [run["ratio"], *run["bandwidth_over_copy"].values()])

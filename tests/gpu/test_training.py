@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import gpu as benchmark
+from benchmarks.steps import mirrored as benchmark
 from compressed_optim import AdamW, CompressedAllReduce, kernels
 from compressed_optim.comm.threads import simulate
 from compressed_optim.comm.transport import Solo, Transport

@@ -1,11 +1,11 @@
 """A pretrained model, fine-tuned through the Hugging Face Trainer with OneBitAdam and with AdamW.
 
-Start it with torchrun. Both get the same batches and dropout masks, at the rate that suits AdamW.
+Both get the same batches and dropout masks, at the learning rate that suits AdamW.
 """
 
-import argparse
 import sysconfig
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from compressed_optim.integrations.transformers import setup
 
 WINDOW, WINDOWS_PER_RANK, HELD_OUT = 128, 2, 96
 EXACT_SHARE = 0.1
+LEARNING_RATES = 2e-4, 5e-4
 Examples = list[dict[str, Tensor]]
 
 
@@ -39,29 +40,29 @@ def examples(model: str) -> tuple[Examples, Examples]:
 
 
 def fine_tune(
-    args: argparse.Namespace, data: tuple[Examples, Examples], lr: float, *, compressed: bool
+    name: str, steps: int, data: tuple[Examples, Examples], lr: float, *, compressed: bool
 ) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
-            max_steps=args.steps,
+            max_steps=steps,
             per_device_train_batch_size=WINDOWS_PER_RANK,
             per_device_eval_batch_size=WINDOWS_PER_RANK,
             learning_rate=lr,
-            warmup_steps=args.steps // 20,
+            warmup_steps=steps // 20,
             weight_decay=0.01,
             bf16=True,
-            seed=args.seed,
+            seed=0,
             use_cpu=not torch.cuda.is_available(),
             ddp_find_unused_parameters=False,
             save_strategy="no",
-            logging_steps=max(args.steps // 10, 1),
+            logging_steps=max(steps // 10, 1),
             disable_tqdm=True,
         )
-        model = AutoModelForCausalLM.from_pretrained(args.model)
+        model = AutoModelForCausalLM.from_pretrained(name)
         trainer = Trainer(model, arguments, train_dataset=data[0], eval_dataset=data[1])
         if compressed:
-            exact = {"freeze_step": int(EXACT_SHARE * args.steps)}
+            exact = {"freeze_step": int(EXACT_SHARE * steps)}
             setup(trainer, {"optimizer": {"type": "OneBitAdam", "params": exact}})
         before = bytes_on_sockets()
         trainer.train()
@@ -69,24 +70,15 @@ def fine_tune(
         return {"lr": lr, "MB sent": sent / 1e6, "loss": trainer.evaluate()["eval_loss"]}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--lr", type=float, nargs="+", default=[2e-4, 5e-4], help="to try")
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    data = examples(args.model)
-    tried = [fine_tune(args, data, lr, compressed=False) for lr in args.lr]
+def compare(model: str, steps: int, lr: float | None) -> None:
+    """Every rank of a launcher calls it. Without ``lr``, it looks for AdamW's best."""
+    train = partial(fine_tune, model, steps, examples(model))
+    tried = [train(each, compressed=False) for each in ([lr] if lr else LEARNING_RATES)]
     best = min(tried, key=lambda run: run["loss"])
-    ours = fine_tune(args, data, best["lr"], compressed=True)
+    ours = train(best["lr"], compressed=True)
     if torch.distributed.get_rank() == 0:
         for name, run in [*(("AdamW", run) for run in tried), ("OneBitAdam", ours)]:
             print(f"{name:12}lr {run['lr']:<8g} loss {run['loss']:.4f} {run['MB sent']:8.0f} MB")
         print(f"Against AdamW: loss {ours['loss'] / best['loss'] - 1:+.2%}")
-        save("fine_tuning", {"AdamW": tried, "OneBitAdam": ours})
+        save("fine-tuning", {"AdamW": tried, "OneBitAdam": ours})
     torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from benchmarks.entrants import DDP, NO_COMMUNICATION, OVERLAP
+from benchmarks.racing.entrants import DDP, NO_COMMUNICATION, OVERLAP
 
 OURS = "OneBitAdam"
 FLOOR = "its floor"  # a step with no communication, plus its bytes over the bandwidth

@@ -13,14 +13,13 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.distributed.optim import PostLocalSGDOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks import deepspeed_peer
 from benchmarks.harness import Transformer
+from benchmarks.racing import deepspeed_peer
 from compressed_optim import OneBitAdam, OneBitLamb, ZeroOneAdam
-from compressed_optim.notices import Notice
 
 OPTIONS: dict[str, Any] = {"lr": 1e-5, "weight_decay": 0.01}
 LOCAL_STEPS = 4  # ZeroOneAdam's default
-STEPS_BEFORE = 2000  # where our optimizers resume, so that refreshes have their steady interval
+STEPS_BEFORE = 2000  # where ours resume, so that variance syncs have their steady interval
 SAMPLES = 4
 NO_COMMUNICATION, DDP, WARM_UP = "No communication", "DDP", "OneBitAdam, warm-up"
 OVERLAP, POST_LOCAL = "OneBitAdam, overlap", "Post-local SGD"
@@ -63,10 +62,10 @@ def entrants() -> dict[str, Entrant]:
     }
     if deepspeed_peer.installed():
         for name in ("OneBitAdam", "OneBitLamb"):
-            field[f"DeepSpeed {name}"] = Entrant(only(deepspeed_step, name, freeze_step=3))
+            field[f"DeepSpeed {name}"] = Entrant(only(_deepspeed, name, freeze_step=3))
         local = {"var_freeze_step": 2, "local_step_scaler": 1, "local_step_clipper": LOCAL_STEPS}
         field["DeepSpeed ZeroOneAdam"] = Entrant(
-            only(deepspeed_step, "ZeroOneAdam", **local), LOCAL_STEPS
+            only(_deepspeed, "ZeroOneAdam", **local), LOCAL_STEPS
         )
     return field
 
@@ -100,7 +99,7 @@ def _post_local(model: Transformer) -> Step:
     return PostLocalSGDOptimizer(_adamw(model), PeriodicModelAverager(LOCAL_STEPS)).step
 
 
-def deepspeed_step(name: str, model: Transformer, **options: Any) -> Step:
+def _deepspeed(name: str, model: Transformer, **options: Any) -> Step:
     peer = deepspeed_peer.Peer(name, model, **OPTIONS, **options)
     while not peer.compressing:
         model.backward()
@@ -118,7 +117,7 @@ def _warming_up(model: Transformer) -> Step:
 
 def _ours(kind: Callable[..., Any], model: Transformer, **options: Any) -> Step:
     optimizer = kind(model.parameters(), **OPTIONS, **options)
-    with warnings.catch_warnings(action="ignore", category=Notice):
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
         optimizer.load_state_dict(_late_state(model))
     model.backward()
     optimizer.step()
