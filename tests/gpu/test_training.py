@@ -12,23 +12,36 @@ from benchmarks.steps import mirrored as benchmark
 from compressed_optim import AdamW, CompressedAllReduce, kernels
 from compressed_optim.comm.threads import simulate
 from compressed_optim.comm.transport import Solo, Transport
-from tests.gpu.training import KINDS, assert_follows, train
+from compressed_optim.kernels.cpu import CpuKernels
+from tests.gpu.training import KINDS, WARMUP, assert_follows, train
 from tests.helpers import assert_identical, gradient
 from tests.kernels.contract import BF16, CPU
 
 
 @pytest.fixture
 def on_cuda(cuda, monkeypatch):
-    """Returns the device, and gives the calling thread the CUDA kernels, even emulated ones."""
-    chosen, select = threading.local(), kernels.select
+    """Returns the device, and gives the calling thread the CUDA kernels, even emulated ones.
+
+    From then on the test fails if that thread runs a CPU kernel. COMPRESSED_OPTIM_KERNELS cannot
+    make this choice, because it holds for all threads.
+    """
+    chosen, offered, execute = threading.local(), kernels._native_kernels, CpuKernels.execute
 
     def enter():
-        chosen.cuda = cuda.device == CPU
+        chosen.cuda = True
         return cuda.device
 
-    monkeypatch.setattr(
-        kernels, "select", lambda d: cuda if vars(chosen).get("cuda") else select(d)
-    )
+    def offer(device, wanted):
+        emulating = vars(chosen) and cuda.device == CPU
+        return {cuda.name: cuda} if emulating else offered(device, wanted)
+
+    def checked(self, job):
+        assert not vars(chosen), f"{job.operation.name} ran on the CPU kernels"
+        execute(self, job)
+
+    # select() looks this up at each call, however its caller has imported it.
+    monkeypatch.setattr(kernels, "_native_kernels", offer)
+    monkeypatch.setattr(CpuKernels, "execute", checked)
     return enter
 
 
@@ -60,7 +73,7 @@ class ViaHost(Transport):
         return SimpleNamespace(wait=lambda: (pending.wait(), tensors[0].copy_(staged[0])))
 
 
-@pytest.mark.parametrize("hosts", [[0, 0, 0], [0, 0, 1, 1]], ids=["one level", "two levels"])
+@pytest.mark.parametrize("hosts", [[0, 0, 0], [0, 0, 1, 1]], ids=["flat", "hierarchical"])
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 @pytest.mark.filterwarnings("ignore:Unlike in DeepSpeed")
 def test_ranks_as_threads_follow_the_run_on_the_cpu(cuda, on_cuda, hosts, kind):
@@ -70,6 +83,14 @@ def test_ranks_as_threads_follow_the_run_on_the_cpu(cuda, on_cuda, hosts, kind):
     assert set(names) == {"cuda"}
     assert_identical([h[-1] if kind is KINDS["local steps"] else h for h in histories])
     assert_follows(histories[0], expected, cuda.device)
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+@pytest.mark.filterwarnings("ignore:Unlike in DeepSpeed")
+def test_16_bit_parameters_train_on_the_cuda_kernels_alone(on_cuda, kind):
+    histories = simulate(2, lambda t: train(t, t.rank, on_cuda(), kind=kind, dtype=BF16)[0])
+    assert_identical([history[-1] for history in histories])
+    assert not torch.equal(histories[0][-1], histories[0][WARMUP])
 
 
 def test_ranks_that_mix_cpu_and_cuda_kernels_stay_identical(on_cuda):

@@ -18,15 +18,27 @@ KINDS = {
 }
 
 
-def train(transport, rank, device, *, kind=OneBitAdam, around_step=nullcontext, **options):
+def train(
+    transport,
+    rank,
+    device,
+    *,
+    kind=OneBitAdam,
+    dtype=torch.float32,
+    around_step=nullcontext,
+    **options,
+):
     """The parameters before the run and after each step, on the CPU; and the kernels' name."""
     shapes = [*SHAPES, (40, 1024)]
-    params = [nn.Parameter(p.detach().to(device)) for p in parameters(shapes)]
+    params = [nn.Parameter(p.detach().to(device, dtype)) for p in parameters(shapes)]
     optimizer = kind(
         params, freeze_step=WARMUP, weight_decay=0.1, process_group=transport, **options
     )
     grads = [
-        [gradient(shape, number, step, rank).to(device) for number, shape in enumerate(shapes)]
+        [
+            gradient(shape, number, step, rank).to(device, dtype)
+            for number, shape in enumerate(shapes)
+        ]
         for step in range(STEPS)
     ]
     history = [flat(params)]
@@ -40,7 +52,7 @@ def train(transport, rank, device, *, kind=OneBitAdam, around_step=nullcontext, 
             history.append(flat(params))
     optimizer.synchronize()
     history.append(flat(params))
-    return torch.stack(history).cpu(), optimizer.stats()["kernel"]
+    return torch.stack(history).float().cpu(), optimizer.stats()["kernel"]
 
 
 def assert_follows(history, on_cpu, device):
