@@ -13,7 +13,7 @@ from torch import nn
 from compressed_optim.checkpoints import contents, folder, models, resharding, resizing
 from compressed_optim.checkpoints.contents import Contents, Stateful
 from compressed_optim.checkpoints.folder import Manifest
-from compressed_optim.checkpoints.team import Team
+from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.optim.base import DataParallelOptimizer
 from compressed_optim.optim.saved_format import BOXES
 
@@ -37,29 +37,29 @@ def load_checkpoint(
     Raises:
         FileNotFoundError: If there is no checkpoint at ``path``, and for no other reason.
     """
-    team = Team(optimizer, f"cannot load the checkpoint at {path}")
-    with team.together():
+    ranks = Ranks(optimizer, f"cannot load the checkpoint at {path}")
+    with ranks.together():
         root = Path(path).expanduser().absolute()
         manifest = folder.read_manifest(root)
-    found = team.gather(manifest and manifest["generation"])
+    found = ranks.gather(manifest and manifest["generation"])
     if not any(found):
         raise FileNotFoundError(f"there is no checkpoint at {path}")
-    with team.together():
+    with ranks.together():
         if manifest is None or manifest["generation"] != found[0] is not None:
             raise OSError(f"the ranks do not all find the same one there. {folder.NOT_SHARED}")
 
     run = optimizer._run
     share = run.new_share(sliced=True)
-    places = team.gather([share.local_rank, share.ranks_per_host])
-    with team.together():
+    places = ranks.gather([share.local_rank, share.ranks_per_host])
+    with ranks.together():
         parts = contents.companions(scheduler, scaler)
         read = partial(_read, root, manifest, folder.read(root, manifest, folder.SHARED))
-        saved = read(team.rank if len(manifest["places"]) == team.size else 0)
+        saved = read(ranks.rank if len(manifest["places"]) == ranks.world_size else 0)
         _require_fit(saved, model, optimizer, parts)
         sharded = resharding.involves_shards(saved, model, run)
         own_shards = sharded and resharding.same_shards(saved, model, run)
-    own_shards = sharded and all(team.gather(own_shards))
-    with team.together():
+    own_shards = sharded and all(ranks.gather(own_shards))
+    with ranks.together():
         if sharded and not own_shards:
             saved |= resharding.reshard(read, manifest["places"], saved, model, run)
         elif not (sharded or resizing.same_ranks(manifest["places"], places, run)):
@@ -67,10 +67,10 @@ def load_checkpoint(
             saved |= resizing.pool(everyone, saved, model, run)
         _rehearse(optimizer, saved["optimizer"])
     with ExitStack() as undo:
-        with team.together():
+        with ranks.together():
             _load_small_parts(saved, model, optimizer, parts, undo)
         undo.pop_all()
-    with team.together():
+    with ranks.together():
         models.load(model, saved["model"])
         optimizer.load_state_dict(saved["optimizer"])  # last: it holds the rates as they were
     return saved["extra"]

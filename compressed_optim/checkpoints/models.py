@@ -1,4 +1,8 @@
-"""A model's state, under names that do not depend on whether it is wrapped or compiled."""
+"""A model's state, under names that do not depend on whether it is wrapped or compiled.
+
+torch's ``get_model_state_dict`` would rename the weights of a DDP model within another module,
+so that saved ones no longer fit, and raises on keys that a module adds to its own state dict.
+"""
 
 from typing import Any
 

@@ -9,7 +9,8 @@ from torch import nn
 
 from compressed_optim.checkpoints import contents, folder, models
 from compressed_optim.checkpoints.contents import Contents, Stateful
-from compressed_optim.checkpoints.team import Team
+from compressed_optim.checkpoints.ranks import Ranks
+from compressed_optim.checkpoints.store import Store
 from compressed_optim.notices import notify
 from compressed_optim.optim import saved_format, saved_shards
 from compressed_optim.optim.base import DataParallelOptimizer
@@ -37,9 +38,9 @@ def save_checkpoint(
         extra: This rank's own, such as its place in the data or its random state. It must load
             with ``weights_only=True``.
     """
-    team = Team(optimizer, f"cannot save a checkpoint at {path}")
+    ranks = Ranks(optimizer, f"cannot save a checkpoint at {path}")
     run = optimizer._run
-    with team.together():
+    with ranks.together():
         root = Path(path).expanduser().absolute()
         own: Contents = {"optimizer": optimizer.state_dict(), "extra": extra}
         # In this order: FSDP may leave whole weights in modules until it is asked for their state.
@@ -53,39 +54,43 @@ def save_checkpoint(
             own[name] = None if part is None else (type(part).__name__, part.state_dict())
         contents.require_loadable(own)
         prints = contents.fingerprints(own)
-    first = team.gather(prints if team.rank == 0 else None)[0]
+    first = ranks.gather(prints if ranks.rank == 0 else None)[0]
     shared = contents.take_out(
         own, {place for place in prints if prints[place] == first.get(place)}
     )
-    places = team.gather([run.progress.step, run.share.local_rank, run.share.ranks_per_host])
-    with team.together():
+    places = ranks.gather([run.progress.step, run.share.local_rank, run.share.ranks_per_host])
+    with ranks.together():
         if run.progress.step != places[0][0]:
             raise ValueError(f"this rank is at step {run.progress.step}, rank 0 at {places[0][0]}")
-    with team.together():
-        new = folder.new_generation(root) if team.rank == 0 else None
-    generation = root / team.gather(new)[0]
+    with ranks.together():
+        new = folder.new_generation(root) if ranks.rank == 0 else None
+    generation = root / ranks.gather(new)[0]
 
-    files = {folder.SHARED: shared} if team.rank == 0 else {}
-    entries = _write(team, generation, files | {folder.rank_file(team.rank): own})
+    files = {folder.SHARED: shared} if ranks.rank == 0 else {}
+    entries = _write(ranks, generation, files | {folder.rank_file(ranks.rank): own})
     facts = {"step": run.progress.step, "places": [place[1:] for place in places], "files": entries}
     facts |= {"format_version": folder.SHARDED_VERSION} if boxes else {}
-    with team.together():
-        if team.rank == 0:
+    with ranks.together():
+        if ranks.rank == 0:
             folder.commit(generation, facts)
             _remove_all_but(generation)
 
 
-def _write(team: Team, generation: Path, files: dict[str, Any]) -> dict[str, Any]:
+def _write(ranks: Ranks, generation: Path, files: dict[str, Any]) -> dict[str, Any]:
     """Returns the entries of all ranks' files."""
     try:
-        with team.together():
-            own = {name: folder.write(generation / name, part) for name, part in files.items()}
+        with ranks.together():
+            if not generation.is_dir():
+                raise OSError(f"this rank cannot see the folder of rank 0. {folder.NOT_SHARED}")
+            store = Store(generation)
+            own = {name: store.put(name, part) for name, part in files.items()}
+            store.commit()
     except OSError:  # a full disk needs the room back
-        with team.together(), suppress(OSError):
-            if team.rank == 0:
+        with ranks.together(), suppress(OSError):
+            if ranks.rank == 0:
                 folder.remove(generation)
         raise
-    return {name: entry for entries in team.gather(own) for name, entry in entries.items()}
+    return {name: entry for entries in ranks.gather(own) for name, entry in entries.items()}
 
 
 def _remove_all_but(generation: Path) -> None:

@@ -11,7 +11,7 @@ from deepspeed.moe.layer import MoE
 from deepspeed.runtime.sparse_tensor import SparseTensor
 from torch import nn
 
-from compressed_optim.checkpoints.team import Team
+from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.config.building import from_config
 from compressed_optim.integrations import _rank_states
 from compressed_optim.integrations._deepspeed_config import Plan
@@ -95,7 +95,7 @@ class Engine(DeepSpeedEngine):
         self.optimizer.synchronize()
         scaler = self.torch_autocast_z0_gradscaler  # local steps let the ranks' scalers differ
         own = [tag, scaler and scaler.state_dict()]
-        tags, scalers = zip(*Team(self.optimizer, "cannot save").gather(own), strict=True)
+        tags, scalers = zip(*Ranks(self.optimizer, "cannot save").gather(own), strict=True)
         # A tag may hold a rank's own loss. This comes before "latest" names rank 0's.
         _rank_states.save(self.optimizer, Path(save_dir, tags[0]))
         extra = {k: v for k, v in (client_state or {}).items() if k not in _NOT_THE_CLIENTS}

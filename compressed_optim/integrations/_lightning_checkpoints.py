@@ -15,7 +15,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from compressed_optim.checkpoints.team import Team
+from compressed_optim.checkpoints.ranks import Ranks
+from compressed_optim.checkpoints.store import sync
 from compressed_optim.integrations import _rank_states
 from compressed_optim.notices import notify
 from compressed_optim.optim.base import DataParallelOptimizer
@@ -82,6 +83,9 @@ class Checkpoints:
         finally:
             self.entries = {}
         if trainer.is_global_zero and (path := _local(filepath)):
+            if own and path.exists():  # on the disk, before the state of the last one is removed
+                sync(path)
+                sync(path.parent)
             self._discard(path, keep=own["token"] if own else None)
             self.tidy()
 
@@ -125,8 +129,8 @@ def _write(trainer: Any, filepath: Any, run_token: str | None) -> dict[str, Any]
             files = _folder(path) / token / f"optimizer{number}"
             _rank_states.save_own(optimizer, files, scaler=scaler and scaler.state_dict())
         return {"token": token, "optimizers": list(optimizers), "scalers": [], "apart": True}
-    team = Team(next(iter(optimizers.values())), f"cannot save {path}")
-    everyone = team.gather([str(path), uuid.uuid4().hex, scaler and scaler.state_dict()])
+    ranks = Ranks(next(iter(optimizers.values())), f"cannot save {path}")
+    everyone = ranks.gather([str(path), uuid.uuid4().hex, scaler and scaler.state_dict()])
     first, token, _ = everyone[0]  # a name that holds a metric may differ between ranks
     for number, optimizer in optimizers.items():
         _rank_states.save(optimizer, _folder(Path(first)) / token / f"optimizer{number}")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compressed_optim.checkpoints.team import Team
+from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.integrations import _rank_states
 from compressed_optim.optim import saved_format
 from compressed_optim.optim.base import DataParallelOptimizer
@@ -56,7 +56,8 @@ class Prepared:
         apart, scaler = self._run.progress.local_steps, self.wrapper.scaler
         self.optimizer.synchronize()
         if apart and scaler is not None and scaler.is_enabled():
-            states = Team(self.optimizer, "cannot share the loss scale").gather(scaler.state_dict())
+            ranks = Ranks(self.optimizer, "cannot share the loss scale")
+            states = ranks.gather(scaler.state_dict())
             scaler.load_state_dict(min(states, key=lambda state: state["scale"]))
 
     def take_traffic(self) -> tuple[int, int]:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from compressed_optim.checkpoints import resizing
-from compressed_optim.checkpoints.team import Team
+from compressed_optim.checkpoints.ranks import Ranks
+from compressed_optim.checkpoints.store import Store, write
 from compressed_optim.optim import saved_format
 from compressed_optim.optim.base import DataParallelOptimizer
 from compressed_optim.optim.pooling import Mean, Pool
@@ -19,25 +20,25 @@ _WEIGHTS = "weights"
 
 def save(optimizer: DataParallelOptimizer, folder: Path) -> None:
     """Every rank must call it, and ``synchronize()`` before the framework saves any weights."""
-    with Team(optimizer, f"cannot save the optimizer's state in {folder}").together():
-        save_own(optimizer, folder)
+    ranks, files = Ranks(optimizer, f"cannot save the optimizer's state in {folder}"), Store(folder)
+    try:
+        with ranks.together():  # no rank replaces its file unless all have written theirs
+            files.put(_name(ranks.rank), _own(optimizer))
+        with ranks.together():
+            files.commit()
+    finally:
+        files.discard()
 
 
 def save_own(optimizer: DataParallelOptimizer, folder: Path, **more: Any) -> None:
     """As ``save``, but it waits for no other rank. ``more`` is stored beside the state."""
-    folder.mkdir(parents=True, exist_ok=True)
-    file = _file(folder, optimizer._run.transport.rank)
-    saved = saved_format.own_form(optimizer.state_dict(), host_copy=False)
-    if optimizer._run.progress.local_steps:  # the framework keeps only rank 0's
-        saved[_WEIGHTS] = [tensor.detach() for tensor in optimizer._run.parameters.local]
-    torch.save(saved | more, partial := file.with_suffix(".partial"))
-    partial.replace(file)
+    write(folder / _name(optimizer._run.transport.rank), _own(optimizer) | more)
 
 
 def others_saved(optimizer: DataParallelOptimizer, folder: Path) -> bool:
     """Whether any rank but the first has saved there. Every rank must call it."""
-    files = set(folder.glob(_file(folder, "*").name)) - {_file(folder, 0)}
-    return any(Team(optimizer, f"cannot look into {folder}").gather(bool(files)))
+    files = set(folder.glob(_name("*"))) - {folder / _name(0)}
+    return any(Ranks(optimizer, f"cannot look into {folder}").gather(bool(files)))
 
 
 def read(optimizer: DataParallelOptimizer, folder: Path) -> dict[str, Any] | None:
@@ -45,24 +46,24 @@ def read(optimizer: DataParallelOptimizer, folder: Path) -> dict[str, Any] | Non
 
     On the ranks that saved, each needs to see only its own file. On others, all files are pooled.
     """
-    team = Team(optimizer, f"cannot load the optimizer's state from {folder}")
+    ranks = Ranks(optimizer, f"cannot load the optimizer's state from {folder}")
     run, share = optimizer._run, optimizer._run.new_share(sliced=True)
-    with team.together():
-        own = _read(folder, team.rank) if _file(folder, team.rank).exists() else None
+    with ranks.together():
+        own = _read(folder, ranks.rank) if (folder / _name(ranks.rank)).exists() else None
         place = own and _place(own)
-    found = team.gather(place)
+    found = ranks.gather(place)
     if not any(found):
         return None
-    now = team.gather([share.local_rank, share.ranks_per_host])
-    alike = all(found) and {(p[0], p[1]) for p in found} == {(found[0][0], team.size)}
+    now = ranks.gather([share.local_rank, share.ranks_per_host])
+    alike = all(found) and {(p[0], p[1]) for p in found} == {(found[0][0], ranks.world_size)}
     if alike and resizing.same_ranks([p[2:] for p in found], now, run):
         return own
-    with team.together():
-        step, ranks, *_ = _place(_read(folder, 0))
+    with ranks.together():
+        step, world_size, *_ = _place(_read(folder, 0))
         pool, weights = Pool(run), Mean()
-        for rank in range(ranks):
-            if _place(saved := _read(folder, rank))[:2] != [step, ranks]:
-                raise ValueError(f"{_file(folder, rank).name} is from another save than rank 0's")
+        for rank in range(world_size):
+            if _place(saved := _read(folder, rank))[:2] != [step, world_size]:
+                raise ValueError(f"{_name(rank)} is from another save than rank 0's")
             pool.add(saved)
             for number, weight in enumerate(saved.get(_WEIGHTS, ())):
                 weights.add(number, weight)
@@ -73,8 +74,8 @@ def read(optimizer: DataParallelOptimizer, folder: Path) -> dict[str, Any] | Non
 def all_saved(optimizer: DataParallelOptimizer, folder: Path, first: dict[str, Any]) -> bool:
     """Whether each rank of the run that saved ``first`` has its file there. All must call it."""
     ranks = range(saved_format.read_header(first)["world_size"])
-    seen = [rank for rank in ranks if _file(folder, rank).exists()]
-    everyone = Team(optimizer, f"cannot look into {folder}").gather(seen)
+    seen = [rank for rank in ranks if (folder / _name(rank)).exists()]
+    everyone = Ranks(optimizer, f"cannot look into {folder}").gather(seen)
     return set().union(*everyone) == set(ranks)
 
 
@@ -85,18 +86,24 @@ def load_weights(optimizer: DataParallelOptimizer, own: dict[str, Any]) -> None:
         tensor.copy_(weight)
 
 
-def _file(folder: Path, rank: int | str) -> Path:
-    return folder / f"compressed_optim_rank{rank}.pt"
-
-
-def _read(folder: Path, rank: int) -> dict[str, Any]:
-    if not _file(folder, rank).exists():
-        raise OSError(
-            f"{_file(folder, rank).name} is missing. Copy it from the host of rank {rank}, or "
-            "resume from another checkpoint."
-        )
-    saved: dict[str, Any] = torch.load(_file(folder, rank), "cpu", weights_only=True)
+def _own(optimizer: DataParallelOptimizer) -> dict[str, Any]:
+    saved = saved_format.own_form(optimizer.state_dict(), host_copy=False)
+    if optimizer._run.progress.local_steps:  # the framework keeps only rank 0's
+        saved[_WEIGHTS] = [tensor.detach() for tensor in optimizer._run.parameters.local]
     return saved
+
+
+def _name(rank: int | str) -> str:
+    return f"compressed_optim_rank{rank}.pt"
+
+
+def _read(folder: Path, rank: int) -> Any:
+    if not (folder / _name(rank)).exists():
+        raise OSError(
+            f"{_name(rank)} is missing. Copy it from the host of rank {rank}, or resume from "
+            "another checkpoint."
+        )
+    return Store(folder).get(_name(rank))
 
 
 def _place(saved: dict[str, Any]) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from compressed_optim.checkpoints.team import Team
+from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.config.constructors import build_optimizer, build_scheduler
 from compressed_optim.config.loading import Source
 from compressed_optim.config.remarks import announce, remarks
@@ -90,7 +90,7 @@ def _check_files(optimizer: DataParallelOptimizer, checkpoint: str) -> None:
     """A rank that lacks one loads nothing, in silence, and the others would wait for it."""
     names = OPTIMIZER_NAME, SCHEDULER_NAME
     own = all(Path(checkpoint, name).is_file() for name in names)
-    found = Team(optimizer, f"cannot look into {checkpoint}").gather(own)
+    found = Ranks(optimizer, f"cannot look into {checkpoint}").gather(own)
     lacks = f"{checkpoint} lacks {' or '.join(names)}"
     if not any(found):
         notify(

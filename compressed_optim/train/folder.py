@@ -1,24 +1,19 @@
 """The output folder: who may write there, and whether a job continues the run that it holds."""
 
-import fcntl
+import functools
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from compressed_optim.checkpoints.folder import MANIFEST
+from compressed_optim.checkpoints.store import Store, make_folder, write
 from compressed_optim.notices import notify
-from compressed_optim.train.job import (
-    BATCH_KEYS,
-    CONTEXT,
-    DEFAULT_PARENT,
-    MODEL_FILE,
-    Job,
-    batch_sizes,
-)
+from compressed_optim.train.job import BATCH_KEYS, DEFAULT_PARENT, MODEL_FILE, Job, batch_sizes
 
 METRICS_FILE = "metrics.jsonl"
 PLOT_FILE = "plot.png"
@@ -36,7 +31,6 @@ _FIXED = (
     "the precision",
     "the loss scaling",
 )
-_IF_NOT_RECORDED = {"--model": None, "the model's checksum": None, "--window": CONTEXT}
 _OF_THE_MACHINE = "comm_backend_name", "cuda_aware", "timeout"
 
 
@@ -60,11 +54,12 @@ def claim(job: Job) -> Job:
         total, micro = batch_sizes(job.config, job.world_size)
         job = replace(job, batch_size=total, micro_batch_size=micro, resume=False)
     try:
-        (out / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
-        _lock(out)
-        with replacing(out / _SETTINGS) as file:
-            batches = [job.batch_size, job.micro_batch_size, job.world_size]
-            file.write(json.dumps({"settings": settings, "batches": batches}, indent=1).encode())
+        make_folder(out / CHECKPOINTS)
+        _lock(out.resolve())
+        batches = [job.batch_size, job.micro_batch_size, job.world_size]
+        write(out / _SETTINGS, {"settings": settings, "batches": batches})
+    except Timeout:
+        raise ValueError(f"{out}: another run is writing there; wait for it, or stop it") from None
     except OSError as error:
         raise ValueError(f"{out}: cannot be used as the output folder ({error.strerror})") from None
     if notes:
@@ -78,17 +73,6 @@ def newest() -> Path:
     if not manifests:
         raise ValueError(f"no run in {DEFAULT_PARENT}/ has a checkpoint; name one with --out")
     return max(manifests, key=lambda path: path.stat().st_mtime_ns).parents[2]
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A kill leaves the old file or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def _require_only_ours_in_the_way(job: Job, *, saved: bool) -> None:
@@ -114,8 +98,8 @@ def _require_only_ours_in_the_way(job: Job, *, saved: bool) -> None:
 
 def _continued(job: Job, settings: dict[str, Any]) -> tuple[Job, list[str]]:
     try:
-        record = json.loads((job.out / _SETTINGS).read_bytes())
-        before, (total, micro, ranks) = _IF_NOT_RECORDED | record["settings"], record["batches"]
+        record = Store(job.out / CHECKPOINTS).get(_SETTINGS.name)
+        before, (total, micro, ranks) = record["settings"], record["batches"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ValueError(
             f"{job.out}: cannot be resumed, since {_SETTINGS} is missing or damaged ({error})"
@@ -152,12 +136,8 @@ def _shown(value: object) -> str:
     return "not set" if value is None or value == {} else json.dumps(value)
 
 
-def _lock(out: Path) -> None:
-    descriptor = os.open(out / CHECKPOINTS / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        os.close(descriptor)
-        raise ValueError(f"{out}: another run is writing there; wait for it, or stop it") from None
-    except OSError:  # many clusters mount their file systems without locks
-        os.close(descriptor)
+@functools.cache  # which keeps the lock until the process ends
+def _lock(out: Path) -> BaseFileLock:
+    lock = FileLock(out / CHECKPOINTS / ".lock", blocking=False, thread_local=False)
+    lock.acquire()
+    return lock

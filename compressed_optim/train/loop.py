@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from compressed_optim.checkpoints import store
 from compressed_optim.comm.transport import gather_json
 from compressed_optim.comm.watched import LostRankError, Watched
 from compressed_optim.launch.task import World
 from compressed_optim.notices import notify
-from compressed_optim.train.folder import CHECKPOINTS, replacing
+from compressed_optim.train.folder import CHECKPOINTS
 from compressed_optim.train.job import LAYERS, WIDTH, Job
 from compressed_optim.train.learner import Learner, ResumeError
 from compressed_optim.train.model import GPT, checksum
@@ -67,11 +68,8 @@ class _Loop:
                 return False
             self._require_identical_replicas(model.cpu())  # and the file loads without a GPU
             if self._report and isinstance(model, GPT):
-                with replacing(path) as stream:
-                    tokens = job.corpus.vocabulary
-                    torch.save(
-                        {"model": model.state_dict(), "shape": shape, "tokens": tokens}, stream
-                    )
+                tokens = job.corpus.vocabulary
+                store.write(path, {"model": model.state_dict(), "shape": shape, "tokens": tokens})
             elif self._report and not isinstance(model, GPT):
                 with saving_into(path) as folder:
                     model.save(folder)

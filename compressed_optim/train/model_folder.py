@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from compressed_optim.checkpoints.folder import sync
+from compressed_optim.checkpoints.store import sync, write
 from compressed_optim.notices import notify
-from compressed_optim.train.folder import CHECKPOINTS, replacing
+from compressed_optim.train.folder import CHECKPOINTS
 
 # transformers reads weights through one of these.
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -97,6 +97,4 @@ def _recorded(record: Path) -> set[str]:
 
 
 def _record(record: Path, names: set[str]) -> None:
-    record.parent.mkdir(exist_ok=True)
-    with replacing(record) as file:
-        file.write(json.dumps(sorted(names), indent=1).encode())
+    write(record, json.dumps(sorted(names), indent=1).encode())

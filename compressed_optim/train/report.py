@@ -2,15 +2,15 @@
 
 import json
 import math
-import os
 import sys
 from contextlib import suppress
 from typing import Any
 
 from tqdm import tqdm
 
+from compressed_optim.checkpoints import store
 from compressed_optim.launch.task import World
-from compressed_optim.train.folder import METRICS_FILE, PLOT_FILE, TENSORBOARD, replacing
+from compressed_optim.train.folder import METRICS_FILE, PLOT_FILE, TENSORBOARD
 from compressed_optim.train.job import Job
 
 Record = dict[str, Any]  # one line of metrics.jsonl
@@ -59,8 +59,7 @@ class Report:
 
     def sync(self) -> None:
         """Before a checkpoint, whose steps will never be taken again."""
-        with self._metrics.open("a") as file:
-            os.fsync(file.fileno())
+        store.sync(self._metrics)
 
     def end(self) -> None:
         self._bar.close()
@@ -86,8 +85,8 @@ class Report:
         print(f"Results are in {job.out}")
 
     def _rewrite(self) -> None:
-        with replacing(self._metrics) as file:
-            file.writelines(_line(r).encode() for records in self._runs.values() for r in records)
+        lines = (_line(record) for records in self._runs.values() for record in records)
+        store.write(self._metrics, "".join(lines).encode())
 
 
 def _line(record: Record) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from compressed_optim.checkpoints import folder, saving
+from compressed_optim.checkpoints import folder, saving, store
 from compressed_optim.notices import Notice
 from tests.checkpoints.runs import UNLIKE_DEEPSPEED, Job
 
@@ -25,8 +25,8 @@ def forked(world_size, work, *arguments):
     def run(rank):
         warnings.simplefilter("error", Notice)
         warnings.filterwarnings("ignore", UNLIKE_DEEPSPEED)
-        store, patience = f"file://{scratch}/store", timedelta(seconds=30)
-        dist.init_process_group("gloo", store, patience, world_size, rank)
+        address, patience = f"file://{scratch}/store", timedelta(seconds=30)
+        dist.init_process_group("gloo", address, patience, world_size, rank)
         try:
             result = work(*arguments)
         except (OSError, RuntimeError) as error:
@@ -52,7 +52,7 @@ def step_and_save(path, victim=None, moment=None):
     job.train(job.step + 1)
 
     def trace(frame, event, _):
-        if frame.f_code.co_filename not in (folder.__file__, saving.__file__):
+        if frame.f_code.co_filename not in (folder.__file__, saving.__file__, store.__file__):
             return None
         lines.add((frame.f_code.co_filename, frame.f_lineno))
         if len(lines) == moment:
@@ -116,7 +116,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     Job().train(1)  # whatever this imports, the forks need not
     report = {
-        "kills": kills(root / "kills", (1, 1) if "--every-line" in sys.argv else (5, 12)),
+        "kills": kills(root / "kills", (1, 1) if "--every-line" in sys.argv else (6, 14)),
         "full disk": forked(2, full_disk, root / "full")[1],
         "subgroup": forked(3, wrapped_subgroup, root / "subgroup")[1],
     }

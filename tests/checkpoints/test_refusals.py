@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from compressed_optim import OneBitAdam, load_checkpoint, save_checkpoint
+from compressed_optim.checkpoints.store import Store, write
 from compressed_optim.schedules import WarmupLR
+from tests.checkpoints.crashes import flip, truncate
 from tests.checkpoints.runs import Job, assert_same, on
 
 
@@ -38,31 +40,25 @@ def assert_refused(path, problem, changes=lambda job: {}, hosts="aa", error=Valu
     assert len(set(on(hosts, work))) == 1
 
 
-def truncate(file):
-    file.write_bytes(file.read_bytes()[:-20])
-
-
-def flip(file):
-    data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 1
-    file.write_bytes(data)
-
-
 def edit(**changes):
     return lambda file: file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def from_a_later_release(file):
+    write(file, Store(file.parent).get(file.name) | {"format_version": 99})
 
 
 @pytest.mark.parametrize(
     ("name", "damage", "problem"),
     [
         ("*/rank-1.pt", truncate, "rank-1.pt is truncated"),
-        ("*/rank-1.pt", flip, "rank-1.pt is corrupted"),
+        ("*/rank-1.pt", flip, "rank-1.pt is .*corrupted: its checksum"),
         ("*/rank-1.pt", lambda file: file.unlink(), "rank-1.pt is missing"),
-        ("*/shared.pt", flip, "shared.pt is corrupted"),
+        ("*/shared.pt", flip, "shared.pt is .*corrupted: its checksum"),
         ("generation-*", shutil.rmtree, "is missing"),
         ("checkpoint.json", truncate, "checkpoint.json is truncated"),
         ("checkpoint.json", edit(step=6), "checksum is wrong"),
-        ("checkpoint.json", edit(format_version=99), "version 99"),
+        ("checkpoint.json", from_a_later_release, "version 99"),
         ("checkpoint.json", lambda file: file.write_text("[]"), "not written by save_checkpoint"),
     ],
 )

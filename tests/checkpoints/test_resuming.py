@@ -80,6 +80,19 @@ def test_compiled_parts_tied_weights_and_extra_state_load_into_a_plain_model(tmp
         assert_same(model.state_dict(), expected)
 
 
+class Quantized(nn.Linear):
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight.absmax"] = self.weight.detach().abs().max()
+
+
+def test_a_module_may_add_keys_of_its_own(tmp_path):
+    old, new = (nn.Sequential(Quantized(2, 2)) for _ in range(2))
+    save_checkpoint(tmp_path, model=nn.DataParallel(old), optimizer=AdamW(old.parameters()))
+    load_checkpoint(tmp_path, model=new, optimizer=AdamW(new.parameters()))
+    assert_same(new.state_dict(), old.state_dict())
+
+
 def test_what_ranks_have_in_common_is_written_once(tmp_path):
     shapes, count = [(), (1, 1, 200, 500), ()], 100_000
     on("aaa", lambda transport: Job(transport, shapes=shapes).train(5).save(tmp_path))

@@ -30,6 +30,7 @@ from benchmarks.traffic import bytes_on_sockets
 from compressed_optim import AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam, from_config, schedules
 from compressed_optim.integrations.lightning import CompressedOptimCallback
 from compressed_optim.notices import Notice
+from tests.checkpoints.crashes import crashes, flip, restored
 from tests.helpers import error_from, flat
 from tests.integrations.checks import noticing
 
@@ -320,6 +321,25 @@ def after_an_exception(folder):
     return result | {"resumed": weights(again), "from rank 0": weights(partly)}
 
 
+def crashed(folder):
+    """While last.ckpt is replaced. Returns how each moment's files resume."""
+
+    def resume(path):
+        with noticing(EXPECTED) as notices:
+            trainer = fit(module := Automatic(width=2), 2, ckpt_path=path)
+        return len(module.losses), trainer.optimizers[0].stats()["step"], notices
+
+    fit(Automatic(width=2), 1).save_checkpoint(path := folder / "run" / "last.ckpt")
+    trainer = fit(Automatic(width=2), 2)
+    with crashes(path.parent) as moments:
+        trainer.save_checkpoint(path)
+    (moments,) = trainer.strategy.broadcast([moments])
+    on_rank_0(lambda: [restored(files, folder / str(n)) for n, files in enumerate(moments)])
+    on_rank_0(lambda: flip(next(path.parent.glob("*.ranks/*/*/*rank1.pt"))))
+    steps = [resume(folder / str(n) / path.name) for n in range(len(moments))]
+    return steps, error_from(lambda: resume(path))
+
+
 def released():
     path = Path(__file__).parent / "saved" / "lightning" / "last.ckpt"
     with noticing(EXPECTED) as notices:
@@ -415,6 +435,7 @@ def everything(folder):
         "replaced": replaced_at_the_end(),
         "one rank": on_one_rank(folder / "OneBitLamb" / "epoch=1.ckpt"),
         "exception": after_an_exception(folder / "exception"),
+        "crashed": crashed(folder / "crashed"),
         "released": released(),
         "tuned": tuned(folder / "tuned"),
         "notices": notices(),

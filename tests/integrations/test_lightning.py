@@ -141,6 +141,16 @@ def test_a_save_after_an_exception_exchanges_nothing_and_can_be_resumed(ranks):
         assert_identical([rank["exception"][way] for rank in ranks])
 
 
+def test_a_crash_in_a_save_leaves_the_old_checkpoint_or_the_new_one(ranks):
+    for resumes, _ in (rank["crashed"] for rank in ranks):
+        assert {batches for batches, *_ in resumes} == {2 * 7, 0}
+        assert all(rest == [14, []] for _, *rest in resumes)
+
+
+def test_a_damaged_file_of_one_rank_is_named_on_all(ranks):
+    assert all("rank1.pt is truncated or corrupted" in rank["crashed"][1] for rank in ranks)
+
+
 def test_a_released_checkpoint_opens_whole(ranks):
     for loaded, saved, notices in (rank["released"] for rank in ranks):
         torch.testing.assert_close(loaded, saved, rtol=0, atol=0)

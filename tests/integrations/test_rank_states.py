@@ -6,6 +6,7 @@ from compressed_optim import OneBitAdam
 from compressed_optim.comm.threads import simulate
 from compressed_optim.integrations import _rank_states
 from compressed_optim.notices import Notice
+from tests.checkpoints.crashes import crashes, flip, restored, truncate
 from tests.helpers import assert_identical, parameters, take_steps
 
 
@@ -67,3 +68,40 @@ def test_files_of_two_saves_are_refused(tmp_path):
     save_after(3, "ab", lambda rank: tmp_path if rank else tmp_path / "elsewhere")
     with pytest.raises(ValueError, match=r"rank1\.pt is from another save"):
         resume(weights, "ab", lambda _: tmp_path)
+
+
+@pytest.mark.parametrize("damage", [flip, truncate])
+@pytest.mark.parametrize("hosts", ["ab", "a"])
+def test_a_damaged_file_is_named_on_every_rank(tmp_path, damage, hosts):
+    def work(optimizer, *_):
+        with pytest.raises(ValueError, match=r"rank1\.pt is truncated or corrupted"):
+            _rank_states.read(optimizer, tmp_path)
+
+    save_after(4, "ab", lambda _: tmp_path)
+    damage(tmp_path / "compressed_optim_rank1.pt")
+    run(hosts, work)
+
+
+def test_a_crash_leaves_the_old_files_until_every_rank_has_written_its_new_one(tmp_path):
+    folder = tmp_path / "run"
+    (weights, end), *_ = save_after(4, "ab", lambda _: folder)
+    old = {file.relative_to(folder): file.read_bytes() for file in folder.iterdir()}
+    with crashes(folder) as moments:
+        save_after(5, "ab", lambda _: folder)
+    for files in moments:
+        assert all(files[name] in (old[name], moments[-1][name]) for name in old)
+    writing = [files for files in moments if old.items() <= files.items()]
+    assert len(writing[-1]) == 4
+    restored(writing[-1], tmp_path / "left")
+    assert_identical(
+        [end, *(final for final, _ in resume(weights, "ab", lambda _: tmp_path / "left"))]
+    )
+
+
+def test_no_rank_replaces_its_file_if_another_cannot_write(tmp_path):
+    (weights, end), *_ = save_after(4, "ab", lambda _: tmp_path)
+    before = sorted(tmp_path.iterdir())
+    with pytest.raises(OSError, match="rank 1"):
+        save_after(5, "ab", lambda rank: before[0] if rank else tmp_path)
+    assert sorted(tmp_path.iterdir()) == before
+    assert_identical([end, *(final for final, _ in resume(weights, "ab", lambda _: tmp_path))])

@@ -4,14 +4,13 @@ import json
 import math
 import os
 import shutil
-import subprocess
-import sys
 import warnings
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,6 +18,7 @@ from compressed_optim.notices import Notice
 from compressed_optim.train import folder, job, learner, loop
 from compressed_optim.train.learner import ResumeError
 from compressed_optim.train.model import GPT
+from tests.checkpoints.crashes import crashes, restored, truncate
 from tests.helpers import flat
 from tests.train.runs import TEXT, events, metrics, on_threads
 
@@ -130,15 +130,27 @@ def test_the_window_sets_the_small_gpts_context(train):
     assert torch.load("out/model.pt", weights_only=True)["model"]["position.weight"].shape == (5, 8)
 
 
-def test_a_run_that_recorded_no_model_or_window_had_the_defaults(train, tmp_path):
-    train("out", 9, stop_after=2)
-    record = json.loads((path := tmp_path / "out/checkpoints/trainer.json").read_text())
-    for key in ("--model", "the model's checksum", "--window"):
-        del record["settings"][key]
-    path.write_text(json.dumps(record))
-    with pytest.raises(ValueError, match="--window was 64, and is now 5"):
-        train("out", 9, resume=True, window=5)
-    assert len(train("out", 9, resume=True)) == 9
+def test_a_crash_at_any_moment_leaves_a_run_that_goes_on(train, tmp_path):
+    whole = train("whole", 2, ranks=1)
+    train("out", 1, ranks=1)
+    with crashes(tmp_path / "out") as moments:
+        train("out", 2, ranks=1, resume=True)
+    assert len(moments) > 10
+    for number, files in enumerate(moments):
+        out = restored(files, tmp_path / str(number))
+        assert torch.load(out / "model.pt", weights_only=True)["model"]
+        assert train(out, 2, ranks=1, resume=True)[-1] == whole[-1]
+        assert same_weights("whole/model.pt", out / "model.pt")
+
+
+@pytest.mark.parametrize(
+    "damage", [truncate, lambda f: f.write_text(f.read_text().replace("9", "8"))]
+)
+def test_damaged_settings_are_named(train, tmp_path, damage):
+    train("out", 9, stop_after=1)
+    damage(tmp_path / "out/checkpoints/trainer.json")
+    with pytest.raises(ValueError, match=r"trainer\.json is truncated or corrupted"):
+        train("out", 9, resume=True)
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
@@ -190,13 +202,12 @@ def test_what_would_spoil_a_run_is_refused_and_changes_nothing(train, tmp_path):
 
 def test_two_runs_cannot_share_a_folder(train, tmp_path):
     (tmp_path / "out" / "checkpoints").mkdir(parents=True)
-    hold = "import fcntl; fcntl.lockf(f := open('out/checkpoints/.lock', 'w'), 2); input('\\n')"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-S", "-c", hold], **pipes) as other:
-        other.stdout.readline()
-        with pytest.raises(ValueError, match="another run is writing there"):
-            train("out", 2)
-        other.communicate(b"\n")
+    with (
+        FileLock("out/checkpoints/.lock"),
+        pytest.raises(ValueError, match="another run is writing"),
+    ):
+        train("out", 2)
+    assert len(train("out", 2)) == 2
 
 
 def test_resume_takes_the_newest_run_or_starts_one(train):

@@ -10,7 +10,7 @@ from compressed_optim.optim.base import DataParallelOptimizer
 _KINDS: tuple[type[Exception], ...] = OSError, TypeError, ValueError, RuntimeError
 
 
-class Team:
+class Ranks:
     """An optimizer's ranks. ``failure`` begins the message of any error."""
 
     def __init__(self, optimizer: DataParallelOptimizer, failure: str) -> None:
@@ -20,7 +20,7 @@ class Team:
                 f"but is a {type(optimizer).__module__}.{type(optimizer).__name__}"
             )
         self._run, self._failure = optimizer._run, failure
-        self.rank, self.size = self._run.transport.rank, self._run.transport.world_size
+        self.rank, self.world_size = self._run.transport.rank, self._run.transport.world_size
 
     def gather(self, value: object) -> list[Any]:
         return gather_json(self._run.transport, value, self._run.device)
@@ -40,5 +40,5 @@ class Team:
             report = (-1, repr(error)) if kind is None else (kind, str(error))
         for rank, failed in enumerate(self.gather(report)):
             if failed:
-                where = f" (rank {rank})" if self.size > 1 else ""
+                where = f" (rank {rank})" if self.world_size > 1 else ""
                 raise _KINDS[failed[0]](f"{self._failure}{where}: {failed[1]}") from own
