@@ -152,5 +152,6 @@ def resumed_with_a_disk_each(folder):
     return trained
 
 
+@pytest.mark.slow
 def test_ranks_train_the_same_runs_though_only_the_first_has_the_cache(tmp_path):
     assert on_gloo(2, partial(resumed_with_a_disk_each, tmp_path)) == [[5e-4, 2e-3]] * 2

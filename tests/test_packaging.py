@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 
 import pytest
 
@@ -40,6 +41,13 @@ def sdist(tmp_path_factory):
     return archive
 
 
+def test_the_source_archive_has_every_file_that_a_build_needs(sdist):
+    with tarfile.open(sdist) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    needed = [*ROOT.glob("csrc/*/*"), *ROOT.glob("compressed_optim/**/*.py")]
+    assert {str(path.relative_to(ROOT)) for path in needed} <= packed
+
+
 def train_from(sdist, folder, env):
     """Builds a wheel from the sdist, installs it in a new environment, and trains there."""
     offline = ["--no-deps", "--no-index", "--no-cache-dir"]
@@ -56,6 +64,7 @@ def train_from(sdist, folder, env):
     return wheel, run(folder / "venv/bin/compressed-optim", "train", *options, cwd=folder)
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_trains_on_native_kernels_and_has_the_cuda_source(sdist, tmp_path):
     wheel, result = train_from(sdist, tmp_path, {})
     assert "-cp311-abi3-" in wheel.name
@@ -66,6 +75,7 @@ def test_an_installed_wheel_trains_on_native_kernels_and_has_the_cuda_source(sdi
     assert found.stdout.startswith(str(tmp_path.resolve() / "venv"))
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_trains_on_the_reference_and_says_so_once(sdist, tmp_path):
     _, result = train_from(sdist, tmp_path, {"CC": "/absent/cc", "CXX": "/absent/c++"})
     assert "reference kernels" in result.stdout

@@ -1,6 +1,6 @@
 """Overflows, kills, resumes and resizes cost a run next to nothing.
 
-The long form: pytest tests/faults -k long_campaign -s
+The long form: make bench-faults
 """
 
 import functools
@@ -9,10 +9,12 @@ from collections import Counter
 
 import pytest
 
+from tests.conftest import slow
 from tests.faults import campaign
 from tests.faults.training import OPTIONS, Kill
 from tests.launchers.running import require_mpi
 
+EVERY_PHASE = "ZeroOneAdam"  # it takes exact, compressed and local steps
 TOLERANCE = 0.005
 QUICK = {"kills": 3, "overflows": 6, "sizes": [2, 3]}
 LONG = {"kills": 12, "overflows": 15, "sizes": [2, 3, 4]}
@@ -58,8 +60,8 @@ def survive(undisturbed, totals, tmp_path, pytestconfig):
     return run
 
 
-@pytest.mark.parametrize("transport", ["gloo", "mpi"])
-@pytest.mark.parametrize("kind", OPTIONS)
+@pytest.mark.parametrize("transport", ["gloo", *slow(["mpi"])])
+@pytest.mark.parametrize("kind", [EVERY_PHASE, *slow(k for k in OPTIONS if k != EVERY_PHASE)])
 def test_a_run_survives_its_faults(kind, transport, survive):
     assert survive(kind, transport, QUICK) >= QUICK["overflows"]
 

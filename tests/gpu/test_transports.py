@@ -33,6 +33,7 @@ def gloo_rank(device):
     return exercise(None, device), *runs
 
 
+@pytest.mark.slow
 def test_gloo_processes_carry_the_devices_tensors(device):
     means, *runs = zip(*on_gloo(2, partial(gloo_rank, device)), strict=True)
     assert_identical([*means, *simulate(2, exercise)])

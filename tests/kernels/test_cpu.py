@@ -7,11 +7,15 @@ from hypothesis import strategies as st
 from compressed_optim.kernels import _native, wire
 from compressed_optim.kernels.cpu import CpuKernels
 from compressed_optim.kernels.tables import Column, Slices
+from tests.conftest import slow
 from tests.kernels import contract
 from tests.kernels.contract import CPU, F16, F32, assert_matches_reference
 
+# In `make test`, test_selection.py holds the narrower ones to the same bits.
+WIDEST, *NARROWER = _native.instruction_sets()
 
-@pytest.fixture(params=_native.instruction_sets())
+
+@pytest.fixture(params=[WIDEST, *slow(NARROWER)])
 def kernels(request):
     return CpuKernels(request.param, _native.run)
 

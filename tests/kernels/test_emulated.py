@@ -12,6 +12,8 @@ from tests.kernels.emulated import ties
 from tests.kernels.emulated.arena import EmulatedKernels
 from tests.kernels.emulated.machines import SOURCES, Bochs, Qemu
 
+pytestmark = pytest.mark.slow
+
 PATHS = {
     "aarch64-neon": (Qemu, "neon"),
     "aarch64-portable": (Qemu, "portable"),

@@ -40,6 +40,7 @@ def ptx_by_kernel(major):
     return {entry.partition("(")[0]: entry for entry in text.split(".entry ")[1:]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("major", "target"), [(12, "sm_70"), (12, "sm_80"), (13, "sm_90")])
 def test_every_kernel_compiles_without_warnings_or_spills(major, target):
     options = ["--ptxas-options=--verbose"]
@@ -53,6 +54,7 @@ def test_every_kernel_compiles_without_warnings_or_spills(major, target):
     assert found == dict.fromkeys(NAMES, ("0", "0"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("major", [12, 13])
 def test_whole_rows_move_in_single_global_accesses(major):
     kernels = ptx_by_kernel(major)
@@ -67,6 +69,7 @@ def test_whole_rows_move_in_single_global_accesses(major):
                 assert len(accesses) >= 8 * count, (name, verb, width)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("major", [12, 13])
 def test_arithmetic_rounds_as_it_does_on_a_cpu(major):
     code = "".join(ptx_by_kernel(major).values())

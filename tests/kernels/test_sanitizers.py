@@ -9,6 +9,8 @@ from tests.kernels import contract
 from tests.kernels.contract import assert_matches_reference
 from tests.kernels.sanitized import SanitizerError, build, running
 
+pytestmark = pytest.mark.slow
+
 # AVX-512 differs from AVX2 only in a few intrinsics that touch no memory.
 PATHS = [name for name in _native.instruction_sets() if name != "avx512"]
 

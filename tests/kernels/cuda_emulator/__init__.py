@@ -17,6 +17,7 @@ from tests.kernels.emulated.machines import require, unavailable
 
 HERE = Path(__file__).parent
 FLAGS = [*setup.FLAGS, "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-Wno-psabi"]
+_own_compiler = functools.cache(nvrtc.Compiler)  # whose images no other test gets
 
 
 def compiler(major=None):
@@ -64,7 +65,10 @@ class Emulator:
     """Takes the place of the driver, and of torch's current streams, for one test."""
 
     def __init__(self, monkeypatch, mutation=None):
-        compiler()
+        # The stand-in only looks up names in the image, so optimizing it would waste ten seconds.
+        if compiler().version >= (12, 9):
+            monkeypatch.setattr(nvrtc, "OPTIONS", [*nvrtc.OPTIONS, "--Ofast-compile=max"])
+            monkeypatch.setattr(nvrtc, "_open", _own_compiler)
         path = build(mutation)
         self.library = ctypes.CDLL(path)
         self.library.allow.argtypes = ctypes.c_void_p, ctypes.c_size_t
