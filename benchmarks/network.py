@@ -11,8 +11,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from compressed_optim.cli.launch.rendezvous import join_rendezvous
 from compressed_optim.comm.launchers import Launch
-from compressed_optim.launch.meeting import meet
 
 ROOT = Path(__file__).parent.parent
 TESTBED = [sys.executable, str(ROOT / "comm" / "testbed.py")]
@@ -52,11 +52,11 @@ def on_hosts(
 
 def on_own_link(work: Callable[[], Any], launch: Launch) -> Any:
     """Run ``work`` over Gloo, as the rank that a launcher has started."""
-    meeting = meet(launch)
+    rendezvous = join_rendezvous(launch)
     place: dict[str, Any] = {"rank": launch.rank, "world_size": launch.world_size}
-    dist.init_process_group("gloo", store=meeting.store(), **place)
+    dist.init_process_group("gloo", store=rendezvous.store(), **place)
     result = work()
-    meeting.leave()
+    rendezvous.leave()
     dist.destroy_process_group()
     return result
 

@@ -27,10 +27,10 @@ from torch import Tensor
 from benchmarks import network, traffic
 from benchmarks.harness import Stopwatch, save
 from compressed_optim import OneBitAdam
+from compressed_optim.cli.doctor import model
 from compressed_optim.comm.launchers import detect
 from compressed_optim.comm.torch_distributed import TorchTransport
 from compressed_optim.comm.transport import Done, Pending, gather_json
-from compressed_optim.doctor import model
 
 TENSORS, UNTIMED, TIMED = 50, 3, 7
 STEPS_BEFORE = 2000  # so that variance syncs have their steady interval

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from compressed_optim.train.data import VOCABULARY, load_corpus
-from compressed_optim.train.model import GPT
+from compressed_optim.cli.train.data import VOCABULARY, load_corpus
+from compressed_optim.cli.train.model import GPT
 
 CONTEXT, CLASSES = 32, 10
 PRETRAINED = "timm/resnet18.a1_in1k"

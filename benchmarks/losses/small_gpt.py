@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from compressed_optim import OneBitAdam, ZeroOneAdam
+from compressed_optim.cli.train.data import VOCABULARY, load_corpus
+from compressed_optim.cli.train.model import GPT
 from compressed_optim.comm.threads import simulate
 from compressed_optim.comm.transport import Transport
-from compressed_optim.train.data import VOCABULARY, load_corpus
-from compressed_optim.train.model import GPT
 
 CONTEXT = 32
 REGIONS = 16  # of the text, when data differs by rank

@@ -72,7 +72,7 @@ def load_checkpoint(
         undo.pop_all()
     with ranks.together():
         models.load(model, saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])  # last: it holds the rates as they were
+        optimizer.load_state_dict(saved["optimizer"])  # last: it holds the learning rates
     return saved["extra"]
 
 
@@ -120,7 +120,7 @@ def _load_small_parts(
     undo: ExitStack,
 ) -> None:
     """Other people's code loads these, so trying is the only way to know whether they fit."""
-    for group in optimizer.param_groups:  # a scheduler may set the rates as it loads
+    for group in optimizer.param_groups:  # a scheduler may set the learning rates as it loads
         undo.callback(group.update, dict(group))
         if isinstance(group["lr"], torch.Tensor):
             undo.callback(group["lr"].copy_, group["lr"].clone())

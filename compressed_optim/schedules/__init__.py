@@ -1,7 +1,7 @@
 """Learning-rate schedulers. Call ``step()`` after each of the optimizer's.
 
-An argument that is a rate takes one number for all parameter groups, or a list with one per group.
-Where it may be left out, each group's own ``lr`` stands in for it.
+An argument that is a learning rate takes one number for all parameter groups, or a list with one
+per group. Where it may be left out, each group's own ``lr`` stands in for it.
 """
 
 from compressed_optim.schedules.cyclical import LRRangeTest, OneCycle

@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat
 
 from torch.optim import Optimizer
 
-Rates = float | Sequence[float]
+PerGroup = float | Sequence[float]
 
 
 def real(name: str, value: object, low: float = 0, high: float = math.inf) -> float:
@@ -30,16 +30,16 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def rates(name: str, value: Any, optimizer: Optimizer) -> Rates:
+def per_group(name: str, value: Any, optimizer: Optimizer) -> PerGroup:
     if isinstance(value, str) or not isinstance(value, Sequence):
         return real(name, value)
     if len(value) != (groups := len(optimizer.param_groups)):
-        raise ValueError(f"{name} has {len(value)} rates, but there are {groups} parameter groups")
-    return [real(name, rate) for rate in value]
+        raise ValueError(f"{name} has {len(value)} values, but there are {groups} parameter groups")
+    return [real(name, entry) for entry in value]
 
 
-def rates_or_own(name: str, value: Rates | None, optimizer: Optimizer) -> Rates | None:
-    return None if value is None else rates(name, value, optimizer)
+def per_group_or_own(name: str, value: PerGroup | None, optimizer: Optimizer) -> PerGroup | None:
+    return None if value is None else per_group(name, value, optimizer)
 
 
 def require_warmup_within(warmup_name: str, warmup: float, total_name: str, total: float) -> None:

@@ -1,4 +1,4 @@
-"""What all schedules share: a rate that is a function of the step, and resuming."""
+"""What all schedules share: a learning rate that is a function of the step, and resuming."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,20 +7,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from compressed_optim.schedules.arguments import Rates, whole
+from compressed_optim.schedules.arguments import PerGroup, whole
 
 
 class Group(NamedTuple):
     number: int
-    own: float  # its rate before any schedule changed it
+    own: float  # its learning rate before any schedule changed it
 
-    def pick(self, rates: Rates | None, default: float | None = None) -> float:
+    def pick(self, lrs: PerGroup | None, default: float | None = None) -> float:
         """Its entry. A group that was added later is beyond the end of a list."""
-        if isinstance(rates, Sequence):
-            rates = rates[self.number] if self.number < len(rates) else None
-        if rates is None:
+        if isinstance(lrs, Sequence):
+            lrs = lrs[self.number] if self.number < len(lrs) else None
+        if lrs is None:
             return self.own if default is None else default
-        return rates
+        return lrs
 
 
 def groups(optimizer: Optimizer) -> list[Group]:
@@ -31,10 +31,10 @@ def groups(optimizer: Optimizer) -> list[Group]:
 
 
 class Schedule(LRScheduler):
-    """A rate never depends on the one before, so no error builds up and any step can be resumed."""
+    """No learning rate depends on the one before, so no error builds up and any step can resume."""
 
-    def _rate(self, done: int, group: Group) -> float:
-        """The rate of the step that follows ``done`` others."""
+    def _lr(self, done: int, group: Group) -> float:
+        """The learning rate of the step that follows ``done`` others."""
         raise NotImplementedError
 
     def _length(self) -> int | None:
@@ -49,28 +49,27 @@ class Schedule(LRScheduler):
         everyone = groups(self.optimizer)
         for group, entries in zip(everyone, self.optimizer.param_groups, strict=True):
             entries.setdefault("initial_lr", group.own)  # if it was added later
-        return [self._rate(max(self.last_epoch, 0), group) for group in everyone]
+        return [self._lr(max(self.last_epoch, 0), group) for group in everyone]
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
             "schedule": self._name(),
             "in_charge": self._in_charge(),
-            "base_lrs": [float(rate) for rate in self.base_lrs],
-            "_last_lr": [float(rate) for rate in self.get_last_lr()],
+            "base_lrs": [float(lr) for lr in self.base_lrs],
+            "_last_lr": [float(lr) for lr in self.get_last_lr()],
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restore the arguments and the position, and give the optimizer the next step's rate."""
+        """Restore the arguments and the position, and set the next step's learning rate."""
         state = dict(state_dict)
-        # The first release had only WarmupLR, whose state did not name it.
-        saved = state.pop("schedule", "WarmupLR" if "first_iteration" in state else None)
+        saved = state.pop("schedule", None)
         if saved != self._name():
             raise ValueError(
                 f"this is the state of {saved or 'another kind of scheduler'}, not of "
                 f"{self._name()}; build the scheduler that saved it"
             )
-        # Inside SequentialLR or ChainedScheduler, the rate may be another scheduler's to set.
-        in_charge = state.pop("in_charge", self._in_charge())
+        # Inside SequentialLR or ChainedScheduler, another scheduler may set the learning rate.
+        in_charge = state.pop("in_charge")
         super().load_state_dict(state)
         if in_charge:
             self._apply()
@@ -81,14 +80,14 @@ class Schedule(LRScheduler):
 
     def _in_charge(self) -> bool:
         pairs = zip(self.optimizer.param_groups, self.get_last_lr(), strict=False)
-        return all(float(group["lr"]) == float(rate) for group, rate in pairs)
+        return all(float(group["lr"]) == float(lr) for group, lr in pairs)
 
     def _apply(self) -> None:
-        for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+        for group, lr in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
             if isinstance(group["lr"], Tensor):
-                group["lr"].fill_(rate)
+                group["lr"].fill_(lr)
             else:
-                group["lr"] = rate
+                group["lr"] = lr
         self._last_lr = [float(group["lr"]) for group in self.optimizer.param_groups]
 
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from compressed_optim.notices import notify
 from compressed_optim.schedules import arguments
-from compressed_optim.schedules.arguments import Rates
+from compressed_optim.schedules.arguments import PerGroup
 from compressed_optim.schedules.base import DeepSpeedSchedule, Group, groups
 
 CYCLE_BETA2 = 0.99  # DeepSpeed sets this along with the momentum
@@ -19,7 +19,7 @@ _MIN_MOM, _MAX_MOM = 0.8, 0.9
 
 
 class LRRangeTest(DeepSpeedSchedule):
-    """Raises the rate without end, to find where training diverges.
+    """Raises the learning rate without end, to find where training diverges.
 
     After ``s`` steps it is ``min_lr·(1 + step_rate·s / step_size)``. A staircase rounds
     ``s / step_size`` down.
@@ -32,28 +32,28 @@ class LRRangeTest(DeepSpeedSchedule):
     def __init__(
         self,
         optimizer: Optimizer,
-        lr_range_test_min_lr: Rates = 1e-3,
+        lr_range_test_min_lr: PerGroup = 1e-3,
         lr_range_test_step_size: int = 2000,
         lr_range_test_step_rate: float = 1.0,
         lr_range_test_staircase: bool = False,
         last_batch_iteration: int = -1,
     ) -> None:
-        self.min_lr = arguments.rates("lr_range_test_min_lr", lr_range_test_min_lr, optimizer)
+        self.min_lr = arguments.per_group("lr_range_test_min_lr", lr_range_test_min_lr, optimizer)
         self.step_size = arguments.whole("lr_range_test_step_size", lr_range_test_step_size)
         self.step_rate = arguments.real("lr_range_test_step_rate", lr_range_test_step_rate)
         self.staircase = arguments.flag("lr_range_test_staircase", lr_range_test_staircase)
         super().__init__(optimizer, last_batch_iteration)
 
-    def _rate(self, done: int, group: Group) -> float:
+    def _lr(self, done: int, group: Group) -> float:
         steps = self.first_iteration + 1 + done
         intervals = steps // self.step_size if self.staircase else steps / self.step_size
         return group.pick(self.min_lr) * (1 + self.step_rate * intervals)
 
 
 class OneCycle(DeepSpeedSchedule):
-    """Takes the rate up and down once in straight lines, and the momentum down and up.
+    """Takes the learning rate up and down once in straight lines, and the momentum down and up.
 
-    ``x`` steps after the cycle, with ``y = x / decay_step_size``, the rate is
+    ``x`` steps after the cycle, with ``y = x / decay_step_size``, the learning rate is
     ``cycle_min_lr / (1 + decay_lr_rate·y)`` and the momentum is
     ``cycle_max_mom·(1 + decay_mom_rate·y)``, up to 0.999.
 
@@ -75,8 +75,8 @@ class OneCycle(DeepSpeedSchedule):
     def __init__(
         self,
         optimizer: Optimizer,
-        cycle_min_lr: Rates,
-        cycle_max_lr: Rates,
+        cycle_min_lr: PerGroup,
+        cycle_max_lr: PerGroup,
         decay_lr_rate: float = 0.0,
         cycle_first_step_size: int = 2000,
         cycle_second_step_size: int | None = None,
@@ -84,13 +84,13 @@ class OneCycle(DeepSpeedSchedule):
         cycle_second_stair_count: int | None = None,
         decay_step_size: int = 0,
         cycle_momentum: bool = True,
-        cycle_min_mom: Rates = _MIN_MOM,
-        cycle_max_mom: Rates = _MAX_MOM,
+        cycle_min_mom: PerGroup = _MIN_MOM,
+        cycle_max_mom: PerGroup = _MAX_MOM,
         decay_mom_rate: float = 0.0,
         last_batch_iteration: int = -1,
     ) -> None:
-        self.min_lr = arguments.rates("cycle_min_lr", cycle_min_lr, optimizer)
-        self.max_lr = arguments.rates("cycle_max_lr", cycle_max_lr, optimizer)
+        self.min_lr = arguments.per_group("cycle_min_lr", cycle_min_lr, optimizer)
+        self.max_lr = arguments.per_group("cycle_max_lr", cycle_max_lr, optimizer)
         self.rise = self.fall = arguments.real("cycle_first_step_size", cycle_first_step_size, 1)
         if cycle_second_step_size is not None:
             self.fall = arguments.real("cycle_second_step_size", cycle_second_step_size)
@@ -116,7 +116,7 @@ class OneCycle(DeepSpeedSchedule):
                 self.optimizer.param_groups[group.number]["betas"] = betas
         return super().get_lr()
 
-    def _rate(self, done: int, group: Group) -> float:
+    def _lr(self, done: int, group: Group) -> float:
         steps = self.first_iteration + 1 + done
         low, high = group.pick(self.min_lr, 0.0), group.pick(self.max_lr)
         decay = 1 + self.decay_lr_rate * self._decay_intervals(steps)
@@ -158,8 +158,8 @@ class OneCycle(DeepSpeedSchedule):
         return remarks
 
 
-def _momenta(name: str, value: Rates, optimizer: Optimizer) -> Rates:
-    checked = arguments.rates(name, value, optimizer)
+def _momenta(name: str, value: PerGroup, optimizer: Optimizer) -> PerGroup:
+    checked = arguments.per_group(name, value, optimizer)
     if max(checked if isinstance(checked, Sequence) else [checked]) >= 1:
         raise ValueError(f"{name} must be less than 1, but is {value}")
     return checked

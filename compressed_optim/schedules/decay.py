@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from torch.optim import Optimizer
 
 from compressed_optim.schedules import arguments
-from compressed_optim.schedules.arguments import Rates
+from compressed_optim.schedules.arguments import PerGroup
 from compressed_optim.schedules.base import Group, Schedule, groups
 
 
 class Pow2DecayWithLinearWarmup(Schedule):
-    """Raises the rate in a straight line, then lowers it along a parabola to ``end_lr``.
+    """Raises the learning rate in a straight line, then lowers it along a parabola to ``end_lr``.
 
     At step ``s``, counting from 1, with ``n`` for ``warmup_steps`` and ``T`` for ``total_steps``::
 
@@ -30,17 +30,17 @@ class Pow2DecayWithLinearWarmup(Schedule):
         optimizer: Optimizer,
         warmup_steps: int,
         total_steps: int,
-        base_lr: Rates | None = None,
-        end_lr: Rates = 0.0,
+        base_lr: PerGroup | None = None,
+        end_lr: PerGroup = 0.0,
     ) -> None:
         self.warmup_steps = rise = arguments.whole("warmup_steps", warmup_steps, low=0)
         self.total_steps = arguments.whole("total_steps", total_steps)
         arguments.require_warmup_within("warmup_steps", rise, "total_steps", self.total_steps)
-        self.base_lr = arguments.rates_or_own("base_lr", base_lr, optimizer)
-        self.end_lr = _end_rates(end_lr, self.base_lr, optimizer)
+        self.base_lr = arguments.per_group_or_own("base_lr", base_lr, optimizer)
+        self.end_lr = _end_lrs(end_lr, self.base_lr, optimizer)
         super().__init__(optimizer)
 
-    def _rate(self, done: int, group: Group) -> float:
+    def _lr(self, done: int, group: Group) -> float:
         step, high, low = done + 1, group.pick(self.base_lr), group.pick(self.end_lr, 0.0)
         if step <= self.warmup_steps:
             return high * step / self.warmup_steps
@@ -52,7 +52,7 @@ class Pow2DecayWithLinearWarmup(Schedule):
 
 
 class NoamDecay(Schedule):
-    """Raises the rate in a straight line, then lowers it as the inverse root of the step.
+    """Raises the learning rate in a straight line, then lowers it as the inverse root of the step.
 
     At step ``s``, counting from 1, it is::
 
@@ -67,14 +67,14 @@ class NoamDecay(Schedule):
     """
 
     def __init__(
-        self, optimizer: Optimizer, d_model: int, warmup_steps: int, learning_rate: Rates = 1.0
+        self, optimizer: Optimizer, d_model: int, warmup_steps: int, learning_rate: PerGroup = 1.0
     ) -> None:
         self.d_model = arguments.whole("d_model", d_model)
         self.warmup_steps = arguments.whole("warmup_steps", warmup_steps)
-        self.learning_rate = arguments.rates("learning_rate", learning_rate, optimizer)
+        self.learning_rate = arguments.per_group("learning_rate", learning_rate, optimizer)
         super().__init__(optimizer)
 
-    def _rate(self, done: int, group: Group) -> float:
+    def _lr(self, done: int, group: Group) -> float:
         step = done + 1
         shape = min(1, step / self.warmup_steps) / math.sqrt(max(step, self.warmup_steps))
         return group.pick(self.learning_rate, 1.0) * shape / math.sqrt(self.d_model)
@@ -83,7 +83,7 @@ class NoamDecay(Schedule):
 class PiecewiseDecay(Schedule):
     """Holds each of ``values`` in turn, and moves to the next after each of ``boundaries`` steps.
 
-    Each value is one rate, or a list with one per parameter group.
+    Each value is one learning rate, or a list with one per parameter group.
 
     Example::
 
@@ -91,13 +91,13 @@ class PiecewiseDecay(Schedule):
     """
 
     def __init__(
-        self, optimizer: Optimizer, boundaries: Sequence[int], values: Sequence[Rates]
+        self, optimizer: Optimizer, boundaries: Sequence[int], values: Sequence[PerGroup]
     ) -> None:
         for name, given in (("boundaries", boundaries), ("values", values)):
             if not hasattr(given, "__len__"):
                 raise TypeError(f"{name} must be a list, not {given!r}")
         self.boundaries = [arguments.whole("boundaries", step, low=0) for step in boundaries]
-        self.values = [arguments.rates("values", value, optimizer) for value in values]
+        self.values = [arguments.per_group("values", value, optimizer) for value in values]
         for earlier, later in itertools.pairwise(self.boundaries):
             if earlier >= later:
                 raise ValueError(f"boundaries must increase, but {later} follows {earlier}")
@@ -108,19 +108,19 @@ class PiecewiseDecay(Schedule):
             )
         super().__init__(optimizer)
 
-    def _rate(self, done: int, group: Group) -> float:
+    def _lr(self, done: int, group: Group) -> float:
         return group.pick(self.values[bisect.bisect_right(self.boundaries, done)])
 
 
-class _RateDecay(Schedule):
-    """Scales the rate by a function of ``s / decay_steps``, where ``s`` steps are done."""
+class _PeriodicDecay(Schedule):
+    """Scales the learning rate by a function of ``s / decay_steps``, where ``s`` steps are done."""
 
     _FASTEST = math.inf
 
     def __init__(
         self,
         optimizer: Optimizer,
-        learning_rate: Rates | None = None,
+        learning_rate: PerGroup | None = None,
         gamma: float | None = None,
         *,
         decay_rate: float | None = None,
@@ -129,14 +129,14 @@ class _RateDecay(Schedule):
     ) -> None:
         if (gamma is None) == (decay_rate is None):
             raise ValueError("give either gamma or decay_rate, which are two names for one number")
-        name, rate = ("decay_rate", decay_rate) if gamma is None else ("gamma", gamma)
-        self.gamma = arguments.real(name, rate, high=self._FASTEST)
-        self.learning_rate = arguments.rates_or_own("learning_rate", learning_rate, optimizer)
+        name, value = ("decay_rate", decay_rate) if gamma is None else ("gamma", gamma)
+        self.gamma = arguments.real(name, value, high=self._FASTEST)
+        self.learning_rate = arguments.per_group_or_own("learning_rate", learning_rate, optimizer)
         self.decay_steps = arguments.whole("decay_steps", decay_steps)
         self.staircase = arguments.flag("staircase", staircase)
         super().__init__(optimizer)
 
-    def _rate(self, done: int, group: Group) -> float:
+    def _lr(self, done: int, group: Group) -> float:
         periods = done // self.decay_steps if self.staircase else done / self.decay_steps
         return group.pick(self.learning_rate) * self._factor(periods)
 
@@ -144,8 +144,8 @@ class _RateDecay(Schedule):
         raise NotImplementedError
 
 
-class NaturalExpDecay(_RateDecay):
-    """Lowers the rate as ``learning_rate·exp(-gamma·s / decay_steps)``, after ``s`` steps.
+class NaturalExpDecay(_PeriodicDecay):
+    """Lowers the learning rate as ``learning_rate·exp(-gamma·s / decay_steps)``, after ``s`` steps.
 
     A staircase rounds ``s / decay_steps`` down. ``decay_rate`` is another name for ``gamma``.
 
@@ -158,8 +158,8 @@ class NaturalExpDecay(_RateDecay):
         return math.exp(-self.gamma * periods)
 
 
-class ExponentialDecay(_RateDecay):
-    """Lowers the rate as ``learning_rate·gamma^(s / decay_steps)``, after ``s`` steps.
+class ExponentialDecay(_PeriodicDecay):
+    """Lowers the learning rate as ``learning_rate·gamma^(s / decay_steps)``, after ``s`` steps.
 
     A staircase rounds ``s / decay_steps`` down. ``decay_rate`` is another name for ``gamma``.
 
@@ -174,8 +174,8 @@ class ExponentialDecay(_RateDecay):
         return math.pow(self.gamma, periods)
 
 
-class InverseTimeDecay(_RateDecay):
-    """Lowers the rate as ``learning_rate / (1 + gamma·s / decay_steps)``, after ``s`` steps.
+class InverseTimeDecay(_PeriodicDecay):
+    """After ``s`` steps, the learning rate is ``learning_rate / (1 + gamma·s / decay_steps)``.
 
     A staircase rounds ``s / decay_steps`` down. ``decay_rate`` is another name for ``gamma``.
 
@@ -189,14 +189,14 @@ class InverseTimeDecay(_RateDecay):
 
 
 class PolynomialDecay(Schedule):
-    """Lowers the rate to ``end_lr`` along a power of the steps that are left.
+    """Lowers the learning rate to ``end_lr`` along a power of the steps that are left.
 
     After ``s`` steps it is::
 
         end_lr + (learning_rate - end_lr)·(1 - min(s, T) / T)^power
 
     ``T`` is ``decay_steps``. With ``cycle`` it is the first multiple of that to reach ``s``, so the
-    rate jumps part of the way back each time that it has come down.
+    learning rate jumps part of the way back each time that it has come down.
 
     Example::
 
@@ -206,23 +206,23 @@ class PolynomialDecay(Schedule):
     def __init__(
         self,
         optimizer: Optimizer,
-        learning_rate: Rates | None = None,
+        learning_rate: PerGroup | None = None,
         *,
         decay_steps: int,
-        end_lr: Rates = 0.0001,
+        end_lr: PerGroup = 0.0001,
         power: float = 1.0,
         cycle: bool = False,
     ) -> None:
-        self.learning_rate = arguments.rates_or_own("learning_rate", learning_rate, optimizer)
+        self.learning_rate = arguments.per_group_or_own("learning_rate", learning_rate, optimizer)
         self.decay_steps = arguments.whole("decay_steps", decay_steps)
-        self.end_lr = _end_rates(end_lr, self.learning_rate, optimizer)
+        self.end_lr = _end_lrs(end_lr, self.learning_rate, optimizer)
         self.power = arguments.real("power", power)
         if not self.power:
             raise ValueError("power must be more than 0")
         self.cycle = arguments.flag("cycle", cycle)
         super().__init__(optimizer)
 
-    def _rate(self, done: int, group: Group) -> float:
+    def _lr(self, done: int, group: Group) -> float:
         cycles = max(1, math.ceil(done / self.decay_steps)) if self.cycle else 1
         left = max(0, 1 - done / (cycles * self.decay_steps))
         high, low = group.pick(self.learning_rate), group.pick(self.end_lr, 0.0)
@@ -230,13 +230,13 @@ class PolynomialDecay(Schedule):
 
 
 class CosineDecay(Schedule):
-    """Lowers the rate once an epoch, along half a cosine.
+    """Lowers the learning rate once an epoch, along half a cosine.
 
     After ``s`` steps it is::
 
         learning_rate·(1 + cos(π·floor(s / step_each_epoch) / epochs)) / 2
 
-    The cosine goes on, so after the last epoch the rate rises again.
+    The cosine goes on, so after the last epoch the learning rate rises again.
 
     Example::
 
@@ -246,17 +246,17 @@ class CosineDecay(Schedule):
     def __init__(
         self,
         optimizer: Optimizer,
-        learning_rate: Rates | None = None,
+        learning_rate: PerGroup | None = None,
         *,
         step_each_epoch: int,
         epochs: int,
     ) -> None:
-        self.learning_rate = arguments.rates_or_own("learning_rate", learning_rate, optimizer)
+        self.learning_rate = arguments.per_group_or_own("learning_rate", learning_rate, optimizer)
         self.step_each_epoch = arguments.whole("step_each_epoch", step_each_epoch)
         self.epochs = arguments.whole("epochs", epochs)
         super().__init__(optimizer)
 
-    def _rate(self, done: int, group: Group) -> float:
+    def _lr(self, done: int, group: Group) -> float:
         angle = math.pi * (done // self.step_each_epoch) / self.epochs
         return group.pick(self.learning_rate) * (1 + math.cos(angle)) / 2
 
@@ -264,12 +264,12 @@ class CosineDecay(Schedule):
         return self.step_each_epoch * self.epochs
 
 
-def _end_rates(end_lr: Rates, start: Rates | None, optimizer: Optimizer) -> Rates:
-    checked = arguments.rates("end_lr", end_lr, optimizer)
+def _end_lrs(end_lr: PerGroup, start: PerGroup | None, optimizer: Optimizer) -> PerGroup:
+    checked = arguments.per_group("end_lr", end_lr, optimizer)
     for group in groups(optimizer):
         if (low := group.pick(checked)) > (high := group.pick(start)):
             raise ValueError(
-                f"end_lr ({low}) is above the rate that parameter group {group.number} decays from "
-                f"({high}); lower it, or give a list with one per group"
+                f"end_lr ({low}) is above the learning rate that parameter group {group.number} "
+                f"decays from ({high}); lower it, or give a list with one per group"
             )
     return checked

@@ -1,11 +1,11 @@
-"""DeepSpeed's three warm-ups. Every step gets the rate that it gets under DeepSpeed's engine."""
+"""DeepSpeed's three warm-ups. Every step gets the same learning rate as under its engine."""
 
 import math
 
 from torch.optim import Optimizer
 
 from compressed_optim.schedules import arguments
-from compressed_optim.schedules.arguments import Rates
+from compressed_optim.schedules.arguments import PerGroup
 from compressed_optim.schedules.base import DeepSpeedSchedule, Group
 
 
@@ -25,7 +25,7 @@ class _Warmup(DeepSpeedSchedule):
 
 
 class WarmupLR(_Warmup):
-    """Raises the rate from a minimum to a maximum, then holds it there.
+    """Raises the learning rate from a minimum to a maximum, then holds it there.
 
     With ``n`` the length of the warm-up and ``i`` counting from -1 at the first step, it is::
 
@@ -38,8 +38,8 @@ class WarmupLR(_Warmup):
         scheduler = WarmupLR(optimizer, warmup_max_lr=3e-3, warmup_num_steps=50)
 
     Args:
-        warmup_min_lr: One rate, or one per parameter group.
-        warmup_max_lr: Likewise; by default each group's own rate.
+        warmup_min_lr: One learning rate, or one per parameter group.
+        warmup_max_lr: Likewise; by default each group's own learning rate.
         warmup_num_steps: The length of the warm-up. One counts as two.
         warmup_type: ``"log"`` or ``"linear"``.
         last_batch_iteration: The value of ``i`` to start from.
@@ -48,17 +48,17 @@ class WarmupLR(_Warmup):
     def __init__(
         self,
         optimizer: Optimizer,
-        warmup_min_lr: Rates = 0.0,
-        warmup_max_lr: Rates | None = None,
+        warmup_min_lr: PerGroup = 0.0,
+        warmup_max_lr: PerGroup | None = None,
         warmup_num_steps: int = 1000,
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
     ) -> None:
-        self.warmup_min_lr = arguments.rates("warmup_min_lr", warmup_min_lr, optimizer)
-        self.warmup_max_lr = arguments.rates_or_own("warmup_max_lr", warmup_max_lr, optimizer)
+        self.warmup_min_lr = arguments.per_group("warmup_min_lr", warmup_min_lr, optimizer)
+        self.warmup_max_lr = arguments.per_group_or_own("warmup_max_lr", warmup_max_lr, optimizer)
         super().__init__(optimizer, warmup_num_steps, warmup_type, last_batch_iteration)
 
-    def _rate(self, done: int, group: Group) -> float:
+    def _lr(self, done: int, group: Group) -> float:
         low, high = group.pick(self.warmup_min_lr, 0.0), group.pick(self.warmup_max_lr)
         return low + (high - low) * self._height(self.first_iteration + done)
 
@@ -67,14 +67,14 @@ class WarmupLR(_Warmup):
 
 
 class WarmupDecayLR(WarmupLR):
-    """Raises the rate as WarmupLR does, then lowers it in a straight line to the minimum.
+    """Raises the learning rate as WarmupLR does, then lowers it in a straight line to the minimum.
 
     From ``i = n`` on, with ``T`` for ``total_num_steps``, it is::
 
         min + (max - min)·max(0, (T - i) / (T - n))
 
     As in DeepSpeed, and unlike WarmupLR, the maximum defaults to 0.001, whatever the optimizer's
-    rate. In Python, None stands for each group's own.
+    learning rate. In Python, None stands for each group's own.
 
     Example::
 
@@ -85,8 +85,8 @@ class WarmupDecayLR(WarmupLR):
         self,
         optimizer: Optimizer,
         total_num_steps: int,
-        warmup_min_lr: Rates = 0.0,
-        warmup_max_lr: Rates | None = 0.001,
+        warmup_min_lr: PerGroup = 0.0,
+        warmup_max_lr: PerGroup | None = 0.001,
         warmup_num_steps: int = 1000,
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
@@ -106,10 +106,11 @@ class WarmupDecayLR(WarmupLR):
 
 
 class WarmupCosineLR(_Warmup):
-    """Raises each group's rate to its own ``lr``, then lowers it along half a cosine.
+    """Raises each group's learning rate to its own ``lr``, then lowers it along half a cosine.
 
-    The first step has a rate of 0. Then the share of ``lr`` rises from ``warmup_min_ratio`` to 1 as
-    in WarmupLR. From ``i = n`` on, with ``T`` for ``total_num_steps``, it is::
+    The first step has a learning rate of 0. Then the fraction of ``lr`` rises from
+    ``warmup_min_ratio`` to 1 as in WarmupLR. From ``i = n`` on, with ``T`` for
+    ``total_num_steps``, it is::
 
         cos_min_ratio + (1 - cos_min_ratio)·(1 + cos(π·min(1, (i + 1 - n) / (T - n)))) / 2
 
@@ -133,7 +134,7 @@ class WarmupCosineLR(_Warmup):
         self.cos_min_ratio = arguments.real("cos_min_ratio", cos_min_ratio, high=1)
         super().__init__(optimizer, warmup_num_steps, warmup_type, last_batch_iteration)
 
-    def _rate(self, done: int, group: Group) -> float:
+    def _lr(self, done: int, group: Group) -> float:
         iteration, rise = self.first_iteration + done, self.warmup_num_steps
         if iteration < 0:
             return 0.0

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from compressed_optim import from_config
+from compressed_optim.cli.train import folder, job
 from compressed_optim.comm.threads import simulate
 from compressed_optim.config.check import resolved
 from compressed_optim.config.constructors import CLASSES
 from compressed_optim.config.loading import load_config
 from compressed_optim.notices import Notice
-from compressed_optim.train import folder, job
 from tests.config.helpers import config
 from tests.helpers import assert_identical, flat, parameters, set_gradients
 from tests.train.runs import TEXT, on_threads, simulated

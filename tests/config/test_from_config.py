@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compressed_optim import OneBitAdam, from_config
+from compressed_optim.cli.train.job import DEFAULT_CONFIG
 from compressed_optim.comm.threads import simulate
 from compressed_optim.config.loading import load_config
 from compressed_optim.config.reading import ConfigError
 from compressed_optim.notices import Notice
 from compressed_optim.schedules import WarmupLR
-from compressed_optim.train.job import DEFAULT_CONFIG
 from tests.config.helpers import config
 from tests.conftest import DATA, ROOT
 from tests.helpers import assert_identical, flat, parameters, set_gradients
@@ -130,7 +130,7 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, content, problem):
         ),
         (
             config(scheduler={"type": "WarmupLR", "params": {"warmup_max_lr": [1, 2]}}),
-            "scheduler.params: warmup_max_lr has 2 rates",
+            "scheduler.params: warmup_max_lr has 2 values",
         ),
     ],
 )

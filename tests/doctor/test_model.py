@@ -4,16 +4,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compressed_optim import OneBitAdam
+from compressed_optim.cli.doctor import model
+from compressed_optim.cli.doctor.model import Link, StepCosts, forecast
 from compressed_optim.comm.threads import simulate
-from compressed_optim.doctor import model
-from compressed_optim.doctor.model import Link, StepCosts, forecast
 from tests.helpers import parameters, take_steps
 
 COSTS = StepCosts(exact=0.01, compressed=0.02)
 
 
 def test_a_forecast_worked_by_hand():
-    link = Link(peers=2, latency=0.001, bandwidth=1e9)
+    link = Link(replicas=2, latency=0.001, bandwidth=1e9)
     times = forecast(10**8, 0.3, COSTS, link)
     assert times.exact == pytest.approx(0.3 + 0.01 + 0.001 + 3.2)
     assert times.overlapped == pytest.approx(0.1 + 0.01 + 0.001 + 3.2)
@@ -24,13 +24,13 @@ def test_a_forecast_worked_by_hand():
 
 
 def test_computation_hides_travel_only_with_several_buckets_and_never_the_round_trips():
-    link = Link(peers=2, latency=0.001, bandwidth=1e9)
+    link = Link(replicas=2, latency=0.001, bandwidth=1e9)
     assert link.compressed_seconds(10**6, cost=9.0) == link.compressed_seconds(10**6)
     assert link.compressed_seconds(10**8, cost=9.0) == pytest.approx(0.003)
 
 
-def test_more_peers_cost_one_more_round_trip_however_many_they_are():
-    assert [Link(peers, 1.0, 1e9).compressed_seconds(0) for peers in (2, 3, 512)] == [3, 4, 4]
+def test_more_replicas_cost_one_more_round_trip_however_many_they_are():
+    assert [Link(replicas, 1.0, 1e9).compressed_seconds(0) for replicas in (2, 3, 512)] == [3, 4, 4]
 
 
 @pytest.mark.parametrize(
@@ -47,14 +47,16 @@ def test_the_verdict_follows_the_link(size, latency, bandwidth, pays):
 
 
 @given(st.integers(1, 10**12), st.integers(2, 512), st.floats(1e-3, 100), st.floats(1e5, 1e12))
-def test_a_slower_link_never_lowers_the_time_saved(size, peers, compute, bandwidth):
-    fast, slow = (forecast(size, compute, COSTS, Link(peers, 1e-4, bandwidth / n)) for n in (1, 2))
+def test_a_slower_link_never_lowers_the_time_saved(size, replicas, compute, bandwidth):
+    fast, slow = (
+        forecast(size, compute, COSTS, Link(replicas, 1e-4, bandwidth / n)) for n in (1, 2)
+    )
     assert slow.exact - slow.compressed >= fast.exact - fast.compressed - 1e-9
     assert compute < fast.overlapped <= fast.exact
 
 
-@pytest.mark.parametrize("peers", [2, 4])
-def test_the_modelled_traffic_is_what_the_optimizer_sends(peers):
+@pytest.mark.parametrize("replicas", [2, 4])
+def test_the_modelled_traffic_is_what_the_optimizer_sends(replicas):
     size, interval = 2**18, 4
 
     def bits(transport):
@@ -65,6 +67,6 @@ def test_the_modelled_traffic_is_what_the_optimizer_sends(peers):
         take_steps(optimizer, params, 8, transport.rank)
         return optimizer.stats()["bits_per_parameter"]
 
-    measured = simulate(peers, bits)[0]
-    modelled = model.sent_bits(peers, model.compressed_bits(interval))
+    measured = simulate(replicas, bits)[0]
+    modelled = model.sent_bits(replicas, model.compressed_bits(interval))
     assert measured == pytest.approx(modelled, rel=0.01)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compressed_optim.doctor.quantities import parameter_count, step_seconds
+from compressed_optim.cli.doctor.quantities import parameter_count, step_seconds
 
 
 @pytest.mark.parametrize(

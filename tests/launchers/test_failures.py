@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from compressed_optim.cli.train import job
+from compressed_optim.cli.train.command import Training
 from compressed_optim.comm.threads import simulate
 from compressed_optim.comm.transport import require_agreement
-from compressed_optim.train import job
-from compressed_optim.train.command import Training
 from tests.launchers.running import mpiexec, patched
 from tests.train.runs import SHORT, TEXT, call_main, write_config
 
@@ -39,7 +39,7 @@ def test_ranks_with_different_text_refuse_to_train(tmp_path):
 def test_an_exception_on_one_rank_ends_a_job_that_never_used_torch_distributed(tmp_path):
     write_config(tmp_path)
     forbid = "import torch.distributed as d; d.init_process_group = d.TCPStore = None"
-    fail = "from compressed_optim.train.model import GPT; GPT.loss = lambda *_: 1 / 0"
+    fail = "from compressed_optim.cli.train.model import GPT; GPT.loss = lambda *_: 1 / 0"
     result = mpiexec(tmp_path, patched(forbid, *TRAIN[1:]), patched(fail, *TRAIN[1:]))
     assert result.returncode != 0
     assert errors(result) == ["error on rank 1:"]

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from torch.distributed import HashStore
 
+from compressed_optim.cli.launch.rendezvous import name_attempt
 from compressed_optim.comm.launchers import Launch
-from compressed_optim.launch.meeting import name_attempt
 from tests.launchers.running import launch, mpiexec, patched, require_mpi
 from tests.train.runs import SHORT, expected_losses, metrics, write_config
 
@@ -20,7 +20,7 @@ def signalling_itself(name, method, step, rank_variable):
     """Code with which rank 1 does so, once, as it enters a method of Learner after that step."""
     return f"""
 import os, signal
-from compressed_optim.train.learner import Learner
+from compressed_optim.cli.train.learner import Learner
 def method(self, *arguments, real=Learner.{method}):
     due = os.environ["{rank_variable}"] == "1" and self.optimizer.stats()["step"] == {step}
     if due and not os.path.exists("signalled"):

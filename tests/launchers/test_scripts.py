@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from compressed_optim.launch.slurm import first_node
+from compressed_optim.cli.launch.slurm import first_node
 from tests.launchers import slurm_cluster
 from tests.launchers.running import PATH, SCRIPTS, launch, require, require_mpi
 from tests.train.runs import SHORT, expected_losses, metrics, write_config

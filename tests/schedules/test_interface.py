@@ -92,7 +92,7 @@ def test_the_state_of_another_schedule_is_refused():
     [
         ("WarmupLR", {"warmup_type": "cubic"}, "warmup_type must be 'log' or"),
         ("WarmupLR", {"warmup_num_steps": 0}, "warmup_num_steps must be finite and at least 1"),
-        ("WarmupLR", {"warmup_max_lr": [1]}, "warmup_max_lr has 1 rates, but there are 2"),
+        ("WarmupLR", {"warmup_max_lr": [1]}, "warmup_max_lr has 1 values, but there are 2"),
         ("WarmupLR", {"warmup_min_lr": -1}, "warmup_min_lr must be finite and at least 0"),
         ("WarmupLR", {"warmup_max_lr": "auto"}, "warmup_max_lr must be a number, not 'auto'"),
         ("WarmupLR", {"last_batch_iteration": -2}, "last_batch_iteration must be"),

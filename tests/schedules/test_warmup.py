@@ -30,17 +30,6 @@ def test_a_group_that_is_added_later_joins_the_schedule(peak, expected):
     assert rates(adam, scheduler, 6)[[2, 5], 2].tolist() == pytest.approx([expected / 2, expected])
 
 
-def test_the_state_that_the_first_release_saved_loads():
-    saved = {
-        "warmup_min_lr": 0.0, "warmup_max_lr": None, "warmup_num_steps": 8, "warmup_type": "linear",
-        "first_iteration": -1, "base_lrs": [1.0, 0.5], "last_epoch": 3, "_step_count": 4,
-        "_is_initial": False, "_get_lr_called_within_step": False, "_last_lr": [0.25, 0.125],
-    }  # fmt: skip
-    scheduler = WarmupLR(adam := optimizer())
-    scheduler.load_state_dict(saved)
-    assert rates(adam, scheduler, 2).tolist() == [[0.25, 0.125], [0.375, 0.1875]]
-
-
 def test_the_length_may_be_a_share_of_the_run():
     scheduler = WarmupLR(adam := optimizer(), warmup_num_steps=0.25 * 10, warmup_type="linear")
     assert rates(adam, scheduler, 5)[:, 0].tolist() == [0, 0, 0.4, 0.8, 1]

@@ -16,9 +16,9 @@ from unittest import mock
 import torch
 
 from compressed_optim import cli
+from compressed_optim.cli.launch.task import World
+from compressed_optim.cli.train import job, loop
 from compressed_optim.comm.threads import simulate
-from compressed_optim.launch.task import World
-from compressed_optim.train import job, loop
 from tests.conftest import ROOT
 
 TEXT = ROOT / "LICENSE"

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from compressed_optim.train.model import GPT
+from compressed_optim.cli.train.model import GPT
 from tests.conftest import ROOT
 from tests.train.runs import SHORT, call_main, expected_losses, metrics, simulated, write_config
 
@@ -36,7 +36,7 @@ def test_a_comparison_shows_both_runs_and_each_notice_once(compared):
     _, result = compared
     assert "2 rank(s) on cpu over gloo" in result.stdout
     assert "reference" not in result.stdout
-    assert "two levels" not in result.stdout
+    assert "hierarchical" not in result.stdout
     assert [line.split()[0] for line in result.stdout.splitlines()[3:6]] == [
         "OneBitAdam",
         "AdamW",
@@ -65,11 +65,11 @@ def test_local_ranks_give_the_run_that_launchers_must_give_too(compared):
     assert [r["loss"] for r in metrics(compared[0] / "out")[:24]] == expected_losses()
 
 
-def test_the_summary_says_when_two_levels_are_in_use(tmp_path, capsys):
+def test_the_summary_says_when_the_run_is_hierarchical(tmp_path, capsys):
     write_config(tmp_path, train_micro_batch_size_per_gpu=1)
     simulated(tmp_path, hosts="aabb", steps=9, compare=True)
     summary = capsys.readouterr().out
-    assert "OneBitAdam used two levels" in summary
+    assert "OneBitAdam ran hierarchically" in summary
     assert "traffic 1/" not in summary  # AdamW's bytes are counted otherwise
 
 

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from compressed_optim.cli.train import data
+from compressed_optim.cli.train.data import DataError, load_corpus
 from compressed_optim.notices import Notice
-from compressed_optim.train import data
-from compressed_optim.train.data import DataError, load_corpus
 
 TEXT = "".join(f"Zeile {number}: größer als {number % 7}.\n" for number in range(200))
 

@@ -21,13 +21,13 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 
+from compressed_optim.cli.launch.task import World
+from compressed_optim.cli.train import folder, job
+from compressed_optim.cli.train.board import Board
+from compressed_optim.cli.train.command import Training
+from compressed_optim.cli.train.learner import Learner
 from compressed_optim.comm.connect import connect
-from compressed_optim.launch.task import World
 from compressed_optim.notices import Notice
-from compressed_optim.train import folder, job
-from compressed_optim.train.board import Board
-from compressed_optim.train.command import Training
-from compressed_optim.train.learner import Learner
 from tests.conftest import ROOT
 from tests.helpers import on_gloo
 from tests.train.runs import TEXT, call_main, events, metrics, write_config
@@ -306,7 +306,7 @@ def test_bad_input_gets_one_line_and_writes_nothing(home, arguments, problem):
 )
 def test_a_missing_extra_is_named(home, monkeypatch, extra, module, importer, arguments):
     monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.delitem(sys.modules, f"compressed_optim.train.{importer}", raising=False)
+    monkeypatch.delitem(sys.modules, f"compressed_optim.cli.train.{importer}", raising=False)
     result = call_main(home, "train", "--data", "text", *arguments)
     assert result.returncode == 2
     (line,) = result.stderr.splitlines()

@@ -6,9 +6,9 @@ import os
 
 import pytest
 
+from compressed_optim.cli.train import folder, job
+from compressed_optim.cli.train.model_folder import saving_into
 from compressed_optim.notices import Notice
-from compressed_optim.train import folder, job
-from compressed_optim.train.model_folder import saving_into
 from tests.train.runs import TEXT
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"

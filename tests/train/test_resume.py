@@ -14,10 +14,10 @@ from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from compressed_optim.cli.train import folder, job, learner, loop
+from compressed_optim.cli.train.learner import ResumeError
+from compressed_optim.cli.train.model import GPT
 from compressed_optim.notices import Notice
-from compressed_optim.train import folder, job, learner, loop
-from compressed_optim.train.learner import ResumeError
-from compressed_optim.train.model import GPT
 from tests.checkpoints.crashes import crashes, restored, truncate
 from tests.helpers import flat
 from tests.train.runs import TEXT, events, metrics, on_threads
@@ -169,7 +169,7 @@ def test_the_batch_grows_if_it_has_fewer_windows_than_ranks(train):
     assert "The batch grows from 4 to 5" in train.notices
 
 
-def test_a_changed_rate_takes_effect_with_a_notice(train):
+def test_a_changed_learning_rate_takes_effect_with_a_notice(train):
     train("out", 3)
     records = train("out", 5, resume=True, params={"lr": 0.5}, top={"scheduler": None})
     assert "lr was 0.01, and is now 0.5" in train.notices
@@ -253,9 +253,9 @@ def test_an_overflow_halves_the_scale_and_holds_the_schedule(train):
         assert taken or after["loss_scale"] == before["loss_scale"] / 2
     assert 2 * records[-1]["loss_scale"] < 2**22
     assert any(b["loss_scale"] > a["loss_scale"] for a, b in pairwise(records))
-    rates = [r["lr"] for r in train("plain", 14)]
+    lrs = [r["lr"] for r in train("plain", 14)]
     assert [r["lr"] for r in records[1:]] == [
-        rates[r["step"] - r["skipped_steps"]] for r in records[:-1]
+        lrs[r["step"] - r["skipped_steps"]] for r in records[:-1]
     ]
 
 

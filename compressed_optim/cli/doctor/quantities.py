@@ -35,7 +35,7 @@ def show_seconds(seconds: float) -> str:
     return f"{1000 * seconds:.3g} ms" if seconds < 0.9995 else f"{seconds:,.2f} s"
 
 
-def show_rate(bits_per_second: float) -> str:
+def show_bandwidth(bits_per_second: float) -> str:
     if bits_per_second < 999.5e6:
         return f"{bits_per_second / 1e6:.3g} Mbit/s"
     return f"{bits_per_second / 1e9:,.2f} Gbit/s"

@@ -6,14 +6,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
+from compressed_optim.cli.doctor.command import Doctor, workload
+from compressed_optim.cli.launch.rank import BAD_INPUT, INTERRUPTED, USAGE_ERROR, complain
+from compressed_optim.cli.launch.start import DEFAULT_RANKS, refuse, start
+from compressed_optim.cli.launch.task import DEVICES, LaunchOptions, Task
+from compressed_optim.cli.train import job
+from compressed_optim.cli.train.command import Training
 from compressed_optim.comm.connect import BACKENDS
 from compressed_optim.config.check import check
-from compressed_optim.doctor.command import Examination, workload
-from compressed_optim.launch.rank import BAD_INPUT, INTERRUPTED, USAGE_ERROR, complain
-from compressed_optim.launch.start import DEFAULT_RANKS, refuse, start
-from compressed_optim.launch.task import DEVICES, Task, Wishes
-from compressed_optim.train import job
-from compressed_optim.train.command import Training
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -40,9 +40,9 @@ def _training(args: argparse.Namespace, world_size: int) -> Task:
     return Training(prepared, args.device, args.out)
 
 
-def _examination(args: argparse.Namespace, world_size: int) -> Task:
-    wishes = Wishes(args.device, args.backend, args.cuda_aware)
-    return Examination(wishes, workload(args.parameters, args.step_time, world_size))
+def _doctor(args: argparse.Namespace, world_size: int) -> Task:
+    options = LaunchOptions(args.device, args.backend, args.cuda_aware)
+    return Doctor(options, workload(args.parameters, args.step_time, world_size))
 
 
 class _UsageError(ValueError):
@@ -119,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
         help="to wait for a stalled rank (default: the config's, or else the transport's)",
     )
 
-    add = command("doctor", "Check the set-up and measure the link", _examination).add_argument
+    add = command("doctor", "Check the set-up and measure the link", _doctor).add_argument
     add("--parameters", metavar="COUNT", help="of your model, such as 124M or 1.5e9")
     add("--step-time", metavar="SECONDS", help="of its forward and backward passes, per step")
     add("--backend", choices=BACKENDS, default="auto", help="as a config's comm_backend_name")

@@ -12,7 +12,7 @@ DEVICES = ("auto", "cpu", "cuda")
 
 
 @dataclass(frozen=True)
-class Wishes:
+class LaunchOptions:
     device: str
     backend: str
     cuda_aware: bool
@@ -23,14 +23,14 @@ class World:
     launcher: str
     transport: Transport
     device: torch.device
-    memory: Store | None = None  # it outlives these ranks, if the launcher can restart them
+    restart_store: Store | None = None  # it outlives these ranks, if the launcher restarts them
 
 
 class Task(Protocol):
     """It must pickle. ``check`` and ``begin`` raise ValueError or OSError for bad input."""
 
     @property
-    def wishes(self) -> Wishes: ...
+    def options(self) -> LaunchOptions: ...
 
     def facts(self) -> dict[str, object]:
         """What must be the same on all ranks."""

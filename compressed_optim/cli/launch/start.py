@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
+from compressed_optim.cli.launch.local import run_locally
+from compressed_optim.cli.launch.rank import run_rank
+from compressed_optim.cli.launch.rendezvous import join_rendezvous
+from compressed_optim.cli.launch.task import Task
 from compressed_optim.comm.launchers import Launch, detect
-from compressed_optim.launch.local import run_locally
-from compressed_optim.launch.meeting import meet
-from compressed_optim.launch.rank import run_rank
-from compressed_optim.launch.task import Task
 from compressed_optim.notices import show_as_lines
 
 DEFAULT_RANKS = 2
@@ -32,7 +32,7 @@ def start(prepare: Callable[[int], Task], nproc: int | None, local_rank: int | N
             raise ValueError("the launcher has started the ranks already, so drop --nproc")
         return prepare(own.world_size)
 
-    return run_rank(own, prepare_own, lambda: meet(own))
+    return run_rank(own, prepare_own, lambda: join_rendezvous(own), begun=False)
 
 
 def refuse(error: ValueError) -> int:

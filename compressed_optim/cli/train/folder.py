@@ -12,8 +12,8 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from compressed_optim.checkpoints.folder import MANIFEST
 from compressed_optim.checkpoints.store import Store, make_folder, write
+from compressed_optim.cli.train.job import BATCH_KEYS, DEFAULT_PARENT, MODEL_FILE, Job, batch_sizes
 from compressed_optim.notices import notify
-from compressed_optim.train.job import BATCH_KEYS, DEFAULT_PARENT, MODEL_FILE, Job, batch_sizes
 
 METRICS_FILE = "metrics.jsonl"
 PLOT_FILE = "plot.png"

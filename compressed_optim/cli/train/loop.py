@@ -13,16 +13,16 @@ import torch
 from torch import nn
 
 from compressed_optim.checkpoints import store
+from compressed_optim.cli.launch.task import World
+from compressed_optim.cli.train.folder import CHECKPOINTS
+from compressed_optim.cli.train.job import LAYERS, WIDTH, Job
+from compressed_optim.cli.train.learner import Learner, ResumeError
+from compressed_optim.cli.train.model import GPT, checksum
+from compressed_optim.cli.train.model_folder import saving_into
+from compressed_optim.cli.train.report import Record, Report
 from compressed_optim.comm.transport import gather_json
 from compressed_optim.comm.watched import LostRankError, Watched
-from compressed_optim.launch.task import World
 from compressed_optim.notices import notify
-from compressed_optim.train.folder import CHECKPOINTS
-from compressed_optim.train.job import LAYERS, WIDTH, Job
-from compressed_optim.train.learner import Learner, ResumeError
-from compressed_optim.train.model import GPT, checksum
-from compressed_optim.train.model_folder import saving_into
-from compressed_optim.train.report import Record, Report
 
 VALIDATE_EVERY = 100
 VALIDATION_TOKENS = 2**15

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from compressed_optim.cli.doctor.link import seconds_taken
+from compressed_optim.cli.doctor.model import STEADY_INTERVAL, StepCosts
 from compressed_optim.comm.transport import Done, Pending, Transport
-from compressed_optim.doctor.link import seconds_taken
-from compressed_optim.doctor.model import STEADY_INTERVAL, StepCosts
 from compressed_optim.notices import Notice
 from compressed_optim.optim.compressed import OneBitAdam
 
@@ -22,10 +22,10 @@ Build = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 
 class _Echo(Transport):
-    """Peers that hold what this rank does, and answer at once."""
+    """Replicas that hold what this rank does, and answer at once."""
 
-    def __init__(self, peers: int) -> None:
-        self.name, self.rank, self.world_size = "echo", 0, peers
+    def __init__(self, replicas: int) -> None:
+        self.name, self.rank, self.world_size = "echo", 0, replicas
 
     def all_reduce(self, values: Tensor) -> Pending:
         values *= self.world_size
@@ -41,7 +41,7 @@ class _Echo(Transport):
         return Done()
 
 
-def measure_step_costs(parameters: int, peers: int, device: torch.device) -> StepCosts:
+def measure_step_costs(parameters: int, replicas: int, device: torch.device) -> StepCosts:
     def exact(params: list[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.AdamW(params, fused=True)
 
@@ -50,7 +50,7 @@ def measure_step_costs(parameters: int, peers: int, device: torch.device) -> Ste
             params,
             freeze_step=1,
             refresh_interval=STEADY_INTERVAL,
-            process_group=_Echo(peers),
+            process_group=_Echo(replicas),
             hierarchical=False,
         )
 

@@ -1,8 +1,8 @@
 """The doctor's findings, in words."""
 
-from compressed_optim.doctor import model
-from compressed_optim.doctor.model import Forecast, Link, StepCosts
-from compressed_optim.doctor.quantities import show_rate, show_seconds
+from compressed_optim.cli.doctor import model
+from compressed_optim.cli.doctor.model import Forecast, Link, StepCosts
+from compressed_optim.cli.doctor.quantities import show_bandwidth, show_seconds
 
 
 def table(rows: list[dict[str, str]]) -> str:
@@ -11,15 +11,19 @@ def table(rows: list[dict[str, str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def link_line(title: str, link: Link, peer: str) -> str:
+def link_line(title: str, link: Link, sender: str) -> str:
     return (
         f"{title}: latency {show_seconds(link.latency)}, "
-        f"bandwidth {show_rate(link.bandwidth)} per {peer}"
+        f"bandwidth {show_bandwidth(link.bandwidth)} per {sender}"
     )
 
 
-def verdict(parameters: int, compute: float, costs: StepCosts, peers: int, times: Forecast) -> str:
-    exact, bits = (model.sent_bits(peers, b) for b in (model.EXACT_BITS, model.compressed_bits()))
+def verdict(
+    parameters: int, compute: float, costs: StepCosts, replicas: int, times: Forecast
+) -> str:
+    exact, bits = (
+        model.sent_bits(replicas, b) for b in (model.EXACT_BITS, model.compressed_bits())
+    )
     rows = [
         ("AdamW, all-reduce after backward", exact, costs.exact, times.exact),
         ("AdamW, overlapped (DDP at best)", exact, costs.exact, times.overlapped),

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import torch
 
+from compressed_optim.cli.doctor.model import Link
 from compressed_optim.comm.transport import Transport, gather_json
-from compressed_optim.doctor.model import Link
 
 PINGS, PING_BUDGET = 40, 0.5
 FEWEST_BYTES, MOST_BYTES = 2**14, 2**26
@@ -16,11 +16,11 @@ REPEATS = 3
 
 
 def measure_link(
-    link: Transport, everyone: Transport, device: torch.device, sharers: int = 1
+    link: Transport, everyone: Transport, device: torch.device, ranks_per_host: int = 1
 ) -> Link:
     """Every rank of ``everyone`` calls it, each with its own ``link``, and gets the same result.
 
-    Under two levels, ``sharers`` ranks of each host send over the same wire at once.
+    In a hierarchical run, ``ranks_per_host`` ranks of each host send over the same wire at once.
     """
 
     def slowest(seconds: float) -> float:
@@ -46,7 +46,7 @@ def measure_link(
     while size < MOST_BYTES and any(transfer(size) - latency < LONG_ENOUGH for _ in range(2)):
         size *= 2
     seconds = statistics.median(transfer(size) for _ in range(REPEATS))
-    bits = 8 * sharers * size
+    bits = 8 * ranks_per_host * size
     return Link(link.world_size, latency, bits / max(seconds - latency, seconds / 2))
 
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from compressed_optim.checkpoints.store import sync, write
+from compressed_optim.cli.train.folder import CHECKPOINTS
 from compressed_optim.notices import notify
-from compressed_optim.train.folder import CHECKPOINTS
 
 # transformers reads weights through one of these.
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

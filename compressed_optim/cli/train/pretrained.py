@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from compressed_optim.cli.train.data import Corpus, DataError, tokenized
+from compressed_optim.cli.train.model import checksum
 from compressed_optim.integrations._extras import needing
 from compressed_optim.notices import notify
-from compressed_optim.train.data import Corpus, DataError, tokenized
-from compressed_optim.train.model import checksum
 
 with needing("transformers"):
     import transformers
@@ -134,7 +134,7 @@ def _network(name: str, local_files_only: bool = False) -> tuple[Any, dict[str, 
     with _explained(f"{name}: its weights cannot be loaded", name):
         network, found = transformers.AutoModelForCausalLM.from_pretrained(
             name,
-            dtype=torch.float32,  # steps at these rates would be lost in the rounding of 16 bits
+            dtype=torch.float32,  # such small steps would be lost in the rounding of 16 bits
             trust_remote_code=False,
             attn_implementation=None,  # a config can name code on the Hub for these, too
             experts_implementation=None,

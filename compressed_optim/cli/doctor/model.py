@@ -1,6 +1,6 @@
 """A model of a training step's time on a link, exact and compressed. It measures nothing.
 
-A peer is a rank, or under two levels a host. Times are in seconds.
+A replica is a rank, or in a hierarchical run a host. Times are in seconds.
 """
 
 from dataclasses import dataclass
@@ -9,43 +9,43 @@ from typing import Literal, NamedTuple
 from compressed_optim.comm.layout import bucket_count
 
 EXACT_BITS = 32
-SIGN_BITS = 1 + 32 / 1024  # a sign, and a share of its block's float32 scale
-REFRESH_BITS = 16
+SIGN_BITS = 1 + 32 / 1024  # a sign, and its part of its block's float32 scale
+VARIANCE_SYNC_BITS = 16
 STEADY_INTERVAL = 128
 EXACT_ROUNDS = 1
-EXCHANGE_ROUNDS = 2  # the all-to-all and the all-gather; refreshes travel beside them
-BUCKETED_SHARE = 3 / 4  # of a compressed step's computation; the rest is before anything is sent
-BACKWARD_SHARE = 2 / 3  # of the forward and backward passes together
+EXCHANGE_ROUNDS = 2  # the all-to-all and the all-gather; variance syncs travel beside them
+BUCKETED_FRACTION = 3 / 4  # of a compressed step's computation; the rest is before anything is sent
+BACKWARD_FRACTION = 2 / 3  # of the forward and backward passes together
 WORTHWHILE = 1.05  # the model cannot tell a smaller gain from none
 
 
 @dataclass(frozen=True)
 class Link:
-    peers: int
+    replicas: int
     latency: float  # of one small all-to-all
-    bandwidth: float  # bits per second that each peer sends, while all do
+    bandwidth: float  # bits per second that each replica sends, while all do
 
     def seconds(self, parameters: int, bits: float, rounds: int) -> float:
         """To average ``parameters`` values of ``bits`` each, in ``rounds`` collectives."""
-        return rounds * self.latency + parameters * sent_bits(self.peers, bits) / self.bandwidth
+        return rounds * self.latency + parameters * sent_bits(self.replicas, bits) / self.bandwidth
 
     def compressed_seconds(
         self,
         parameters: int,
         refresh_interval: int = STEADY_INTERVAL,
         cost: float = 0.0,
-        sharers: int = 1,
+        ranks_per_host: int = 1,
     ) -> float:
         """What the link adds to a step whose own computation takes ``cost``.
 
-        All buckets but one are computed while another travels. Under two levels, each of a host's
-        ``sharers`` has buckets for its own slice.
+        All buckets but one are computed while another travels. In a hierarchical run, each of a
+        host's ``ranks_per_host`` has buckets for its own shard.
         """
-        survey_rounds = 1 if self.peers == 2 else 2
-        buckets = bucket_count(int(parameters * SIGN_BITS / 8 / sharers), self.peers)
+        statistics_rounds = 1 if self.replicas == 2 else 2
+        buckets = bucket_count(int(parameters * SIGN_BITS / 8 / ranks_per_host), self.replicas)
         travel = self.seconds(parameters, compressed_bits(refresh_interval), rounds=0)
-        hidden = min(travel, BUCKETED_SHARE * cost * (buckets - 1) / buckets)
-        return (survey_rounds + EXCHANGE_ROUNDS) * self.latency + travel - hidden
+        hidden = min(travel, BUCKETED_FRACTION * cost * (buckets - 1) / buckets)
+        return (statistics_rounds + EXCHANGE_ROUNDS) * self.latency + travel - hidden
 
 
 class StepCosts(NamedTuple):
@@ -67,13 +67,13 @@ class Forecast(NamedTuple):
         return "without overlap" if self.exact >= WORTHWHILE * self.compressed else "no"
 
 
-def sent_bits(peers: int, bits: float) -> float:
-    """What each peer sends per parameter, to average values of ``bits`` each."""
-    return 2 * (peers - 1) / peers * bits
+def sent_bits(replicas: int, bits: float) -> float:
+    """What each replica sends per parameter, to average values of ``bits`` each."""
+    return 2 * (replicas - 1) / replicas * bits
 
 
 def compressed_bits(refresh_interval: int = STEADY_INTERVAL) -> float:
-    return SIGN_BITS + REFRESH_BITS / refresh_interval
+    return SIGN_BITS + VARIANCE_SYNC_BITS / refresh_interval
 
 
 def forecast(
@@ -86,14 +86,16 @@ def forecast(
 ) -> Forecast:
     """The time of a whole step, whose forward and backward passes take ``compute``.
 
-    Under two levels, both kinds of step also average exactly over ``within_host``.
+    In a hierarchical run, both kinds of step also average exactly over ``within_host``.
     """
     local = within_host.seconds(parameters, EXACT_BITS, EXACT_ROUNDS) if within_host else 0.0
     exact = local + link.seconds(parameters, EXACT_BITS, EXACT_ROUNDS)
-    sharers = within_host.peers if within_host else 1
-    bits = local + link.compressed_seconds(parameters, refresh_interval, costs.compressed, sharers)
+    ranks_per_host = within_host.replicas if within_host else 1
+    bits = local + link.compressed_seconds(
+        parameters, refresh_interval, costs.compressed, ranks_per_host
+    )
     return Forecast(
         exact=compute + costs.exact + exact,
-        overlapped=compute + costs.exact + max(exact - BACKWARD_SHARE * compute, 0.0),
+        overlapped=compute + costs.exact + max(exact - BACKWARD_FRACTION * compute, 0.0),
         compressed=compute + costs.compressed + bits,
     )

@@ -9,9 +9,9 @@ from typing import Any
 from tqdm import tqdm
 
 from compressed_optim.checkpoints import store
-from compressed_optim.launch.task import World
-from compressed_optim.train.folder import METRICS_FILE, PLOT_FILE, TENSORBOARD
-from compressed_optim.train.job import Job
+from compressed_optim.cli.launch.task import World
+from compressed_optim.cli.train.folder import METRICS_FILE, PLOT_FILE, TENSORBOARD
+from compressed_optim.cli.train.job import Job
 
 Record = dict[str, Any]  # one line of metrics.jsonl
 
@@ -35,7 +35,7 @@ class Report:
         self._shown.append(optimizer)
         self._rewrite()
         if self._job.tensorboard:
-            from compressed_optim.train.board import Board  # tensorboard is an extra
+            from compressed_optim.cli.train.board import Board  # tensorboard is an extra
 
             self._board = Board(self._job.out / TENSORBOARD / optimizer, self._runs[optimizer])
         self._bar = tqdm(
@@ -71,7 +71,7 @@ class Report:
         job, runs = self._job, {name: self._runs[name] for name in self._shown}
         finals = [_final(records) for records in runs.values()]
         if job.plot:
-            from compressed_optim.train.plot import plot  # matplotlib is an extra
+            from compressed_optim.cli.train.plot import plot  # matplotlib is an extra
 
             plot(runs, job.out / PLOT_FILE)
         model = f"{job.pretrained.name}, a model" if job.pretrained else "GPT"
@@ -120,9 +120,9 @@ def summary(finals: list[Record]) -> str:
     ]
     if (window := finals[0]["steps_per_exchange"]) > 1:
         lines.append(f"The bits of the last exchange are spread over its {window} steps.")
-    if two_levels := finals[0]["hierarchical"]:
+    if hierarchical := finals[0]["hierarchical"]:
         lines.append(
-            f"{finals[0]['optimizer']} used two levels, so its traffic counts only what a rank "
+            f"{finals[0]['optimizer']} ran hierarchically, so its traffic counts only what a rank "
             "sends to other hosts."
         )
     if len(finals) == 2 and finals[0]["bits_per_parameter"] and finals[1]["validation_loss"]:
@@ -132,7 +132,7 @@ def summary(finals: list[Record]) -> str:
         )
         traffic = f"traffic 1/{1 / total:.1f} over the run, 1/{1 / last:.1f} in the last step"
         baseline = finals[1]["optimizer"]
-        if two_levels:
+        if hierarchical:
             traffic = f"{baseline}'s traffic includes what stays within a host"
         lines.append(f"Against {baseline}: loss {loss - 1:+.2%}; {traffic}.")
     return "\n".join(lines)

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compressed_optim import kernels
+from compressed_optim.cli.train.data import Corpus, load_corpus
 from compressed_optim.comm.transport import Solo
 from compressed_optim.config.baseline import baseline
 from compressed_optim.config.constructors import build, options
 from compressed_optim.config.loading import Config, load_config
-from compressed_optim.train.data import Corpus, load_corpus
 
 if TYPE_CHECKING:
-    from compressed_optim.train.pretrained import Pretrained
+    from compressed_optim.cli.train.pretrained import Pretrained
 
 CONTEXT, WIDTH, LAYERS = 64, 128, 2
 DEFAULT_STEPS, DEFAULT_MICRO_BATCH = 800, 8
@@ -125,7 +125,7 @@ def prepare(
     if model == "":
         raise ValueError("--model is empty; give a name on the Hugging Face Hub, or a folder")
     if tensorboard:
-        importlib.import_module("compressed_optim.train.board")  # for its error
+        importlib.import_module("compressed_optim.cli.train.board")  # for its error
     default = FINE_TUNING_CONFIG if model else DEFAULT_CONFIG
     config = load_config(config_file or default, {"timeout": timeout} if timeout else None)
     # A run that is resumed brings its own batch size, which need not divide among the ranks.
@@ -133,7 +133,7 @@ def prepare(
     exact = baseline(config, steps) if compare else None
     _try_out(config)
     if model:
-        from compressed_optim.train.pretrained import examine  # transformers is an extra
+        from compressed_optim.cli.train.pretrained import examine  # transformers is an extra
 
         pretrained, corpus = examine(model, data, window)
     else:

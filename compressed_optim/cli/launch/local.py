@@ -12,18 +12,18 @@ from pathlib import Path
 
 from torch.distributed import FileStore  # type: ignore[attr-defined]
 
+from compressed_optim.cli.launch.binding import Resources, bind
+from compressed_optim.cli.launch.rank import TERMINATED, USAGE_ERROR, run_rank
+from compressed_optim.cli.launch.rendezvous import TIMEOUT, StoreRendezvous
+from compressed_optim.cli.launch.task import Task
 from compressed_optim.comm.launchers import Launch
-from compressed_optim.launch.meeting import PATIENCE, StoreMeeting
-from compressed_optim.launch.placement import Seat, place
-from compressed_optim.launch.rank import TERMINATED, USAGE_ERROR, run_rank
-from compressed_optim.launch.task import Task
 from compressed_optim.notices import show_as_lines
 
 
 def run_locally(task: Task, world_size: int) -> int:
     """Run the task in new processes, and return the exit status."""
-    seats = [Seat.here(rank, task.wishes) for rank in range(world_size)]
-    place(seats, task.wishes, _launch(0, world_size))  # for its errors
+    resources = [Resources.here(rank, task.options) for rank in range(world_size)]
+    bind(resources, task.options, _launch(0, world_size))  # for its errors
     task.begin()
     signals: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
@@ -49,7 +49,7 @@ def _start(folder: str, rank: int, world_size: int) -> "subprocess.Popen[bytes]"
     environment |= {"RANK": str(rank), "WORLD_SIZE": str(world_size)}  # over any inherited ones
     if sys.platform == "linux":  # local ranks need not be reachable from the network
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    command = [sys.executable, "-P", "-m", __name__, folder, str(rank)]
+    command = [sys.executable, "-P", "-m", __package__, folder, str(rank)]
     # Ranks inherit the mask, so Ctrl-C reaches this process alone, and it stops them.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
@@ -86,14 +86,11 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _local_rank(folder: Path, rank: int) -> int:
+def run_local_rank(folder: Path, rank: int) -> int:
+    """What each process that ``run_locally`` starts does."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     show_as_lines(quiet=rank != 0)
     task, world_size = pickle.loads((folder / "task").read_bytes())
     launch, store = _launch(rank, world_size), FileStore(str(folder / "store"))
-    store.set_timeout(PATIENCE)
-    return run_rank(launch, lambda: task, lambda: StoreMeeting(launch, store), begun=True)
-
-
-if __name__ == "__main__":
-    sys.exit(_local_rank(Path(sys.argv[1]), int(sys.argv[2])))
+    store.set_timeout(TIMEOUT)
+    return run_rank(launch, lambda: task, lambda: StoreRendezvous(launch, store), begun=True)

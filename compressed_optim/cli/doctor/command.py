@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 
 from compressed_optim import kernels
+from compressed_optim.cli.doctor import quantities, report
+from compressed_optim.cli.doctor.checks import check_all_reduce
+from compressed_optim.cli.doctor.link import measure_link
+from compressed_optim.cli.doctor.model import Link, StepCosts, forecast
+from compressed_optim.cli.doctor.step_cost import measure_step_costs
+from compressed_optim.cli.launch.task import LaunchOptions, World
 from compressed_optim.comm.hosts import host_name, ranks_by_host, two_levels
 from compressed_optim.comm.transport import gather_json
-from compressed_optim.doctor import quantities, report
-from compressed_optim.doctor.checks import check_all_reduce
-from compressed_optim.doctor.link import measure_link
-from compressed_optim.doctor.model import Link, StepCosts, forecast
-from compressed_optim.doctor.step_cost import measure_step_costs
-from compressed_optim.launch.task import Wishes, World
 
 CHECK_FAILED = 1
 
@@ -34,8 +34,8 @@ def workload(parameters: str | None, step_time: str | None, world_size: int) -> 
 
 
 @dataclass(frozen=True)
-class Examination:
-    wishes: Wishes
+class Doctor:
+    options: LaunchOptions
     workload: Workload | None
 
     def facts(self) -> dict[str, object]:
@@ -61,10 +61,10 @@ class Examination:
         link, within_host = _measure_links(world)
         if self.workload:
             parameters, compute = self.workload
-            own = measure_step_costs(parameters, link.peers, device)
+            own = measure_step_costs(parameters, link.replicas, device)
             costs = StepCosts(*map(max, *gather_json(transport, own, device)))  # all wait for one
             times = forecast(parameters, compute, costs, link, within_host)
-            _say(world, f"\n{report.verdict(parameters, compute, costs, link.peers, times)}")
+            _say(world, f"\n{report.verdict(parameters, compute, costs, link.replicas, times)}")
         else:
             _say(
                 world, "\nTo learn whether compression will pay, add --parameters and --step-time."
@@ -86,7 +86,7 @@ def _describe(world: World) -> dict[str, str]:
 
 
 def _measure_links(world: World) -> tuple[Link, Link | None]:
-    """The link that the bits would cross, and under two levels the one within a host."""
+    """The link that the bits would cross, and in a hierarchical run the one within a host."""
     transport, device = world.transport, world.device
     hosts = len(ranks_by_host(transport, device))
     if (levels := two_levels(transport, "auto", device)) is None:
@@ -94,8 +94,8 @@ def _measure_links(world: World) -> tuple[Link, Link | None]:
         title = f"Link between {hosts} hosts" if hosts > 1 else "Link within the only host"
         _say(world, report.link_line(title, link, "rank"))
         return link, None
-    _say(world, f"Two levels: {hosts} hosts of {levels.within.world_size} ranks")
-    link = measure_link(levels.between, transport, device, sharers=levels.within.world_size)
+    _say(world, f"Hierarchical: {hosts} hosts of {levels.within.world_size} ranks")
+    link = measure_link(levels.between, transport, device, ranks_per_host=levels.within.world_size)
     _say(world, report.link_line(f"Link between {hosts} hosts", link, "host"))
     within_host = measure_link(levels.within, transport, device)
     _say(world, report.link_line("Link within a host", within_host, "rank"))

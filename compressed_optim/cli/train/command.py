@@ -5,16 +5,16 @@ import signal
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from compressed_optim.cli.launch.rank import TERMINATED, USAGE_ERROR, complain
+from compressed_optim.cli.launch.task import LaunchOptions, World
+from compressed_optim.cli.train import folder, loop
+from compressed_optim.cli.train.job import Job
+from compressed_optim.cli.train.learner import ResumeError
 from compressed_optim.comm.hosts import two_levels
 from compressed_optim.comm.transport import gather_json
 from compressed_optim.config.constructors import options
 from compressed_optim.config.remarks import announce, remarks
-from compressed_optim.launch.rank import TERMINATED, USAGE_ERROR, complain
-from compressed_optim.launch.task import Wishes, World
 from compressed_optim.notices import notify
-from compressed_optim.train import folder, loop
-from compressed_optim.train.job import Job
-from compressed_optim.train.learner import ResumeError
 
 _REMEMBERED = "folder"
 
@@ -26,10 +26,10 @@ class Training:
     given_out: Path | None  # the default holds the time, which differs between ranks
 
     @property
-    def wishes(self) -> Wishes:
+    def options(self) -> LaunchOptions:
         params = self.job.config.params.arguments()
         backend = params.get("comm_backend_name", "auto")
-        return Wishes(self.device, backend, params.get("cuda_aware", False))
+        return LaunchOptions(self.device, backend, params.get("cuda_aware", False))
 
     def facts(self) -> dict[str, object]:
         settings = self.job.settings()
@@ -48,8 +48,8 @@ class Training:
         if wanted := options(self.job.config).values.get("hierarchical"):
             two_levels(world.transport, wanted, world.device)  # for its errors and its notices
         # Only what earlier ranks of this launch began: a restart is no licence for another's run.
-        if world.memory and world.memory.check([_REMEMBERED]):
-            self.given_out = Path(os.fsdecode(world.memory.get(_REMEMBERED)))
+        if world.restart_store and world.restart_store.check([_REMEMBERED]):
+            self.given_out = Path(os.fsdecode(world.restart_store.get(_REMEMBERED)))
             self.job = replace(self.job, out=self.given_out, resume=True)
 
     def begin(self) -> None:
@@ -70,8 +70,8 @@ class Training:
         own = os.fspath(job.out), job.batch_size, job.micro_batch_size, job.resume
         out, total, micro, resume = gather_json(world.transport, own, world.device)[0]
         job = replace(job, out=Path(out), batch_size=total, micro_batch_size=micro, resume=resume)
-        if world.memory and world.transport.rank == 0:
-            world.memory.set(_REMEMBERED, os.fsencode(out))  # type: ignore[arg-type]
+        if world.restart_store and world.transport.rank == 0:
+            world.restart_store.set(_REMEMBERED, os.fsencode(out))  # type: ignore[arg-type]
         try:
             return 0 if loop.run(job, world, lambda: bool(signals)) else TERMINATED
         except ResumeError as error:

@@ -1,4 +1,4 @@
-"""A model, and all that trains it: one rank's share of a step, and saving and restoring."""
+"""A model, and all that trains it: one rank's part of a step, and saving and restoring."""
 
 import warnings
 from pathlib import Path
@@ -9,18 +9,18 @@ import torch
 
 from compressed_optim.checkpoints.loading import load_checkpoint
 from compressed_optim.checkpoints.saving import save_checkpoint
+from compressed_optim.cli.launch.task import World
+from compressed_optim.cli.train.job import Job
+from compressed_optim.cli.train.model import GPT
+from compressed_optim.cli.train.report import Record
 from compressed_optim.comm.watched import Watched
 from compressed_optim.config.constructors import build
 from compressed_optim.config.loading import DATA_TYPES, Config
-from compressed_optim.launch.task import World
 from compressed_optim.notices import Notice
 from compressed_optim.optim.scaler import GradScaler
-from compressed_optim.train.job import Job
-from compressed_optim.train.model import GPT
-from compressed_optim.train.report import Record
 
 if TYPE_CHECKING:
-    from compressed_optim.train.pretrained import CausalLM
+    from compressed_optim.cli.train.pretrained import CausalLM
 
 
 class ResumeError(ValueError):
@@ -64,7 +64,7 @@ class Learner:
         scaler.update(self._fp16.loss_scale or None)
         optimizer.zero_grad()
         stats = optimizer.stats()
-        # Not by skipped_steps: where one rank skips a local step, the rates must stay alike.
+        # Not by skipped_steps: where one rank skips a local step, learning rates must stay alike.
         if self._scheduler and stats["step"] > taken:
             self._scheduler.step()
         return stats | record
@@ -90,7 +90,7 @@ class Learner:
                 f"{path}: is at step {record['step']} already, beyond --steps {self._job.steps}"
             )
         self._random.set_state(extra["random"])
-        # Rates and the like come from the config, which may have changed, not from the checkpoint.
+        # Hyperparameters come from the config, which may have changed, not from the checkpoint.
         for group, configured in zip(optimizer.param_groups, groups, strict=True):
             group.update(configured)
         if scheduler:

@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 
 from compressed_optim import kernels
+from compressed_optim.cli.launch.binding import Resources, bind, threads
+from compressed_optim.cli.launch.rendezvous import Rendezvous, over_mpi
+from compressed_optim.cli.launch.task import LaunchOptions, Task, World
 from compressed_optim.comm.connect import connect
 from compressed_optim.comm.launchers import Launch
 from compressed_optim.comm.transport import require_agreement
-from compressed_optim.launch.meeting import Meeting, over_mpi
-from compressed_optim.launch.placement import Seat, place, threads
-from compressed_optim.launch.task import Task, Wishes, World
 from compressed_optim.notices import Notice, notify
 
 USAGE_ERROR, INTERRUPTED, TERMINATED = 2, 130, 143
@@ -35,15 +35,15 @@ def complain(problem: object) -> None:
 
 
 def run_rank(
-    launch: Launch, prepare: Callable[[], Task], meet: Callable[[], Meeting], *, begun: bool = False
+    launch: Launch, prepare: Callable[[], Task], join: Callable[[], Rendezvous], *, begun: bool
 ) -> int:
     """``begun`` says that another process has called the task's ``begin``."""
     prepared = _Attempt(launch, prepare, Exception)  # there is no job to abort yet
-    meeting = meet()
+    rendezvous = join()
     try:
-        status = _run(prepared, meeting, begun)
+        status = _run(prepared, rendezvous, begun)
         sys.stdout.flush()
-        meeting.leave()
+        rendezvous.leave()
     except KeyboardInterrupt:
         _abort(INTERRUPTED)
     except Exception:
@@ -82,35 +82,36 @@ class _Attempt(Generic[T]):
         if self._problem is not None and launch.rank == 0:
             complain(self._problem)  # now, since the other ranks may never come
 
-    def on_all_ranks(self, meeting: Meeting) -> T:
-        problems = meeting.gather(self._problem)
+    def on_all_ranks(self, rendezvous: Rendezvous) -> T:
+        problems = rendezvous.gather(self._problem)
         failed = [rank for rank, problem in enumerate(problems) if problem is not None]
         if not failed:
             return self._result
-        if meeting.launch.rank == 0 and failed[0] != 0:
+        if rendezvous.launch.rank == 0 and failed[0] != 0:
             complain(f"on rank {failed[0]}: {problems[failed[0]]}")
         raise _RefusedError
 
 
-def _run(prepared: _Attempt[Task], meeting: Meeting, begun: bool) -> int:
+def _run(prepared: _Attempt[Task], rendezvous: Rendezvous, begun: bool) -> int:
     def together(work: Callable[[], T]) -> T:
-        return _Attempt(launch, work).on_all_ranks(meeting)
+        return _Attempt(launch, work).on_all_ranks(rendezvous)
 
-    launch = meeting.launch
+    launch = rendezvous.launch
     try:
-        task = prepared.on_all_ranks(meeting)
-        wishes = Wishes(**meeting.gather(asdict(task.wishes))[0])  # any difference is found below
-        seat = together(lambda: Seat.here(launch.local_rank, wishes))
-        seats = [Seat(**other) for other in meeting.gather(asdict(seat))]
-        placement = together(lambda: place(seats, wishes, launch))
-        if placement.notice:
-            notify(placement.notice)
+        task = prepared.on_all_ranks(rendezvous)
+        # Rank 0's. Any difference is found below.
+        options = LaunchOptions(**rendezvous.gather(asdict(task.options))[0])
+        own = together(lambda: Resources.here(launch.local_rank, options))
+        resources = [Resources(**other) for other in rendezvous.gather(asdict(own))]
+        binding = together(lambda: bind(resources, options, launch))
+        if binding.notice:
+            notify(binding.notice)
         if not os.environ.get("OMP_NUM_THREADS"):
-            torch.set_num_threads(threads(seats, launch.rank, torch.get_num_threads()))
-        device = placement.devices[launch.rank]
+            torch.set_num_threads(threads(resources, launch.rank, torch.get_num_threads()))
+        device = binding.devices[launch.rank]
         together(lambda: _take(device, told=begun and device.type == "cpu"))
-        world = together(lambda: _connect(meeting, placement.backend, device, wishes.cuda_aware))
-        facts = task.facts() | asdict(task.wishes)
+        world = together(lambda: _connect(rendezvous, binding.backend, device, options.cuda_aware))
+        facts = task.facts() | asdict(task.options)
         together(lambda: require_agreement(world.transport, facts, device))
         together(lambda: task.check(world))
         together(lambda: task.begin() if launch.rank == 0 and not begun else None)
@@ -127,16 +128,16 @@ def _take(device: torch.device, *, told: bool) -> None:
         kernels.select(device)  # for its errors and its notices
 
 
-def _connect(meeting: Meeting, backend: str, device: torch.device, cuda_aware: bool) -> World:
-    launch = meeting.launch
+def _connect(rendezvous: Rendezvous, backend: str, device: torch.device, cuda_aware: bool) -> World:
+    launch = rendezvous.launch
     if backend == "mpi":
-        return World(launch.name, over_mpi(device, cuda_aware), device, meeting.memory)
+        return World(launch.name, over_mpi(device, cuda_aware), device, rendezvous.restart_store)
     dist.init_process_group(
         backend,
-        store=meeting.store(),
+        store=rendezvous.store(),
         rank=launch.rank,
         world_size=launch.world_size,
         device_id=device if backend == "nccl" else None,
     )
     transport = connect(None, backend, device, cuda_aware=cuda_aware).inner
-    return World(launch.name, transport, device, meeting.memory)
+    return World(launch.name, transport, device, rendezvous.restart_store)

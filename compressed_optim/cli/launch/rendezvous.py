@@ -1,4 +1,4 @@
-"""How ranks talk before they have a transport.
+"""The rendezvous: how ranks talk before they have a transport.
 
 They need that to choose one, and so that a rank with bad input can tell the others: under mpiexec
 and srun, a rank that simply exits leaves the rest waiting.
@@ -23,19 +23,19 @@ from torch.distributed import (  # type: ignore[attr-defined]
     rendezvous,
 )
 
+from compressed_optim.cli.launch import slurm
 from compressed_optim.comm.connect import connect
 from compressed_optim.comm.launchers import Launch
 from compressed_optim.comm.transport import Transport, gather_json
-from compressed_optim.launch import slurm
 
-PATIENCE = timedelta(minutes=10)
+TIMEOUT = timedelta(minutes=10)
 _CPU = torch.device("cpu")
 
 
-class Meeting(ABC):
+class Rendezvous(ABC):
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
-        self.memory: Store | None = None
+        self.restart_store: Store | None = None
 
     @abstractmethod
     def gather(self, value: object) -> list[Any]:
@@ -50,7 +50,7 @@ class Meeting(ABC):
         self.gather(None)
 
 
-class StoreMeeting(Meeting):
+class StoreRendezvous(Rendezvous):
     def __init__(self, launch: Launch, store: Store) -> None:
         super().__init__(launch)
         self._store, self._rounds = store, 0
@@ -71,7 +71,7 @@ class StoreMeeting(Meeting):
             self._store.wait([f"left/{rank}" for rank in range(self.launch.world_size)])
 
 
-class MpiMeeting(Meeting):
+class MpiRendezvous(Rendezvous):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         self._transport = over_mpi(_CPU)
@@ -83,41 +83,41 @@ class MpiMeeting(Meeting):
         machines = self.gather(socket.gethostname())
         address = _given("MASTER_ADDR") or (machines[0] if len(set(machines)) > 1 else "127.0.0.1")
         if self.launch.rank == 0:
-            server = TCPStore(address, 0, None, True, PATIENCE, wait_for_workers=False)
+            server = TCPStore(address, 0, None, True, TIMEOUT, wait_for_workers=False)
             self.gather(server.port)
             return server
-        return TCPStore(address, self.gather(None)[0], timeout=PATIENCE)
+        return TCPStore(address, self.gather(None)[0], timeout=TIMEOUT)
 
 
-def meet(launch: Launch) -> Meeting:
-    """The way depends only on the launcher, so that ranks with different input still meet."""
+def join_rendezvous(launch: Launch) -> Rendezvous:
+    """The way depends only on the launcher, so that ranks with different input still join."""
     address, port = _given("MASTER_ADDR"), _given("MASTER_PORT")
     if launch.world_size == 1 and not (launch.name == "torchrun" and address and port):
-        return StoreMeeting(launch, HashStore())
+        return StoreRendezvous(launch, HashStore())
     if launch.name == "mpiexec" and not (address and port):
-        return MpiMeeting(launch)
+        return MpiRendezvous(launch)
     if nodes := _given("SLURM_STEP_NODELIST"):
         address = address or _resolvable(slurm.first_node(nodes))
         port = port or str(slurm.port(os.environ))
     if not (address and port):
-        raise ValueError("the ranks have nowhere to meet; set MASTER_ADDR and MASTER_PORT")
+        raise ValueError("the rendezvous has no address; set MASTER_ADDR and MASTER_PORT")
     if not (port.isdecimal() and 0 < int(port) < 2**16):
         raise ValueError(f"MASTER_PORT must be a number from 1 to 65535, not {port!r}")
     os.environ.update(MASTER_ADDR=address, MASTER_PORT=port)
     try:
-        store, _, _ = next(rendezvous("env://", launch.rank, launch.world_size, timeout=PATIENCE))
+        store, *_ = next(rendezvous("env://", launch.rank, launch.world_size, timeout=TIMEOUT))
     except DistError as error:
         raise OSError(
-            f"rank {launch.rank} could not meet the others at {address}:{port} "
+            f"rank {launch.rank} could not join the rendezvous at {address}:{port} "
             f"({str(error).splitlines()[0]}); check MASTER_ADDR and MASTER_PORT"
         ) from None
     store = PrefixStore("compressed-optim", store)
     if launch.name != "torchrun":
-        return StoreMeeting(launch, store)
+        return StoreRendezvous(launch, store)
     # torchrun's store outlives the ranks that it restarts.
-    meeting = StoreMeeting(launch, PrefixStore(name_attempt(launch, store), store))
-    meeting.memory = PrefixStore("memory", store)
-    return meeting
+    attempt = StoreRendezvous(launch, PrefixStore(name_attempt(launch, store), store))
+    attempt.restart_store = PrefixStore("restarts", store)
+    return attempt
 
 
 def name_attempt(launch: Launch, store: Store) -> str:
@@ -131,12 +131,12 @@ def name_attempt(launch: Launch, store: Store) -> str:
         name = store.get(f"answer/{own}").decode()
         store.set(f"{name}/told/{launch.rank}", "")
         return name
-    deadline = time.monotonic() + PATIENCE.total_seconds()
+    deadline = time.monotonic() + TIMEOUT.total_seconds()
     for rank in range(1, launch.world_size):
         while not store.check([f"{own}/told/{rank}"]):  # the question may be a dead rank's
             store.set(f"answer/{store.get(f'asking/{rank}').decode()}", own)
             if time.monotonic() > deadline:
-                raise OSError(f"rank {rank} did not come within {PATIENCE}")
+                raise OSError(f"rank {rank} did not come within {TIMEOUT}")
             time.sleep(0.002)
     return own
 

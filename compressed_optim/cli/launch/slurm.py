@@ -1,4 +1,4 @@
-"""An address to meet at under srun, which names none."""
+"""An address for the rendezvous under srun, which names none."""
 
 import re
 from collections.abc import Mapping
