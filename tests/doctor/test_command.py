@@ -17,6 +17,17 @@ type(kernels.select(torch.device("cpu"))).pack = lambda *_: None
 """
 
 
+def test_as_a_launchers_only_rank_it_lists_and_checks(tmp_path, monkeypatch, capsys):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert call_main(tmp_path, *DOCTOR[1:]).returncode == 0
+    output = capsys.readouterr().out
+    assert socket.gethostname() in output
+    assert "all-reduce: passed" in output
+    assert "no link to measure" in output
+
+
+@pytest.mark.slow
 def test_alone_it_lists_checks_measures_and_gives_a_verdict(tmp_path):
     # No link is so slow that a million parameters matter beside an hour's computation.
     question = "--parameters", "1M", "--step-time", "3600"
@@ -36,6 +47,7 @@ def test_alone_it_lists_checks_measures_and_gives_a_verdict(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_faulty_rank_fails_it_here_over_gloo_that_mpi_set_up(tmp_path):
     arguments = [*DOCTOR, "--backend", "gloo"]
     result = mpiexec(tmp_path, arguments, patched(BREAK_THE_KERNELS, *arguments[1:]))

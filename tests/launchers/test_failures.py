@@ -26,6 +26,7 @@ def test_a_mistake_on_one_rank_is_reported_once_and_all_exit(tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_ranks_with_different_text_refuse_to_train(tmp_path):
     write_config(tmp_path)
     (tmp_path / "other.txt").write_text(TEXT.read_text().replace("Apache", "apache"))
@@ -36,6 +37,7 @@ def test_ranks_with_different_text_refuse_to_train(tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_an_exception_on_one_rank_ends_a_job_that_never_used_torch_distributed(tmp_path):
     write_config(tmp_path)
     forbid = "import torch.distributed as d; d.init_process_group = d.TCPStore = None"

@@ -31,6 +31,7 @@ Learner.{method} = method
 """
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_killed_rank_costs_only_the_steps_since_the_last_checkpoint(tmp_path):
     write_config(tmp_path)
     command = patched(signalling_itself("SIGKILL", "step", 13, "RANK"), *TRAIN)
@@ -41,6 +42,7 @@ def test_under_torchrun_a_killed_rank_costs_only_the_steps_since_the_last_checkp
     assert [record["loss"] for record in metrics(out)] == expected_losses()
 
 
+@pytest.mark.slow
 def test_sigterm_to_mpiexec_saves_and_local_ranks_go_on_from_there(tmp_path):
     def terminate(job):
         while job.poll() is None and not list(tmp_path.glob("runs/*/*/*/checkpoint.json")):
@@ -62,6 +64,7 @@ def test_sigterm_to_mpiexec_saves_and_local_ranks_go_on_from_there(tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["mpiexec", "torchrun"])
+@pytest.mark.slow
 def test_a_stalled_rank_ends_the_job_with_an_error_that_names_the_step(tmp_path, launcher):
     write_config(tmp_path)
     arguments = *TRAIN, "--timeout", "3"

@@ -34,11 +34,13 @@ def test_torchrun_gives_the_same_run(tmp_path):
     train(tmp_path, SCRIPTS / "torchrun.sh", transport="gloo")
 
 
+@pytest.mark.slow
 def test_mpiexec_gives_the_same_run(tmp_path):
     require_mpi()
     train(tmp_path, SCRIPTS / "mpiexec.sh", transport="mpi")
 
 
+@pytest.mark.slow
 def test_deepspeed_gives_the_same_run(tmp_path):
     require(shutil.which("deepspeed", path=PATH), "DeepSpeed")
     (port,) = slurm_cluster.free_ports(1)
@@ -46,11 +48,13 @@ def test_deepspeed_gives_the_same_run(tmp_path):
     train(tmp_path, SCRIPTS / "deepspeed.sh", transport="gloo", **variables)
 
 
+@pytest.mark.slow
 def test_an_allocation_of_two_nodes_gives_the_same_run(tmp_path, slurm):
     allocation = ["salloc", "--nodes=2", "--ntasks-per-node=1"]
     train(tmp_path, *allocation, SCRIPTS / "srun.sh", transport="gloo", **slurm)
 
 
+@pytest.mark.slow
 def test_srun_can_start_mpi(tmp_path, slurm):
     require_mpi()
     command = SCRIPTS / "srun.sh", "doctor", "--backend", "mpi", "--device", "cpu"

@@ -19,6 +19,10 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.
 TORCHRUN += ["--nproc-per-node", "2"]
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def python(folder, *arguments):
     command, environment = [sys.executable, *arguments], os.environ | {"OMP_NUM_THREADS": "1"}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
@@ -73,6 +77,7 @@ def test_the_summary_says_when_the_run_is_hierarchical(tmp_path, capsys):
     assert "traffic 1/" not in summary  # AdamW's bytes are counted otherwise
 
 
+@pytest.mark.slow
 def test_one_rank_that_accumulates_matches_two_during_warm_up(compared, tmp_path):
     write_config(tmp_path, train_batch_size=16, gradient_accumulation_steps=2)
     result = python(tmp_path, *TRAIN, *SHORT, "--nproc", "1", "--steps", "9", "--compare")
@@ -134,10 +139,10 @@ def test_on_gpus_it_learns_and_saves_tensors_that_load_anywhere(tmp_path, ranks,
 @pytest.mark.parametrize(
     ("stop", "status", "message"),
     [
-        (lambda parent: os.killpg(parent.pid, signal.SIGINT), 130, "interrupted"),  # Ctrl-C
+        slow(lambda parent: os.killpg(parent.pid, signal.SIGINT), 130, "interrupted"),  # Ctrl-C
         (lambda parent: parent.terminate(), 143, "It is saved; to go on, add --resume --out out"),
-        (lambda parent: parent.kill(), -9, ""),
-        (lambda parent: parent.children()[1].kill(), 1, "failed"),
+        slow(lambda parent: parent.kill(), -9, ""),
+        slow(lambda parent: parent.children()[1].kill(), 1, "failed"),
     ],
     ids=["ctrl-c", "terminated", "killed", "a rank is killed"],
 )
@@ -171,6 +176,7 @@ def test_however_it_is_stopped_no_process_is_left(tmp_path, stop, status, messag
     assert all(rank.status() == psutil.STATUS_ZOMBIE for rank in alive)
 
 
+@pytest.mark.slow
 def test_the_ddp_example_learns(tmp_path):
     result = python(tmp_path, *TORCHRUN, str(ROOT / "examples" / "ddp.py"))
     assert result.returncode == 0, result.stderr

@@ -1,4 +1,4 @@
-"""--model, with a tiny GPT-2 that has dropout and tied weights. Two processes make all the runs."""
+"""--model, with a tiny GPT-2 that has dropout and tied weights. Two processes make most runs."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ from compressed_optim.comm.connect import connect
 from compressed_optim.notices import Notice
 from tests.conftest import ROOT
 from tests.helpers import on_gloo
-from tests.train.runs import TEXT, call_main, events, metrics, write_config
+from tests.train.runs import TEXT, call_main, events, metrics, on_threads, write_config
 
 WORDS = sorted(set(TEXT.read_text().split()))
 FIRST_WORD = 2**15  # so that no word's token fits in 16 bits
@@ -161,6 +161,22 @@ def losses(out):
     return [record["loss"] for record in metrics(out)]
 
 
+@pytest.fixture(scope="module")
+def short(home):
+    """One rank needs no process of its own, since no other draws from its dropout's generator."""
+    with contextlib.chdir(home):
+        paths = map(Path, ("fp32.json", "text", "short"))
+        on_threads(folder.claim(job.prepare(*paths, 4, 1, 0, False, model="tiny")), "a")
+    return home / "short"
+
+
+def test_a_short_run_learns_and_saves_a_model_that_loads(short):
+    assert metrics(short)[-1]["validation_loss"] < losses(short)[0] - 0.3
+    model = transformers.AutoModelForCausalLM.from_pretrained(short / "model")
+    assert model.num_parameters() == gpt2().num_parameters()
+
+
+@pytest.mark.slow
 def test_it_compresses_and_learns_and_names_the_model(home, runs):
     for out in ("whole", "of-llama"):
         records = metrics(home / out)[:STEPS]
@@ -169,12 +185,14 @@ def test_it_compresses_and_learns_and_names_the_model(home, runs):
     assert f"\ntiny, a model of {gpt2().num_parameters():,} parameters, 10 steps" in runs[0][1]
 
 
+@pytest.mark.slow
 def test_a_comparison_has_the_same_batches_and_dropout(home, runs):
     both = losses(home / "whole")
     assert both[:4] == both[STEPS : STEPS + 4]
     assert both[0] != losses(home / "undropped")[0]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_terminated_finished_and_extended_is_the_run_that_never_stopped(home, runs):
     assert [statuses for statuses, _ in runs] == [[0, 143, 0, 0, 0, 0, 0, 0]] * 2
     assert losses(home / "parts") == losses(home / "whole")
@@ -185,6 +203,7 @@ def test_a_run_that_is_terminated_finished_and_extended_is_the_run_that_never_st
     assert (home / "parts/model/README.md").read_text() == "the user's"
 
 
+@pytest.mark.slow
 def test_tensorboard_has_each_step_of_each_optimizer_once(home, runs):
     for name in ("OneBitAdam", "AdamW"):
         steps, values = zip(*events(home / "parts", name, "loss"), strict=True)
@@ -201,13 +220,14 @@ def test_events_that_another_program_wrote_are_kept(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
-def test_a_run_within_the_folder_of_the_text_is_no_part_of_the_text(home, runs, tmp_path):
+def test_a_run_within_the_folder_of_the_text_is_no_part_of_the_text(home, short, tmp_path):
     shutil.copy(home / "text", tmp_path)
-    shutil.copytree(home / "undropped", tmp_path / "runs" / "earlier")
+    shutil.copytree(short, tmp_path / "runs" / "earlier")
     corpus = job.prepare(None, tmp_path, None, 1, 2, 0, False, model="tiny").corpus
     assert corpus.digest() == prepare().corpus.digest()
 
 
+@pytest.mark.slow
 def test_the_result_loads_and_has_the_reported_loss_without_dropout(home, runs):
     model = transformers.AutoModelForCausalLM.from_pretrained("whole/model")
     assert model.dtype == torch.float32
@@ -222,6 +242,7 @@ def test_the_result_loads_and_has_the_reported_loss_without_dropout(home, runs):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.slow
 def test_mixed_precision_follows_float32(home, runs, precision):
     mixed, plain = losses(home / precision), losses(home / "whole")[:4]
     assert mixed != plain
@@ -237,9 +258,9 @@ def test_mixed_precision_follows_float32(home, runs, precision):
         ({"resume": False}, "holds a trained model already; add --resume"),
     ],
 )
-def test_what_would_spoil_a_run_is_named(runs, change, problem):
+def test_what_would_spoil_a_run_is_named(short, change, problem):
     with pytest.raises(ValueError, match=problem):
-        folder.claim(prepare("whole", **{"resume": True} | change))
+        folder.claim(prepare("short", **{"resume": True} | change))
 
 
 def test_large_tokens_survive_and_each_file_has_an_end(home, tmp_path):

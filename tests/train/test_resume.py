@@ -80,6 +80,7 @@ def test_a_run_that_is_stopped_finished_and_extended_is_the_run_that_never_stopp
     assert same_weights("whole/model.pt", "parts/model.pt")
 
 
+@pytest.mark.slow
 def test_it_can_stop_at_any_step_of_a_comparison(train, tmp_path_factory):
     case = {"kind": "ZeroOneAdam", "params": LOCAL, "compare": True}
     whole = train("whole", 8, **case)
