@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.multiprocessing.spawn import start_processes
 
-from compressed_optim.comm.threads import ThreadTransport
-from compressed_optim.comm.transport import Pending, Transport
+from compressed_optim.comm.transports.base import Pending, Transport
+from compressed_optim.comm.transports.threads import ThreadTransport
 
 WIDTH, LAYERS, TOKENS = 512, 4, 256
 STEADY_INTERVAL = 128  # the steps between variance syncs in a run that is past step 1,024
@@ -62,16 +62,16 @@ class Stopwatch(Transport):
     def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
         return self._start(self.inner.all_gather, received, sent)
 
-    def broadcast(self, values: Tensor) -> Pending:
-        return self._start(self.inner.broadcast, values)
+    def broadcast(self, values: Tensor, src: int = 0) -> Pending:
+        return self._start(self.inner.broadcast, values, src)
 
     def expect(self, received: Tensor) -> None:
         self.inner.expect(received)
 
-    def _start(self, collective: Callable[..., Pending], *tensors: Tensor) -> Pending:
+    def _start(self, collective: Callable[..., Pending], *arguments: object) -> Pending:
         self.collectives += 1
         start = time.perf_counter()
-        pending = _TimedWait(self, collective(*tensors))
+        pending = _TimedWait(self, collective(*arguments))
         # Starting a real collective counts as computation. Simulated ones move their bytes here.
         if isinstance(self.inner, ThreadTransport):
             self.waited += 1000 * (time.perf_counter() - start)

@@ -29,8 +29,8 @@ from benchmarks.harness import Stopwatch, save
 from compressed_optim import OneBitAdam
 from compressed_optim.cli.doctor import model
 from compressed_optim.comm.launchers import detect
-from compressed_optim.comm.torch_distributed import TorchTransport
-from compressed_optim.comm.transport import Done, Pending, gather_json
+from compressed_optim.comm.transports.base import Done, Pending, gather_json
+from compressed_optim.comm.transports.torch_distributed import TorchTransport
 
 TENSORS, UNTIMED, TIMED = 50, 3, 7
 STEPS_BEFORE = 2000  # so that variance syncs have their steady interval
@@ -58,7 +58,7 @@ WITHIN_HOST = model.Link(GPUS_PER_HOST, 1e-5, 800e9)
 
 
 class _NoBroadcast(Stopwatch):
-    def broadcast(self, values: Tensor) -> Pending:
+    def broadcast(self, values: Tensor, src: int = 0) -> Pending:
         return Done()  # all ranks start from zeros, which would take minutes to cross a slow link
 
 
@@ -113,13 +113,13 @@ def modelled(row: Row, latency: float, bandwidth: float) -> float:
 def fit(rows: list[Row], fitted: int) -> dict[str, Any]:
     """The link that explains the first rows best, by relative error; and its error on every row."""
 
-    def shares(latency: float, bandwidth: float) -> NDArray[np.float64]:
+    def ratios(latency: float, bandwidth: float) -> NDArray[np.float64]:
         return np.array([modelled(r, latency, bandwidth) / r["seconds"] for r in rows[:fitted]])
 
     def best_with(bandwidth: float) -> tuple[float, float, float]:
         """The model is linear in the latency, but not in the bandwidth."""
-        base = shares(0, bandwidth)
-        slope = shares(1, bandwidth) - base
+        base = ratios(0, bandwidth)
+        slope = ratios(1, bandwidth) - base
         latency = max(float(slope @ (1 - base) / (slope @ slope)), 0.0)
         return float(np.square(base + latency * slope - 1).sum()), latency, bandwidth
 

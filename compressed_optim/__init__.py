@@ -5,9 +5,9 @@ from compressed_optim.checkpoints.loading import load_checkpoint
 from compressed_optim.checkpoints.saving import save_checkpoint
 from compressed_optim.comm.all_reduce import CompressedAllReduce
 from compressed_optim.config.building import from_config
-from compressed_optim.optim.adam import Adam, AdamScale, AdamW
-from compressed_optim.optim.compressed import OneBitAdam, OneBitLamb, ZeroOneAdam
-from compressed_optim.optim.scaler import GradScaler
+from compressed_optim.optimizers.adam import Adam, AdamScale, AdamW
+from compressed_optim.optimizers.compressed import OneBitAdam, OneBitLamb, ZeroOneAdam
+from compressed_optim.optimizers.scaler import GradScaler
 
 __all__ = [
     "Adam",

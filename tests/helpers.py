@@ -1,5 +1,7 @@
 """Ranks, as threads or as processes, and small problems to give them."""
 
+import multiprocessing
+import os
 import tempfile
 import warnings
 from datetime import timedelta
@@ -9,7 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from compressed_optim.notices import Notice
+from compressed_optim.warnings import CompressedOptimWarning
+
+# Importing these takes each process three seconds, so ranks are forked from one that has.
+multiprocessing.set_forkserver_preload(["compressed_optim", "torch._dynamo"])
 
 SHAPES = [(0,), (), (1,), (7,), (33, 31), (1024,), (3, 0, 2), (2, 3, 5, 7), (5000,)]
 
@@ -62,13 +67,18 @@ def error_from(call):
 def on_gloo(world_size, work):
     """Run ``work()`` in real processes, and return what each returned."""
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(_rank, (world_size, work, Path(folder)), world_size)
+        arguments = world_size, work, Path(folder), dict(os.environ)
+        torch.multiprocessing.start_processes(
+            _rank, arguments, world_size, start_method="forkserver"
+        )
         return [torch.load(Path(folder, str(r)), weights_only=False) for r in range(world_size)]
 
 
-def _rank(rank, world_size, work, folder):
+def _rank(rank, world_size, work, folder, environment):
+    os.environ.clear()
+    os.environ.update(environment)
     torch.set_num_threads(1)
-    warnings.simplefilter("error", Notice)
+    warnings.simplefilter("error", CompressedOptimWarning)
     store, patience = f"file://{folder}/store", timedelta(seconds=90)
     dist.init_process_group("gloo", store, patience, world_size, rank)
     torch.save(work(), folder / str(rank))

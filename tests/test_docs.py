@@ -4,7 +4,7 @@ import pytest
 
 from tests.conftest import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_each_guarantee_names_a_test_that_exists():
@@ -29,3 +29,11 @@ def test_an_integrations_page_shows_its_example_as_it_is(page):
     text = page.read_text()
     example = re.findall(r"\(\.\./\.\./(examples/\w+\.py)\)", text)[0]
     assert f"```python\n{(ROOT / example).read_text()}```" in text
+
+
+def test_the_rule_that_contributing_shows_passes_its_test(tmp_path):
+    names = {"__name__": __name__}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.S):
+        exec(block, names)
+    (test,) = (value for name, value in names.items() if name.startswith("test_"))
+    test(tmp_path)

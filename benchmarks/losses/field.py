@@ -45,8 +45,8 @@ def field(steps: int) -> dict[str, Entrant]:
     short, long = steps * 2 // 100, steps * 15 // 100
     local = {"local_step_scaler": 1, "local_step_clipper": LOCAL_STEPS}
     early = {"freeze_step": short}
-    # Unclipped, late updates blew the GPT up while its rate was rising.
-    late = early | {"overlap": True, "max_grad_norm": 1.0}
+    # Unclipped, delayed updates blew the GPT up while its learning rate was rising.
+    delayed = early | {"overlap": True, "max_grad_norm": 1.0}
     zero_one = early | local | {"var_freeze_step": steps // 10, "var_update_scaler": 4}
     # DeepSpeed's freeze the variance. So they need the long warm-up of their papers, and an eps
     # that bounds the steps of whatever had little gradient until then.
@@ -55,7 +55,7 @@ def field(steps: int) -> dict[str, Entrant]:
     return {
         DDP: Entrant(partial(_ddp, None), {}),
         "OneBitAdam": Entrant(partial(_ours, OneBitAdam), early, ours=True),
-        OVERLAP: Entrant(partial(_ours, OneBitAdam), late, ours=True),
+        OVERLAP: Entrant(partial(_ours, OneBitAdam), delayed, ours=True),
         "ZeroOneAdam": Entrant(partial(_ours, ZeroOneAdam), zero_one, ours=True),
         "OneBitLamb": Entrant(partial(_ours, OneBitLamb), early, "LAMB", ours=True),
         "DDP, fp16 hook": Entrant(partial(_ddp, default_hooks.fp16_compress_hook), {}),

@@ -18,7 +18,7 @@ from benchmarks.traffic import bytes_on_sockets
 from compressed_optim.integrations.transformers import setup
 
 WINDOW, WINDOWS_PER_RANK, HELD_OUT = 128, 2, 96
-EXACT_SHARE = 0.1
+EXACT_FRACTION = 0.1
 LEARNING_RATES = 2e-4, 5e-4
 Examples = list[dict[str, Tensor]]
 
@@ -62,7 +62,7 @@ def fine_tune(
         model = AutoModelForCausalLM.from_pretrained(name)
         trainer = Trainer(model, arguments, train_dataset=data[0], eval_dataset=data[1])
         if compressed:
-            exact = {"freeze_step": int(EXACT_SHARE * steps)}
+            exact = {"freeze_step": int(EXACT_FRACTION * steps)}
             setup(trainer, {"optimizer": {"type": "OneBitAdam", "params": exact}})
         before = bytes_on_sockets()
         trainer.train()

@@ -14,8 +14,8 @@ from torch import Tensor
 from compressed_optim import OneBitAdam, ZeroOneAdam
 from compressed_optim.cli.train.data import VOCABULARY, load_corpus
 from compressed_optim.cli.train.model import GPT
-from compressed_optim.comm.threads import simulate
-from compressed_optim.comm.transport import Transport
+from compressed_optim.comm.transports.base import Transport
+from compressed_optim.comm.transports.threads import simulate
 
 CONTEXT = 32
 REGIONS = 16  # of the text, when data differs by rank
@@ -58,10 +58,10 @@ class Gradients:
     def give(self, model: GPT, step: int, rank: int) -> None:
         if step > self.step:
             self.step, early = step, step < self.run.steps * 3 // 8
-            shares = self.batch().chunk(self.run.ranks)
+            shards = self.batch().chunk(self.run.ranks)
             self.by_rank = [
                 self.compute(model, windows, early) if self.only in (None, number) else []
-                for number, windows in enumerate(shares)
+                for number, windows in enumerate(shards)
             ]
         for parameter, grad in zip(model.parameters(), self.by_rank[rank], strict=True):
             parameter.grad = grad
@@ -132,5 +132,5 @@ def final_loss(run: Run) -> float:
     model, *replicas = simulate(run.ranks, work, timeout=600)
     for replica in replicas:
         if not all(map(torch.equal, model.parameters(), replica.parameters())):
-            raise RuntimeError(f"replicas drifted apart in {run}")
+            raise RuntimeError(f"replicas diverged in {run}")
     return model.evaluate(shared.batch() if run.data == "fixed" else corpus().validation(2048))

@@ -16,7 +16,7 @@ REPEATS = 4  # in one timing, so that a call's Python can overlap the last one's
 BITS = 132 / 1024  # bytes per element of a one-bit message
 # Bytes that each large kernel reads and writes per element, on two ranks.
 BYTES_MOVED = {
-    Operation.SURVEY: 4.0,
+    Operation.STATISTICS: 4.0,
     Operation.PACK_UPDATE: 18 + 2.5 * BITS,
     Operation.APPLY_UPDATE: 8 + 2 * BITS,
     Operation.ADAMW: 28.0,

@@ -16,7 +16,7 @@ from benchmarks.harness import STEADY_INTERVAL
 from benchmarks.steps.bandwidth import Work, bandwidths, time_in_turn
 from benchmarks.steps.figures import FUSED, OURS, Figures, step_figures
 from compressed_optim import AdamW, OneBitAdam
-from compressed_optim.comm.transport import Done, Pending, Transport
+from compressed_optim.comm.transports.base import Done, Pending, Solo
 
 BYTES_PER_PARAMETER = 34  # at the peak, with two optimizers
 
@@ -40,7 +40,7 @@ class Gpt(NamedTuple):
 MODELS = {"124M": Gpt(12, 768, 51328), "1B": Gpt(30, 1600, 51328), "toy": Gpt(2, 32, 100)}
 
 
-class Mirror(Transport):
+class Mirror(Solo):
     """Rank 0 of two, whose replica has the same gradients with the model's halves swapped.
 
     The halves must have the same shapes. Each rank then owns one, and sends what it receives.
@@ -54,13 +54,6 @@ class Mirror(Transport):
 
     def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
         received.copy_(sent[1])
-        return Done()
-
-    def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
-        received.copy_(sent)
-        return Done()
-
-    def broadcast(self, values: Tensor) -> Pending:
         return Done()
 
 

@@ -15,8 +15,8 @@ from benchmarks.harness import STEADY_INTERVAL, Stopwatch, Transformer, millisec
 from benchmarks.steps.bandwidth import bandwidths
 from benchmarks.steps.figures import FUSED, OURS, Figures, step_figures
 from compressed_optim import AdamW, OneBitAdam
-from compressed_optim.comm.threads import simulate
-from compressed_optim.comm.transport import Transport
+from compressed_optim.comm.transports.base import Transport
+from compressed_optim.comm.transports.threads import simulate
 
 SAMPLES = 8
 UNTIMED_STEPS = 2 * STEADY_INTERVAL

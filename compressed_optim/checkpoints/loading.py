@@ -10,25 +10,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from compressed_optim.checkpoints import contents, folder, models, resharding, resizing
+from compressed_optim.checkpoints import contents, folder, models, resizing
 from compressed_optim.checkpoints.contents import Contents, Stateful
 from compressed_optim.checkpoints.folder import Manifest
-from compressed_optim.checkpoints.ranks import Ranks
-from compressed_optim.optim.base import DataParallelOptimizer
-from compressed_optim.optim.saved_format import BOXES
+from compressed_optim.checkpoints.ranks import Optimizer, Ranks
+from compressed_optim.checkpoints.state import BOXES
 
 
 def load_checkpoint(
     path: str | os.PathLike[str],
     *,
     model: nn.Module,
-    optimizer: DataParallelOptimizer,
+    optimizer: Optimizer,
     scheduler: Stateful | None = None,
     scaler: Stateful | None = None,
 ) -> Any:
     """Go on from what ``save_checkpoint`` wrote. Every rank of the optimizer must call it.
 
-    On the same ranks, the run goes on bit for bit. On others, a notice says what was rebuilt. A
+    On the same ranks, the run goes on bit for bit. On others, a warning says what was rebuilt. A
     checkpoint that is damaged or does not fit raises on every rank, and changes nothing.
 
     Returns:
@@ -48,24 +47,23 @@ def load_checkpoint(
         if manifest is None or manifest["generation"] != found[0] is not None:
             raise OSError(f"the ranks do not all find the same one there. {folder.NOT_SHARED}")
 
-    run = optimizer._run
-    share = run.new_share(sliced=True)
-    places = ranks.gather([share.local_rank, share.ranks_per_host])
+    rule = optimizer.rule
+    places = ranks.gather(rule.placement.fresh().shard)
     with ranks.together():
         parts = contents.companions(scheduler, scaler)
         read = partial(_read, root, manifest, folder.read(root, manifest, folder.SHARED))
         saved = read(ranks.rank if len(manifest["places"]) == ranks.world_size else 0)
         _require_fit(saved, model, optimizer, parts)
-        sharded = resharding.involves_shards(saved, model, run)
-        own_shards = sharded and resharding.same_shards(saved, model, run)
+        sharded = resizing.involves_shards(saved, model, rule)
+        own_shards = sharded and resizing.same_shards(saved, model, rule)
     own_shards = sharded and all(ranks.gather(own_shards))
     with ranks.together():
         if sharded and not own_shards:
-            saved |= resharding.reshard(read, manifest["places"], saved, model, run)
-        elif not (sharded or resizing.same_ranks(manifest["places"], places, run)):
+            saved |= resizing.reshard(read, manifest["places"], saved, model, rule)
+        elif not (sharded or resizing.same_ranks(manifest["places"], places, rule)):
             everyone = map(read, range(len(manifest["places"])))
-            saved |= resizing.pool(everyone, saved, model, run)
-        _rehearse(optimizer, saved["optimizer"])
+            saved |= resizing.pool(everyone, saved, model, rule)
+        optimizer.check_state_dict(saved["optimizer"])  # while no rank has changed anything
     with ExitStack() as undo:
         with ranks.together():
             _load_small_parts(saved, model, optimizer, parts, undo)
@@ -83,7 +81,7 @@ def _read(root: Path, manifest: Manifest, shared: dict[str, Any], rank: int) -> 
 def _require_fit(
     saved: Contents,
     model: nn.Module,
-    optimizer: DataParallelOptimizer,
+    optimizer: Optimizer,
     parts: dict[str, Stateful | None],
 ) -> None:
     for name, part in parts.items():
@@ -94,7 +92,7 @@ def _require_fit(
     if saved["scheduler"] and saved["scheduler"][0] != (kind := type(parts["scheduler"]).__name__):
         raise ValueError(f"its scheduler is a {saved['scheduler'][0]}, but this one is a {kind}")
     models.require_fit(model, saved["model"], saved.get(BOXES, {}))
-    parameters = optimizer._run.parameters
+    parameters = optimizer.rule.placement.parameters
     names = models.names_of(parameters, model)
     for label, ours, theirs in zip(parameters.labels, names, saved["names"], strict=False):
         if ours != theirs:
@@ -104,18 +102,10 @@ def _require_fit(
             )
 
 
-def _rehearse(optimizer: DataParallelOptimizer, saved: dict[str, Any]) -> None:
-    """Raise whatever ``load_state_dict`` would, while no rank has changed anything."""
-    with optimizer._working() as rule:
-        groups = rule.restore(saved).groups
-    for group, own in zip(groups, optimizer.param_groups, strict=True):
-        optimizer._check_group(group | {"params": own["params"]})
-
-
 def _load_small_parts(
     saved: Contents,
     model: nn.Module,
-    optimizer: DataParallelOptimizer,
+    optimizer: Optimizer,
     parts: dict[str, Stateful | None],
     undo: ExitStack,
 ) -> None:

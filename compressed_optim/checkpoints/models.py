@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from compressed_optim.optim import shards
-from compressed_optim.optim.parameters import Parameters
+from compressed_optim.params import shards
+from compressed_optim.params.parameters import Parameters
 
 
 def state_of(model: nn.Module) -> dict[str, Any]:

@@ -2,28 +2,46 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
-from compressed_optim.comm.transport import gather_json
-from compressed_optim.optim.base import DataParallelOptimizer
+from compressed_optim.checkpoints.state import Saved
+from compressed_optim.comm.group import Group
+from compressed_optim.params.parameters import Groups
+from compressed_optim.rules.base import Rule
 
 _KINDS: tuple[type[Exception], ...] = OSError, TypeError, ValueError, RuntimeError
+
+
+class Optimizer(Protocol):
+    """What checkpoints need of one of our optimizers."""
+
+    rule: Rule
+    param_groups: Groups
+
+    @property
+    def group(self) -> Group: ...
+
+    def rank_state(self) -> Saved: ...
+
+    def check_state_dict(self, state_dict: Saved) -> None: ...
+
+    def load_state_dict(self, state_dict: Saved) -> None: ...
 
 
 class Ranks:
     """An optimizer's ranks. ``failure`` begins the message of any error."""
 
-    def __init__(self, optimizer: DataParallelOptimizer, failure: str) -> None:
-        if not isinstance(optimizer, DataParallelOptimizer):
+    def __init__(self, optimizer: Optimizer, failure: str) -> None:
+        if not isinstance(getattr(optimizer, "rule", None), Rule):
             raise TypeError(
                 f"{failure}: the optimizer must be one of compressed-optim's, and not wrapped, "
                 f"but is a {type(optimizer).__module__}.{type(optimizer).__name__}"
             )
-        self._run, self._failure = optimizer._run, failure
-        self.rank, self.world_size = self._run.transport.rank, self._run.transport.world_size
+        self._world, self._failure = optimizer.rule.placement.world.without_timeout(), failure
+        self.rank, self.world_size = self._world.rank, self._world.world_size
 
     def gather(self, value: object) -> list[Any]:
-        return gather_json(self._run.transport, value, self._run.device)
+        return self._world.gather(value)
 
     @contextmanager
     def together(self) -> Iterator[None]:

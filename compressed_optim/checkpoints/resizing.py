@@ -1,63 +1,178 @@
-"""Going on with other ranks than those that saved."""
+"""Going on from a checkpoint with other ranks, or another mesh, than those that saved it."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from compressed_optim.checkpoints import models
+from compressed_optim.checkpoints import fsdp_state, models, state
 from compressed_optim.checkpoints.contents import Contents
-from compressed_optim.optim.pooling import Mean, Pool
-from compressed_optim.optim.run import Run
-from compressed_optim.optim.saved_format import Header
+from compressed_optim.checkpoints.reshard import Mean, Pool
+from compressed_optim.checkpoints.state import BOXES, MASTER
+from compressed_optim.params.fsdp import FsdpPlacement
+from compressed_optim.params.shards import Box
+from compressed_optim.rules.base import Rule, of_tensor
+from compressed_optim.rules.moments import PENDING_DROPPED, PENDING_TENSORS
+from compressed_optim.rules.spec import Header, Snapshot, TensorState
 
-Places = list[list[int]]  # by rank: its place among those that share out the state, and how many
+Places = list[list[int]]  # by rank: which shard of the state it keeps, and of how many
+Read = Callable[[int], Contents]  # given a rank
+_FIRST_RANKS = "Buffers, the scaler and extra are rank 0's."
 
 
-def same_ranks(saved: Places, now: Places, run: Run) -> bool:
-    """Whether each rank can go on from its own file."""
-    one_level = saved == [[0, 1]] * len(now)
-    return saved == now or (one_level and run.options.get("hierarchical") == "auto")
+def same_ranks(saved: Places, now: Places, rule: Rule) -> bool:
+    """Whether each rank of an unsharded model can go on from its own file."""
+    was_flat = saved == [[0, 1]] * len(now)
+    return saved == now or (was_flat and rule.options.wanted_hierarchy == "auto")
 
 
-def pool(everyone: Iterable[Contents], own: Contents, model: nn.Module, run: Run) -> Contents:
+def involves_shards(saved: Contents, model: nn.Module, rule: Rule) -> bool:
+    return bool(
+        BOXES in saved or isinstance(rule.placement, FsdpPlacement) or models.boxes_of(model)
+    )
+
+
+def same_shards(saved: Contents, model: nn.Module, rule: Rule) -> bool:
+    """Whether this rank of a sharded model can go on from its own file."""
+    header = state.read_header(saved["optimizer"])
+    return saved.get(BOXES, {}) == models.boxes_of(model) and state.is_own(header, rule)
+
+
+def pool(everyone: Iterable[Contents], own: Contents, model: nn.Module, rule: Rule) -> Contents:
     """The model's and the optimizer's state, with the same weights and moments on all ranks."""
-    states, weights = Pool(run), Mean()
-    trained = {n: p for n, p in models.weights_of(model).items() if p in run.parameters.numbers}
+    numbers, header = rule.placement.parameters.numbers, state.read_header(own["optimizer"])
+    trained = {name: numbers[p] for name, p in models.weights_of(model).items() if p in numbers}
+    states, weights = Pool(rule), Mean()
     for saved in everyone:
-        states.add(saved["optimizer"])
-        if states.header["local_steps"]:
-            for name in trained:
-                if (weight := saved["model"][name]).is_floating_point() or weight.is_complex():
-                    weights.add(name, weight)
+        states.add(state.parse(saved["optimizer"], rule))
+        for name in trained if header["local_steps"] else ():
+            if (weight := saved["model"][name]).is_floating_point() or weight.is_complex():
+                weights.add(name, weight)
+    pooled, means = states.result(warning(header, rule)), dict(weights.values)
     # A master counts only where it rounds to its parameter. Under FSDP it may be of a part of it.
-    means = dict(weights.values)
     for name, mean in means.items():
-        if (master := states.masters.values.get(trained[name], mean)).shape == mean.shape:
+        if (master := pooled.masters.get(trained[name], mean)).shape == mean.shape:
             means[name] = master
-    return {
-        "model": own["model"] | means,
-        "optimizer": states.result([notice(states.header, run)]),
-    }
+    return {"model": own["model"] | means, "optimizer": state.as_state_dict(pooled, rule)}
 
 
-def notice(header: Header, run: Run) -> str:
+def warning(header: Header, rule: Rule) -> str:
+    """Of what pooling has done."""
+    world_size = rule.placement.world.world_size
     before = _ranks(header["world_size"], header["ranks_per_host"])
-    now = _ranks(run.transport.world_size, run.new_share(sliced=True).ranks_per_host)
-    resized = header["world_size"] != run.transport.world_size
-    live = header["compressing"] and header["rule"] == "live"
-    sentences = {
-        f"The checkpoint is from {before}, and the run goes on with {now}.": before != now,
-        "The checkpoint's ranks were placed otherwise on their hosts.": before == now,
-        "The slices of the optimizer's state were put together.": header["ranks_per_host"] > 1,
-        "The ranks' variances were averaged, and so were their residuals.": live,
-        "It was saved in local steps, so weights and momenta were averaged.": header["local_steps"],
-        "Residuals restart from zero.": header["compressing"] and not live,
-        "None of the optimizer's state is lost.": not header["compressing"],
-        "Buffers, the scaler and extra are rank 0's.": resized,
-    }
-    return " ".join(sentence for sentence, true in sentences.items() if true)
+    now = _ranks(world_size, rule.placement.fresh().shards.world_size)
+    in_window = header["local_steps"]
+    differing = {entry.on_resize for entry in rule.state_spec.values() if header["compressing"]}
+    return _sentences(
+        {
+            f"The checkpoint is from {before}, and the run goes on with {now}.": before != now,
+            "The checkpoint's ranks were placed otherwise on their hosts.": before == now,
+            "The shards of the optimizer's state were put together.": header["ranks_per_host"] > 1,
+            "The state that differed by rank was averaged.": differing & {"mean", "residual"},
+            "It was saved in local steps, so weights and momenta were averaged.": in_window,
+            "Residuals restart from zero.": "zero" in differing,
+            "None of the optimizer's state is lost.": not header["compressing"],
+            _FIRST_RANKS: header["world_size"] != world_size,
+        }
+    )
+
+
+def reshard(read: Read, places: Places, own: Contents, model: nn.Module, rule: Rule) -> Contents:
+    """This rank's part of the model and of the optimizer, from one saved shard at a time."""
+    saved, weights = state.parse(own["optimizer"], rule), _Weights(model, own)
+    header = saved.header
+    states: defaultdict[int, TensorState] = defaultdict(dict)
+    for part in _shards(read, places, saved, model, rule):
+        weights.add(part)
+        _add_common_state(states, state.parse(part["optimizer"], rule), rule)
+    # Weights that this optimizer does not train may have been cut into more shards than its own.
+    for rank in range(len(places)):
+        if weights.incomplete():
+            weights.add(read(rank))
+    if names := weights.incomplete():
+        raise ValueError(
+            f"some shards of {min(names)} were on ranks outside the optimizer's, so it loads only "
+            "on the mesh that saved it"
+        )
+    masters = {number: entry.pop(MASTER) for number, entry in states.items() if MASTER in entry}
+    change = fsdp_state.change_of_mesh(header, rule)
+    told = _sentences(
+        {
+            change or "The model was sharded in another way.": True,
+            fsdp_state.FROM_COMMON: header["compressing"],
+            PENDING_DROPPED: PENDING_TENSORS in header,
+            "It was saved in local steps, so the weights were averaged.": header["local_steps"],
+            "The optimizer's moments are kept.": not header["compressing"],
+            _FIRST_RANKS: header["world_size"] != rule.placement.world.world_size,
+        }
+    )
+    common = fsdp_state.fitted(Snapshot(states, saved.groups, header, masters, [told]), rule)
+    return {"model": own["model"] | weights.values, "optimizer": state.as_state_dict(common, rule)}
+
+
+class _Weights:
+    """This rank's part of each weight. The first copy of a saved shard counts."""
+
+    def __init__(self, model: nn.Module, own: Contents) -> None:
+        current, self._boxes = models.state_of(model), models.boxes_of(model)
+        names = current.keys() & {*models.weights_of(model), *self._boxes, *own.get(BOXES, ())}
+        self.values = {name: torch.empty_like(current[name], device="cpu") for name in names}
+        self._seen: set[tuple[str, int]] = set()
+        self._rows_left: dict[str, int] = {}
+
+    def add(self, part: Contents) -> None:
+        for name, weight in self.values.items():
+            theirs = _box(part.get(BOXES, {}), name, saved := part["model"][name])
+            if (name, theirs.start) not in self._seen:
+                self._seen.add((name, theirs.start))
+                left = self._rows_left.get(name, theirs.shape[theirs.dim])
+                self._rows_left[name] = left - theirs.length
+                _box(self._boxes, name, weight).fill(weight, theirs, saved)
+
+    def incomplete(self) -> list[str]:
+        return [name for name, left in self._rows_left.items() if left]
+
+
+def _shards(
+    read: Read, places: Places, saved: Snapshot, model: nn.Module, rule: Rule
+) -> Iterator[Contents]:
+    """Each saved shard, pooled over its replicas if they differ in anything that is kept."""
+    ranks: defaultdict[int, list[int]] = defaultdict(list)
+    for rank, (shard, _) in enumerate(places):
+        ranks[shard if BOXES in saved.header else 0].append(rank)
+    for first, *others in ranks.values():
+        part = read(first)
+        if saved.hierarchical or saved.header["local_steps"]:
+            part |= pool(chain([part], map(read, others)), part, model, rule)
+        yield part
+
+
+def _add_common_state(states: defaultdict[int, TensorState], saved: Snapshot, rule: Rule) -> None:
+    parameters, hyper = rule.placement.parameters, rule.hyperparameters(saved.groups)
+    for number, entry in state.entries(saved, rule).items():
+        own, tensor, boxes = states[number], parameters.tensors[number], saved.header.get(BOXES)
+        theirs = Box(*boxes[number]) if boxes else Box.of(tensor.shape)
+        common = rule.common_state(entry, saved.order(number), of_tensor(hyper, number))
+        for key, value in (common | {key: entry[key] for key in entry.keys() & {MASTER}}).items():
+            if not isinstance(value, Tensor):
+                own[key] = max(own[key], value) if key in own else value
+                continue
+            if key not in own:
+                own[key] = value.new_zeros(parameters.local[number].shape)
+            parameters.box(tensor).fill(own[key], theirs, value)
+
+
+def _box(boxes: dict[str, list[Any]], name: str, values: Tensor) -> Box:
+    return Box(*boxes[name]) if name in boxes else Box.of(values.shape)
 
 
 def _ranks(count: int, per_host: int) -> str:
     ranks = f"{count} rank{'s' * (count > 1)}"
-    return f"{ranks} in two levels, {per_host} to a host" if per_host > 1 else ranks
+    return f"{ranks} in a hierarchy, {per_host} to a host" if per_host > 1 else ranks
+
+
+def _sentences(conditions: dict[str, object]) -> str:
+    return " ".join(sentence for sentence, holds in conditions.items() if holds)

@@ -9,19 +9,17 @@ from torch import nn
 
 from compressed_optim.checkpoints import contents, folder, models
 from compressed_optim.checkpoints.contents import Contents, Stateful
-from compressed_optim.checkpoints.ranks import Ranks
+from compressed_optim.checkpoints.ranks import Optimizer, Ranks
+from compressed_optim.checkpoints.state import BOXES
 from compressed_optim.checkpoints.store import Store
-from compressed_optim.notices import notify
-from compressed_optim.optim import saved_format, saved_shards
-from compressed_optim.optim.base import DataParallelOptimizer
-from compressed_optim.optim.saved_format import BOXES
+from compressed_optim.warnings import warn
 
 
 def save_checkpoint(
     path: str | os.PathLike[str],
     *,
     model: nn.Module,
-    optimizer: DataParallelOptimizer,
+    optimizer: Optimizer,
     scheduler: Stateful | None = None,
     scaler: Stateful | None = None,
     extra: Any = None,
@@ -39,15 +37,13 @@ def save_checkpoint(
             with ``weights_only=True``.
     """
     ranks = Ranks(optimizer, f"cannot save a checkpoint at {path}")
-    run = optimizer._run
+    placement, step = optimizer.rule.placement, optimizer.rule.progress.step
     with ranks.together():
         root = Path(path).expanduser().absolute()
-        own: Contents = {"optimizer": optimizer.state_dict(), "extra": extra}
+        own: Contents = {"optimizer": optimizer.rank_state(), "extra": extra}
         # In this order: FSDP may leave whole weights in modules until it is asked for their state.
-        own |= {"model": models.state_of(model), "names": models.names_of(run.parameters, model)}
-        if run.mesh:
-            own["optimizer"] = saved_shards.own_form(own["optimizer"], run)
-        own["optimizer"] = saved_format.own_form(own["optimizer"], host_copy=False)
+        own["model"] = models.state_of(model)
+        own["names"] = models.names_of(placement.parameters, model)
         if boxes := models.boxes_of(model):
             own[BOXES] = boxes
         for name, part in contents.companions(scheduler, scaler).items():
@@ -58,17 +54,17 @@ def save_checkpoint(
     shared = contents.take_out(
         own, {place for place in prints if prints[place] == first.get(place)}
     )
-    places = ranks.gather([run.progress.step, run.share.local_rank, run.share.ranks_per_host])
+    places = ranks.gather([step, *placement.shard])
     with ranks.together():
-        if run.progress.step != places[0][0]:
-            raise ValueError(f"this rank is at step {run.progress.step}, rank 0 at {places[0][0]}")
+        if step != places[0][0]:
+            raise ValueError(f"this rank is at step {step}, rank 0 at {places[0][0]}")
     with ranks.together():
         new = folder.new_generation(root) if ranks.rank == 0 else None
     generation = root / ranks.gather(new)[0]
 
     files = {folder.SHARED: shared} if ranks.rank == 0 else {}
     entries = _write(ranks, generation, files | {folder.rank_file(ranks.rank): own})
-    facts = {"step": run.progress.step, "places": [place[1:] for place in places], "files": entries}
+    facts = {"step": step, "places": [place[1:] for place in places], "files": entries}
     facts |= {"format_version": folder.SHARDED_VERSION} if boxes else {}
     with ranks.together():
         if ranks.rank == 0:
@@ -99,4 +95,4 @@ def _remove_all_but(generation: Path) -> None:
             if old != generation:
                 folder.remove(old)
         except OSError as error:
-            notify(f"The checkpoint is saved, but an old one's files are still there: {error}")
+            warn(f"The checkpoint is saved, but an old one's files are still there: {error}")

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from compressed_optim import kernels
+from compressed_optim.comm.buckets import plan
 from compressed_optim.comm.connect import connect, require_still_alone
 from compressed_optim.comm.exchange import Exchange
-from compressed_optim.comm.layout import plan
-from compressed_optim.comm.transport import require_agreement
-from compressed_optim.kernels.tables import Column, Slices
+from compressed_optim.comm.group import Group
+from compressed_optim.kernels.tables import Slices, TensorList
 
 
 class CompressedAllReduce:
@@ -61,13 +61,13 @@ class CompressedAllReduce:
         self._residual = torch.zeros(self._numel, dtype=residual_dtype, device=device)
         device = self._residual.device
         transport = connect(process_group, comm_backend_name, device, cuda_aware=cuda_aware)
-        self._transport = transport
-        require_agreement(transport.inner, {"numel": self._numel}, device)
+        self._group = group = Group(transport, device)
+        group.require_agreement({"numel": self._numel})
         self._kernels = kernels.select(device)
         self._sizes = np.array([self._numel])
         everything = Slices.whole(self._sizes, np.array([True]))
         buckets = plan(everything, transport.rank, transport.world_size)
-        self._exchange = Exchange(buckets, transport, device)
+        self._exchange = Exchange(buckets, group, device)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
@@ -77,25 +77,25 @@ class CompressedAllReduce:
         A block of 1,024 in which any rank's input, or the sum of its squares, is not finite comes
         back as NaN. The residuals stay finite, so later calls are sound.
         """
-        require_still_alone(self._transport.inner)
+        require_still_alone(self._group.transport)
         device, dtype, run = self._residual.device, self._residual.dtype, self._kernels
         if tensor.numel() != self._numel or tensor.device != device:
             raise ValueError(
-                f"rank {self._transport.rank} passed {tensor.numel()} elements on {tensor.device} "
+                f"rank {self._group.rank} passed {tensor.numel()} elements on {tensor.device} "
                 f"to an all-reduce that was built for {self._numel} on {device}"
             )
         if not tensor.is_floating_point():
             raise TypeError(f"the tensor must be of a floating-point type, not {tensor.dtype}")
         mean = torch.empty(tensor.shape, dtype=torch.float32, device=device)
         readable = (tensor if tensor.dtype in run.grad_dtypes else tensor.float()).contiguous()
-        values = Column([readable], self._sizes, torch.float32, device, run.grad_dtypes)
-        result = Column([mean], self._sizes, torch.float32, device)
-        residual = Column([self._residual], self._sizes, dtype, device)
+        values = TensorList([readable], self._sizes, torch.float32, device, run.grad_dtypes)
+        result = TensorList([mean], self._sizes, torch.float32, device)
+        residual = TensorList([self._residual], self._sizes, dtype, device)
         self._exchange.start(
             lambda bucket, out: run.pack(bucket.others, values, residual, out),
             lambda bucket, out, received: run.pack(bucket.owned, values, residual, out, received),
             lambda bucket, message: run.unpack(bucket.everything, result, message),
-        ).finish()
+        ).wait()
         return mean.to(tensor.dtype)
 
     @property
@@ -106,4 +106,4 @@ class CompressedAllReduce:
     @property
     def bytes_sent(self) -> int:
         """The payload that this rank has sent to others."""
-        return self._transport.bytes_sent
+        return self._group.bytes_sent

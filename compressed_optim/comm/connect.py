@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 from compressed_optim.comm import launchers
-from compressed_optim.comm.torch_distributed import TorchTransport
-from compressed_optim.comm.transport import Metered, Solo, Transport
-from compressed_optim.notices import notify
+from compressed_optim.comm.transports.base import Solo, Transport
+from compressed_optim.comm.transports.torch_distributed import TorchTransport
+from compressed_optim.warnings import warn
 
 # "compressed" is DeepSpeed's name for whichever back end fits the device.
 _AUTOMATIC = ("auto", "compressed")
@@ -19,7 +19,7 @@ BACKENDS: tuple[str, ...] = get_args(Backend)
 
 def connect(
     process_group: object, backend: str, device: torch.device, *, cuda_aware: bool = False
-) -> Metered:
+) -> Transport:
     if backend not in BACKENDS:
         raise ValueError(f"comm_backend_name is {backend!r}; choose from {', '.join(BACKENDS)}")
     transport = _transport(process_group, backend, device, cuda_aware)
@@ -29,11 +29,11 @@ def connect(
             f"tensors on {device}. Set it to 'auto'."
         )
     if cuda_aware and not (transport.cuda_aware and device.type == "cuda"):
-        notify(
+        warn(
             "cuda_aware is unused: it concerns CUDA tensors over MPI, and here tensors on "
             f"{device} go over {transport.name}."
         )
-    return Metered(transport)
+    return transport
 
 
 def require_still_alone(transport: Transport) -> None:
@@ -74,7 +74,7 @@ def _is_communicator(group: object) -> bool:
 
 
 def _over_mpi(communicator: Any, cuda_aware: bool) -> Transport:
-    from compressed_optim.comm.mpi import MPI, MpiTransport  # type: ignore[attr-defined]
+    from compressed_optim.comm.transports.mpi import MPI, MpiTransport  # type: ignore[attr-defined]
 
     if MPI.COMM_WORLD.Get_size() == 1:
         if communicator is None and dist.is_initialized() and dist.get_world_size() > 1:

@@ -1,54 +1,16 @@
-"""The two-stage exchange, and the pipeline that overlaps its buckets.
+"""The two-stage exchange, with which one bit per element gives a mean on any number of ranks."""
 
-A stage is a generator that yields each collective it starts, and resumes once that has finished.
-"""
-
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from compressed_optim.comm.layout import Bucket
-from compressed_optim.comm.transport import Pending, Transport
+from compressed_optim.comm.buckets import Bucket
+from compressed_optim.comm.pipeline import Collectives, Pipeline
+from compressed_optim.comm.transports.base import Transport
 from compressed_optim.kernels.interface import Received
 from compressed_optim.kernels.tables import Flags
-
-Stages = Iterator[Pending]
-
-
-class Pipeline:
-    """Starts each bucket in turn, so that one travels while the next is packed.
-
-    Buckets advance in a fixed rotation, which keeps collectives in the same order on all ranks.
-    """
-
-    def __init__(self, buckets: Iterable[Stages], payload: int = 0) -> None:
-        self.payload = payload  # the bytes that this rank will have sent by the end
-        self._waiting: deque[tuple[Pending, Stages]] = deque()
-        for stages in buckets:
-            self._resume(stages)
-
-    def advance(self) -> None:
-        """Take every bucket through one more stage."""
-        for _ in range(len(self._waiting)):
-            pending, stages = self._waiting.popleft()
-            pending.wait()
-            self._resume(stages)
-
-    def finish(self, beside: "Pipeline | None" = None) -> None:
-        """Also finish one that started earlier, whose later stages then travel beside these."""
-        if beside:
-            beside.advance()
-        while self._waiting:
-            self.advance()
-        if beside:
-            beside.finish()
-
-    def _resume(self, stages: Stages) -> None:
-        if (pending := next(stages, None)) is not None:
-            self._waiting.append((pending, stages))
 
 
 class _Buffers(NamedTuple):
@@ -58,8 +20,8 @@ class _Buffers(NamedTuple):
     mean: Tensor
 
     @classmethod
-    def within(cls, memory: Tensor, peers: int) -> "_Buffers":
-        chunks, received, mean = memory.view(2 * peers + 1, -1).split_with_sizes([peers, peers, 1])
+    def within(cls, memory: Tensor, ranks: int) -> "_Buffers":
+        chunks, received, mean = memory.view(2 * ranks + 1, -1).split_with_sizes([ranks, ranks, 1])
         return cls(chunks.view(-1), chunks, received, mean.view(-1))
 
 
@@ -96,11 +58,11 @@ class Exchange:
     ) -> Pipeline:
         """Encode and send the chosen tensors. The others keep their place on the wire, unread."""
 
-        def encoded(bucket: Bucket, buffers: _Buffers) -> Stages:
+        def encoded(bucket: Bucket, buffers: _Buffers) -> Collectives:
             encode(bucket, buffers.message)  # out here, or the stages would keep gradients alive
             return stages(bucket, buffers)
 
-        def stages(bucket: Bucket, buffers: _Buffers) -> Stages:
+        def stages(bucket: Bucket, buffers: _Buffers) -> Collectives:
             message, chunks, received, mean = buffers
             yield self._transport.all_to_all(received, chunks)
             average(bucket, mean, Received(received, self._transport.rank))

@@ -1,4 +1,4 @@
-"""Finds out which ranks share a host, and connects them in two levels."""
+"""Finds out which ranks share a host, and connects them as a hierarchy."""
 
 import os
 import socket
@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from compressed_optim.comm.transport import Transport, gather_json
-from compressed_optim.notices import notify
+from compressed_optim.comm.transports.base import Transport, gather_json
+from compressed_optim.warnings import warn
 
 OVERRIDE = "COMPRESSED_OPTIM_HOST"
 _BOOT, _NETWORK = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/net")
@@ -38,7 +38,7 @@ def ranks_by_host(transport: Transport, device: torch.device) -> list[list[int]]
     return list(hosts.values())
 
 
-def two_levels(transport: Transport, wanted: bool | str, device: torch.device) -> Levels | None:
+def hierarchy(transport: Transport, wanted: bool | str, device: torch.device) -> Levels | None:
     """None if ranks are to exchange as equals. ``wanted`` is True, False or ``"auto"``."""
     if not wanted or transport.world_size == 1:
         return None
@@ -52,9 +52,9 @@ def two_levels(transport: Transport, wanted: bool | str, device: torch.device) -
         problem = f"the hosts have unequal numbers of ranks, from {min(counts)} to {max(counts)}"
     else:
         (here,) = (ranks for ranks in hosts if transport.rank in ranks)
-        fellows = sorted(ranks[here.index(transport.rank)] for ranks in hosts)
+        replicas = sorted(ranks[here.index(transport.rank)] for ranks in hosts)
         try:
-            return Levels(transport.split(here), transport.split(fellows))
+            return Levels(transport.split(here), transport.split(replicas))
         except NotImplementedError as error:
             problem = str(error)
     if wanted != "auto":
@@ -63,8 +63,8 @@ def two_levels(transport: Transport, wanted: bool | str, device: torch.device) -
             "ranks, more than one. Set it to 'auto'."
         )
     if 1 < len(hosts) < transport.world_size:
-        notify(
-            f"Every rank sends its own bits to other hosts, because {problem}. Two levels would "
-            "send less. hierarchical=False silences this."
+        warn(
+            f"Every rank sends its own bits to other hosts, because {problem}. A hierarchical "
+            "exchange would send less. hierarchical=False silences this."
         )
     return None

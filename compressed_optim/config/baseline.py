@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from compressed_optim.config.constructors import COMPRESSED, options
+from compressed_optim.config.constructors import options
 from compressed_optim.config.loading import Config
-from compressed_optim.config.optimizer_params import AdamWParams, SharedParams
+from compressed_optim.config.optimizer_params import COMPRESSED, OPTIMIZERS, EngineKeys
 from compressed_optim.config.reading import ConfigError
 
 
@@ -19,6 +19,7 @@ def baseline(config: Config, steps: int) -> tuple[str, Config]:
         # The published rule takes one exact step fewer than freeze_step.
         changes = {"freeze_step": steps + 1, "hierarchical": False}
         return "LAMB", replace(config, params=config.params.model_copy(update=changes))
-    values = options(config).values
-    shared = AdamWParams(**{key: values[key] for key in SharedParams.model_fields})
-    return "AdamW", replace(config, optimizer="AdamW", params=shared)
+    values, exact = options(config).values, OPTIMIZERS["AdamW"]
+    common = (values.keys() & exact.model_fields.keys()) - EngineKeys.model_fields.keys()
+    params = exact(**{key: values[key] for key in common})
+    return "AdamW", replace(config, optimizer="AdamW", params=params)

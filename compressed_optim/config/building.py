@@ -5,12 +5,17 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import ParamsT
 
-from compressed_optim.config.constructors import build, options
+from compressed_optim.config.constructors import build
 from compressed_optim.config.loading import Source, load_config
 from compressed_optim.config.remarks import announce, duties, remarks
-from compressed_optim.optim.base import DataParallelOptimizer
-from compressed_optim.optim.options import TORCH_KEYWORDS, count
-from compressed_optim.optim.resolving import group_remarks
+from compressed_optim.optimizers.adam import TorchKeywords
+from compressed_optim.optimizers.base import DataParallelOptimizer
+from compressed_optim.optimizers.compressed import CompressedOptimizer
+from compressed_optim.rules.options import Checked, Positive
+
+
+class _Run(Checked):
+    total_steps: Positive | None
 
 
 def from_config(
@@ -45,14 +50,13 @@ def from_config(
     Raises:
         ValueError: The config cannot be used. The message names the file and the key.
     """
-    keywords = {key: overrides.pop(key) for key in TORCH_KEYWORDS if key in overrides}
+    keywords = {key: overrides.pop(key) for key in TorchKeywords.model_fields if key in overrides}
     checked = load_config(config, overrides)
-    if total_steps is not None:
-        total_steps = count("total_steps", total_steps, zero=False)
+    total_steps = _Run.of({"total_steps": total_steps}).total_steps
     optimizer, scheduler = build(params, checked, process_group, **keywords)
-    notes = duties(checked, optimizer._run.transport.world_size)
+    notes = duties(checked, optimizer.group.world_size)
     notes += remarks(checked, total_steps, scheduler)
-    if rule := options(checked).values.get("rule"):
-        notes += group_remarks(optimizer.param_groups, rule)
+    if isinstance(optimizer, CompressedOptimizer):
+        notes += optimizer.remarks_on(optimizer.param_groups)
     announce(checked, notes)
     return optimizer, scheduler

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from compressed_optim.config.constructors import options, trial_scheduler
+from compressed_optim.config.constructors import options, scheduler_values, trial_scheduler
 from compressed_optim.config.loading import Config, load_config
-from compressed_optim.config.remarks import duties, remarks, scheduler_values
+from compressed_optim.config.remarks import duties, remarks
 
 
 def check(path: Path, steps: int | None, world_size: int | None) -> int:
@@ -19,7 +19,7 @@ def check(path: Path, steps: int | None, world_size: int | None) -> int:
     notes = duties(config, world_size) + remarks(config, steps)
     print(json.dumps(resolved(config, world_size), indent=2), flush=True)
     if notes:
-        print(f"notice: {config.name}: {' '.join(notes)}", file=sys.stderr)
+        print(f"warning: {config.name}: {' '.join(notes)}", file=sys.stderr)
     if limit := config.default_max_norm:
         print(
             f"gradient_clipping is left out, so it is {limit} unless your script clips.",
@@ -42,7 +42,7 @@ def resolved(config: Config, world_size: int | None = None) -> dict[str, Any]:
         "optimizer": {"type": config.optimizer, "params": params},
     }
     if section := document.scheduler:
-        values = _without_none(scheduler_values(config))
+        values = _without_none(scheduler_values(section.type, section.params.arguments()))
         result["scheduler"] = {"type": section.type, "params": values}
     return _without_none(result)
 
@@ -52,8 +52,8 @@ def _params(config: Config) -> dict[str, Any]:
     given, plain = config.params.arguments(), options(config)
     params = {
         key: value
-        for key in type(config.params).model_fields
-        if (value := plain.values.get(key)) is not None
+        for key, value in plain.values.items()
+        if value is not None
         and (key in given or options(config, **{key: value}).remarks == plain.remarks)
     }
     params |= {key: None for key, value in given.items() if value is None}  # null has a meaning
@@ -82,7 +82,7 @@ def _phases(config: Config, steps: int | None, world_size: int | None) -> str:
     if world_size == 1 and values["rule"] == "live":
         return f"{config.optimizer}: all steps are exact, because one rank has nothing to send."
     scheduler = trial_scheduler(config)
-    total = steps or (scheduler._length() if scheduler else None)
+    total = steps or (scheduler.length() if scheduler else None)
     if total is None:
         line = f"the first {exact:,} steps are exact. Pass --steps to set that against the run."
     else:

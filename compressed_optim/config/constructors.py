@@ -1,6 +1,5 @@
 """Calls the constructors that a config names, and asks them what they would make of it."""
 
-import inspect
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,21 +11,18 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from compressed_optim import schedules
-from compressed_optim.comm.transport import require_agreement
 from compressed_optim.config.loading import DATA_TYPES, Config
+from compressed_optim.config.optimizer_params import CLASSES, COMPRESSED
 from compressed_optim.config.reading import ConfigError
-from compressed_optim.notices import Notice
-from compressed_optim.optim.adam import Adam, AdamScale, AdamW
-from compressed_optim.optim.base import DataParallelOptimizer
-from compressed_optim.optim.compressed import OneBitAdam, OneBitLamb, ZeroOneAdam
+from compressed_optim.optimizers.base import DataParallelOptimizer
+from compressed_optim.rules.adam import AdamGroup
+from compressed_optim.schedules.arguments import declared
 from compressed_optim.schedules.base import Schedule
-
-COMPRESSED: dict[str, Any] = {c.__name__: c for c in (OneBitAdam, ZeroOneAdam, OneBitLamb)}
-CLASSES: dict[str, Any] = COMPRESSED | {c.__name__: c for c in (Adam, AdamW, AdamScale)}
+from compressed_optim.warnings import CompressedOptimWarning
 
 
 class Options(NamedTuple):
-    values: dict[str, Any]  # with defaults filled in
+    values: dict[str, Any]  # by key, with defaults filled in; None where the rule has no use for it
     exact_steps: int | None  # None if all are
     remarks: Sequence[str]
 
@@ -51,40 +47,43 @@ def build_optimizer(
     kind: Callable[..., DataParallelOptimizer] = CLASSES[config.optimizer]
     with _withheld([*remarks, *on_groups]):
         optimizer = kind(params, process_group=process_group, **arguments)
-    run = optimizer._run
-    run.default_max_norm = config.default_max_norm
-    require_agreement(run.transport, {"gradient_clipping": run.max_norm}, run.device)
+    optimizer.clip_by_default(config.default_max_norm)
+    max_norm = optimizer.options.max_grad_norm or config.default_max_norm
+    optimizer.group.require_agreement({"gradient_clipping": max_norm})
     return optimizer
 
 
 def options(config: Config, **changes: Any) -> Options:
+    kind, given = CLASSES[config.optimizer], config.params.arguments() | changes
     try:
-        return resolve(config.optimizer, config.params.arguments() | changes)
+        if config.optimizer in COMPRESSED:
+            own = {key: value for key, value in given.items() if key not in AdamGroup.model_fields}
+            _, checked, remarks = kind.resolve(own)
+            of_groups = AdamGroup.of(given)
+        else:
+            rule = kind.RULES["live"]
+            checked, remarks = rule.declared("options").of(given), []
+            of_groups = rule.declared("group_options").of(given)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{config.name}: optimizer.params: {error}") from None
+    values = dict(of_groups) | dict(checked) | {"hierarchical": checked.wanted_hierarchy}
+    keys = type(config.params).model_fields
+    return Options({key: values.get(key) for key in keys}, checked.exact_steps, remarks)
 
 
-def resolve(kind: str, arguments: dict[str, Any]) -> Options:
-    values = defaults(CLASSES[kind]) | arguments
-    if kind not in COMPRESSED:
-        return Options(values, None, ())
-    resolved = COMPRESSED[kind].resolve(**arguments)
-    return Options(values | dict(resolved.values), resolved.exact_steps, resolved.remarks)
-
-
-def defaults(constructor: type) -> dict[str, Any]:
-    parameters = inspect.signature(constructor).parameters.values()
-    return {p.name: p.default for p in parameters if p.default is not p.empty}
+def scheduler_values(kind: str, given: dict[str, Any]) -> dict[str, Any]:
+    """A scheduler's arguments, with defaults filled in."""
+    return dict(declared(getattr(schedules, kind).__init__).model_construct(**given))
 
 
 def trial_scheduler(config: Config) -> Schedule | None:
-    """The scheduler on a stand-in, which has as many groups as the config has rates for."""
+    """The scheduler on a stand-in, with as many groups as the config has learning rates for."""
     if (section := config.document.scheduler) is None:
         return None
     arguments = section.params.arguments()
     arguments.pop("boundaries", None)
-    rates = [*arguments.pop("values", ()), *arguments.values()]
-    count = next((len(each) for each in rates if isinstance(each, list) and each), 1)
+    lrs = [*arguments.pop("values", ()), *arguments.values()]
+    count = next((len(each) for each in lrs if isinstance(each, list) and each), 1)
     values = options(config).values
     stand_in = Optimizer([torch.zeros(1)], {key: values[key] for key in ("lr", "betas")})
     # Not add_param_group, whose time grows with the square of the count.
@@ -107,7 +106,7 @@ def build_scheduler(config: Config, optimizer: Optimizer) -> Schedule | None:
 
 @contextmanager
 def _withheld(texts: Sequence[str]) -> Iterator[None]:
-    """Drop the notices that start with one of ``texts``.
+    """Drop the warnings that start with one of ``texts``.
 
     catch_warnings would swap the whole list of filters, which fails when ranks are threads.
     """
@@ -116,7 +115,7 @@ def _withheld(texts: Sequence[str]) -> Iterator[None]:
         return
     pattern = re.compile("|".join(map(re.escape, texts)))
     filters: Any = warnings.filters
-    filters.insert(0, entry := ("ignore", pattern, Notice, None, 0))
+    filters.insert(0, entry := ("ignore", pattern, CompressedOptimWarning, None, 0))
     try:
         yield
     finally:

@@ -1,14 +1,14 @@
 """The config's schema as a JSON Schema, for editors and for the reference pages."""
 
 import inspect
+import re
 from typing import Any
 
 from compressed_optim import schedules
-from compressed_optim.config.constructors import COMPRESSED, defaults, resolve
+from compressed_optim.config.constructors import options, scheduler_values
 from compressed_optim.config.loading import load_config
-from compressed_optim.config.optimizer_params import OPTIMIZERS
-from compressed_optim.config.scheduler_params import SCHEDULERS
-from compressed_optim.config.schema import Document, Fp16, Precision, Zero
+from compressed_optim.config.optimizer_params import COMPRESSED, OPTIMIZERS, EngineKeys
+from compressed_optim.config.schema import SCHEDULERS, Document, Fp16, Precision, Zero
 from compressed_optim.config.sections import Section
 
 Schema = dict[str, Any]
@@ -32,28 +32,32 @@ def json_schema() -> Schema:
 
 
 def optimizer_schema(kind: str) -> Schema:
-    schema = _section(OPTIMIZERS[kind], live := optimizer_defaults(kind))
+    schema = _section(OPTIMIZERS[kind], live := _defaults(kind))
     schema["properties"]["max_skipped_steps"]["type"] = ["integer", "null"]
     if kind in COMPRESSED:
-        published = optimizer_defaults(kind, rule="deepspeed")
+        published = _defaults(kind, rule="deepspeed")
         for key, entry in schema["properties"].items():
             if key != "rule" and published[key] != live[key]:
                 entry[PUBLISHED_DEFAULT] = published[key]
     return schema
 
 
-def optimizer_defaults(kind: str, **given: Any) -> dict[str, Any]:
-    config = load_config({"optimizer": {"type": kind, "params": given}})
-    values = resolve(config.optimizer, config.params.arguments()).values
-    return values | {"max_grad_norm": None}  # it has no value of its own
+def _defaults(kind: str, **given: Any) -> dict[str, Any]:
+    values = options(load_config({"optimizer": {"type": kind, "params": given}})).values
+    of_engine = {} if kind in COMPRESSED else dict(EngineKeys())
+    return values | of_engine | {"max_grad_norm": None}  # it has no value of its own
 
 
 def scheduler_schema(kind: str) -> Schema:
-    constructor = getattr(schedules, kind)
-    schema = _section(SCHEDULERS[kind], defaults(constructor))
-    position = list(inspect.signature(constructor).parameters).index
-    ordered = sorted(schema["properties"].items(), key=lambda pair: position(pair[0]))
-    return schema | {"properties": dict(ordered)}
+    """The meanings are those in the docstrings of its class and of that one's bases."""
+    schema = _section(SCHEDULERS[kind], scheduler_values(kind, {}))
+    docstrings = "\n".join(inspect.getdoc(base) or "" for base in getattr(schedules, kind).__mro__)
+    for key, entry in schema["properties"].items():
+        line = re.findall(rf"^    {key}: (.*)\.$", docstrings, re.MULTILINE)[0].replace("``", "`")
+        entry["description"], _, default = line.partition("; by default ")
+        if default and "default" not in entry:
+            entry["$comment"] = default
+    return schema
 
 
 def _section(model: type[Section], default_values: dict[str, Any]) -> Schema:

@@ -1,5 +1,6 @@
 """Checks a config, and says in one line what is wrong with it."""
 
+import functools
 import os
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -11,15 +12,17 @@ import torch
 from pydantic import ValidationError
 
 from compressed_optim.config.misplaced import refuse_misplaced
-from compressed_optim.config.optimizer_params import AdamWParams, SharedParams
+from compressed_optim.config.optimizer_params import OptimizerParams
 from compressed_optim.config.reading import ConfigError, normalised, read_file
 from compressed_optim.config.schema import SCALING, Document
 from compressed_optim.config.syntax import JSON_SPELLING
+from compressed_optim.rules.options import most_telling
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 DATA_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _MAY_BE_AUTO = ("optimizer.params.comm_backend_name", "optimizer.params.hierarchical")
+_SWITCHES = {"fp16": "enabled", "bf16": "enabled", "zero_optimization": "stage"}
 _TORCH_WEIGHT_DECAY = 0.01
 DEFAULT_CLIPPING = 1.0  # DeepSpeed's
 
@@ -34,7 +37,7 @@ class Config:
     name: str  # for messages
     document: Document  # as written
     optimizer: str  # the class that it means
-    params: SharedParams  # with what other keys imply
+    params: OptimizerParams  # with what other keys imply
     default_max_norm: float  # 0 if it says anything on clipping. It yields to a script's own.
 
     def batches(self, world_size: int | None) -> Batches:
@@ -75,8 +78,7 @@ class Config:
             keys += [f"fp16.{key}" for key in SCALING if key in idle]
         if document.optimizer.legacy_fusion is not None:
             keys.append("optimizer.legacy_fusion")
-        if isinstance(self.params, AdamWParams):
-            keys += [f"optimizer.params.{key}" for key in self.params.unused()]
+        keys += [f"optimizer.params.{key}" for key in self.params.unused()]
         return [key if key.isprintable() else repr(key) for key in keys]
 
 
@@ -102,7 +104,6 @@ def load_config(
             raw["zero_optimization"] = {"stage": int(zero)}
         _override(raw, dict(overrides or {}))
         _fill_auto(raw, auto or {})
-        _refuse_auto(raw)
         document = _validate(raw)
         kind, params = _optimizer(document)
         silent = "gradient_clipping" not in raw and "max_grad_norm" not in params.model_fields_set
@@ -123,44 +124,45 @@ def _override(raw: dict[str, Any], overrides: dict[str, Any]) -> None:
         section["params"] = params | overrides
 
 
-def _fill_auto(section: dict[str, Any], values: Mapping[str, Any], prefix: str = "") -> None:
-    for key, value in section.items():
-        if isinstance(value, dict):
-            _fill_auto(value, values, f"{prefix}{key}.")
-        elif isinstance(value, str) and value == "auto":
-            section[key] = values.get(prefix + key, value)
+def _fill_auto(raw: dict[str, Any], values: Mapping[str, Any]) -> None:
+    unfilled = []
+    for section, key, path in _auto_keys(raw):
+        if path in values:
+            section[key] = values[path]
+        elif _needs_a_value(path):
+            unfilled.append(path)
+    if unfilled:
+        raise ConfigError(f'give values in place of "auto" for {", ".join(unfilled)}')
 
 
-def _refuse_auto(raw: dict[str, Any]) -> None:
-    used = {key: value for key, value in raw.items() if key in Document.model_fields}
-    for key, read in (("fp16", "enabled"), ("bf16", "enabled"), ("zero_optimization", "stage")):
-        if isinstance(used.get(key), dict):  # the rest of these sections may be "auto"
-            used[key] = {read: used[key].get(read)}
-    if auto := [key for key in _auto_keys(used) if key not in _MAY_BE_AUTO]:
-        raise ConfigError(f'give values in place of "auto" for {", ".join(auto)}')
-
-
-def _auto_keys(section: dict[str, Any], prefix: str = "") -> Iterator[str]:
+def _auto_keys(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[Any, str, str]]:
     for key, value in section.items():
         if isinstance(value, dict):
             yield from _auto_keys(value, f"{prefix}{key}.")
         elif isinstance(value, str) and value == "auto":
-            yield prefix + key
+            yield section, key, prefix + key
 
 
-def _optimizer(document: Document) -> tuple[str, SharedParams]:
+def _needs_a_value(path: str) -> bool:
+    top, _, inner = path.partition(".")
+    if inner and top in _SWITCHES:  # the rest of these sections may be "auto"
+        return inner == _SWITCHES[top]
+    return top in Document.model_fields and path not in _MAY_BE_AUTO
+
+
+def _optimizer(document: Document) -> tuple[str, OptimizerParams]:
     kind, params = document.optimizer.type, document.optimizer.params
-    weight_decay = 0.0  # in DeepSpeed's configs, for AdamW too
-    if isinstance(params, AdamWParams):
-        kind = "Adam" if kind == "Adam" and params.adam_w_mode is False else "AdamW"
-        if kind == "AdamW" and params.torch_adam:
-            weight_decay = _TORCH_WEIGHT_DECAY
-    implied = {"weight_decay": weight_decay} if params.weight_decay is None else {}
+    given = params.model_dump(exclude_none=True)
+    if kind == "Adam" and given.get("adam_w_mode", True):
+        kind = "AdamW"
+    # In DeepSpeed's configs there is no decay by default, for AdamW too.
+    weight_decay = _TORCH_WEIGHT_DECAY if kind == "AdamW" and given.get("torch_adam") else 0.0
+    implied = {"weight_decay": given.get("weight_decay", weight_decay)}
     if clipping := document.gradient_clipping:
-        if params.max_grad_norm and params.max_grad_norm != clipping:
+        if (own := given.get("max_grad_norm")) and own != clipping:
             raise ConfigError(
-                f"gradient_clipping is {clipping}, but optimizer.params.max_grad_norm is "
-                f"{params.max_grad_norm}; keep one"
+                f"gradient_clipping is {clipping}, but optimizer.params.max_grad_norm is {own}; "
+                "keep one"
             )
         implied["max_grad_norm"] = clipping
     return kind, params.model_copy(update=implied)
@@ -171,13 +173,7 @@ def _validate(raw: dict[str, Any]) -> Document:
     try:
         return Document.model_validate(raw)
     except ValidationError as failure:
-        errors = failure.errors()
-    paths = [_path(raw, error["loc"], error["type"] == "missing") for error in errors]
-    # A value that fits no branch of a union has an error for each. The deepest is the one meant.
-    path, error = max(
-        (pair for pair in zip(paths, errors, strict=True) if pair[0] == paths[0]),
-        key=lambda pair: len(pair[1]["loc"]),
-    )
+        error = most_telling(failure, functools.partial(_path, raw))
     problem = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
     if error["type"] == "missing":
         problem = "is incomplete" if isinstance(error["input"], list | tuple) else "is missing"
@@ -189,12 +185,12 @@ def _validate(raw: dict[str, Any]) -> Document:
         problem += f", not {reprlib.repr(error['input'])}"
     if isinstance(word := error["input"], str) and (word := word.rstrip(", ")) in JSON_SPELLING:
         problem += f"; {word} is Python's spelling, so write {JSON_SPELLING[word]}"
-    raise ConfigError(f"{path}: {problem}" if path else problem)
+    raise ConfigError(f"{path}: {problem}" if (path := _path(raw, error)) else problem)
 
 
-def _path(raw: Any, location: tuple[int | str, ...], missing: bool) -> str:
-    keys = []
-    for part in location:  # which also names the branches of unions
+def _path(raw: Any, error: Any) -> str:
+    keys, missing = [], error["type"] == "missing"
+    for part in error["loc"]:  # which also names the branches of unions
         if isinstance(part, str) and (missing or (isinstance(raw, dict) and part in raw)):
             keys.append(part)
             raw = raw.get(part) if isinstance(raw, dict) else None

@@ -4,8 +4,7 @@ from typing import Any
 
 from compressed_optim.config.optimizer_params import OPTIMIZERS
 from compressed_optim.config.reading import ConfigError
-from compressed_optim.config.scheduler_params import SCHEDULERS
-from compressed_optim.config.schema import Document
+from compressed_optim.config.schema import SCHEDULERS, Document
 
 _CHOICES: dict[str, dict[str, Any]] = {"optimizer": OPTIMIZERS, "scheduler": SCHEDULERS}
 _PRECISIONS_AND_ZERO = "fp16", "bf16", "zero_optimization"

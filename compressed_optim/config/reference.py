@@ -16,7 +16,7 @@ from compressed_optim.config.json_schema import (
     scheduler_schema,
 )
 from compressed_optim.config.optimizer_params import OPTIMIZERS
-from compressed_optim.config.scheduler_params import SCHEDULERS
+from compressed_optim.config.schema import SCHEDULERS
 
 COMMAND = "python -m compressed_optim.config.reference docs/reference"
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
@@ -46,7 +46,7 @@ def files() -> dict[str, str]:
         "schedulers.md": _page(
             "Scheduler parameters",
             "The keys of `scheduler.params` for each `scheduler.type`, which are also the "
-            "arguments of its class.\nA list of rates has one per parameter group; see "
+            "arguments of its class.\nA list of learning rates has one per parameter group; see "
             "[Learning-rate schedules](../schedules.md).",
             *schedulers,
         ),

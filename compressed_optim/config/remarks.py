@@ -1,20 +1,25 @@
 """What in a config will not have the effect that its author may expect."""
 
-from typing import Any
-
-from compressed_optim import schedules
-from compressed_optim.config.constructors import defaults, options, trial_scheduler
+from compressed_optim.config.constructors import options, scheduler_values, trial_scheduler
 from compressed_optim.config.loading import Config
-from compressed_optim.notices import notify
 from compressed_optim.schedules.base import Schedule, groups
 from compressed_optim.schedules.cyclical import CYCLE_BETA2
+from compressed_optim.warnings import warn
 
 DEEPSPEED_FREEZE_STEP = 100_000
+_IN_PLACE_OF_LR = (
+    "warmup_max_lr",
+    "cycle_max_lr",
+    "lr_range_test_min_lr",
+    "base_lr",
+    "learning_rate",
+    "values",
+)
 
 
 def announce(config: Config, notes: list[str]) -> None:
     if notes:
-        notify(f"{config.name}: {' '.join(notes)}")
+        warn(f"{config.name}: {' '.join(notes)}")
 
 
 def duties(config: Config, world_size: int | None) -> list[str]:
@@ -52,33 +57,30 @@ def remarks(config: Config, total_steps: int | None, built: Schedule | None = No
     notes += options(config).remarks
     if scheduler := built or trial_scheduler(config):
         notes += _on_scheduler(config, scheduler, total_steps)
-    return notes + _on_warmup(config, total_steps or (scheduler._length() if scheduler else None))
-
-
-def scheduler_values(config: Config) -> dict[str, Any]:
-    """The scheduler's arguments, with defaults filled in."""
-    assert config.document.scheduler
-    section = config.document.scheduler
-    return defaults(getattr(schedules, section.type)) | section.params.arguments()
+    return notes + _on_warmup(config, total_steps or (scheduler.length() if scheduler else None))
 
 
 def _on_scheduler(config: Config, scheduler: Schedule, total_steps: int | None) -> list[str]:
-    assert config.document.scheduler
-    notes, values = scheduler._remarks(), scheduler_values(config)
-    key, given = config.document.scheduler.params.RATE, config.params.arguments()
-    if key and (rate := values[key]) is not None:
-        peak = rate[0] if key == "values" else rate
+    section = config.document.scheduler
+    assert section
+    notes, given = scheduler.remarks(), config.params.arguments()
+    values = scheduler_values(section.type, section.params.arguments())
+    for key in (key for key in _IN_PLACE_OF_LR if values.get(key) is not None):
+        lr = values[key]
+        peak = lr[0] if key == "values" else lr
         if "lr" in given and peak != given["lr"]:
-            notes.append(f"The scheduler's {key} ({rate}) takes the place of lr ({given['lr']}).")
-        own_rates = {group.own for group in groups(scheduler.optimizer)}
-        if len(own_rates) > 1 and not isinstance(peak, list):
-            notes.append(f"The scheduler's {key} gives one rate to groups whose own rates differ.")
+            notes.append(f"The scheduler's {key} ({lr}) takes the place of lr ({given['lr']}).")
+        own_lrs = {group.own for group in groups(scheduler.optimizer)}
+        if len(own_lrs) > 1 and not isinstance(peak, list):
+            notes.append(
+                f"The scheduler's {key} gives one learning rate to groups whose own differ."
+            )
     cycled = values.get("cycle_max_mom"), CYCLE_BETA2
     if values.get("cycle_momentum") and given.get("betas", cycled) != cycled:
         notes.append(
             f"OneCycle replaces betas: it cycles the first, and the second is {cycled[1]}."
         )
-    if total_steps and (length := scheduler._length()) and length < total_steps:
+    if total_steps and (length := scheduler.length()) and length < total_steps:
         notes.append(f"The schedule ends after {length:,} of the {total_steps:,} steps.")
     return notes
 

@@ -6,20 +6,16 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from compressed_optim.config.optimizer_params import OPTIMIZERS, SharedParams
-from compressed_optim.config.scheduler_params import SCHEDULERS, SchedulerParams
-from compressed_optim.config.sections import (
-    NUMBER,
-    Count,
-    NonNegative,
-    OpenSection,
-    Positive,
-    Section,
-    any_case,
-    optional,
-    suggestion,
-)
+from compressed_optim import schedules
+from compressed_optim.config.optimizer_params import OPTIMIZERS, OptimizerParams
+from compressed_optim.config.sections import OpenSection, Section, suggestion
+from compressed_optim.rules.options import NUMBER, Count, NonNegative, Positive, any_case, option
+from compressed_optim.schedules.arguments import declared
 
+SCHEDULERS = {
+    kind: Section.with_keys(kind, declared(getattr(schedules, kind).__init__).model_fields)
+    for kind in schedules.__all__
+}
 DataType = Annotated[Literal["fp32", "fp16", "bf16"], any_case("fp32", "fp16", "bf16")]
 SCALING = "loss_scale", "initial_scale_power", "loss_scale_window"
 
@@ -56,30 +52,28 @@ def _hint(word: str, known: Collection[str]) -> str:
 
 class OptimizerSection(Choice):
     KINDS = OPTIMIZERS
-    params: SharedParams = Field(None, validate_default=True)
+    params: OptimizerParams = Field(None, validate_default=True)
     legacy_fusion: bool | None = None  # for DeepSpeed's engine
 
 
 class SchedulerSection(Choice):
     KINDS = SCHEDULERS
-    params: SchedulerParams = Field(None, validate_default=True)
+    params: Section = Field(None, validate_default=True)
 
 
 class Precision(OpenSection):
-    enabled: bool = Field(
-        default=False, description="Whether the training loop is to use this precision"
-    )
+    enabled: bool = option(False, "Whether the training loop is to use this precision")
 
 
 class Fp16(Precision):
-    loss_scale: Annotated[float, Field(ge=0, lt=2**127), NUMBER] = Field(
-        default=0, description="A fixed factor on the loss; 0 is one that adapts to overflows"
+    loss_scale: Annotated[float, Field(ge=0, lt=2**127), NUMBER] = option(
+        0, "A fixed factor on the loss; 0 is one that adapts to overflows"
     )
-    initial_scale_power: Annotated[int, Field(ge=0, le=126), NUMBER] = Field(
-        default=16, description="An adapting scale starts at 2 to this power"
+    initial_scale_power: Annotated[int, Field(ge=0, le=126), NUMBER] = option(
+        16, "An adapting scale starts at 2 to this power"
     )
-    loss_scale_window: Annotated[int, Field(ge=1, lt=2**31), NUMBER] = Field(
-        default=1000, description="It halves at an overflow, and doubles after this many good steps"
+    loss_scale_window: Annotated[int, Field(ge=1, lt=2**31), NUMBER] = option(
+        1000, "It halves at an overflow, and doubles after this many good steps"
     )
 
     @model_validator(mode="before")
@@ -103,7 +97,7 @@ class Fp16(Precision):
 
 
 class Zero(OpenSection):
-    stage: Count = Field(default=0, description="Must be 0, because ZeRO reduces gradients itself")
+    stage: Count = option(0, "Must be 0, because ZeRO reduces gradients itself")
 
     @model_validator(mode="after")
     def _refuse_sharding(self) -> Self:
@@ -118,21 +112,24 @@ class Zero(OpenSection):
 class Document(OpenSection):
     optimizer: OptimizerSection
     scheduler: SchedulerSection | None = None
-    gradient_clipping: NonNegative | None = optional(
+    gradient_clipping: NonNegative | None = option(
+        None,
         "Clips the global norm of the mean gradient, as the optimizer's `max_grad_norm`; 0 is off",
         "1.0, unless the script or its framework clips",
     )
-    communication_data_type: DataType | None = optional(
-        "The type in which exact steps send float32 gradients", "float32"
+    communication_data_type: DataType | None = option(
+        None, "The type in which exact steps send float32 gradients", "float32"
     )
-    train_batch_size: Positive | None = optional(
-        "Samples per step over all ranks: the next two times the number of ranks", "the product"
+    train_batch_size: Positive | None = option(
+        None,
+        "Samples per step over all ranks: the next two times the number of ranks",
+        "the product",
     )
-    train_micro_batch_size_per_gpu: Positive | None = optional(
-        "Samples per backward pass on one rank", "from the others"
+    train_micro_batch_size_per_gpu: Positive | None = option(
+        None, "Samples per backward pass on one rank", "from the others"
     )
-    gradient_accumulation_steps: Positive | None = optional(
-        "Backward passes per step", "from the others, or 1"
+    gradient_accumulation_steps: Positive | None = option(
+        None, "Backward passes per step", "from the others, or 1"
     )
     fp16: Fp16 = Field(default_factory=Fp16)
     bf16: Precision = Field(default_factory=Precision)

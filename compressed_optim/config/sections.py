@@ -1,10 +1,11 @@
 """What the sections of a config are made of."""
 
 import difflib
-from collections.abc import Callable, Iterable
-from typing import Annotated, Any, ClassVar
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+from pydantic.fields import FieldInfo
 
 
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -13,43 +14,23 @@ def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | No
     return spelling[close[0]] if close else None
 
 
-def _number(value: object, parse: Callable[[object], float]) -> float:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    if (parsed := parse(value)) >= 2**63 and isinstance(parsed, int):
-        raise ValueError("is too large")
-    return parsed
-
-
-def any_case(*names: str) -> BeforeValidator:
-    spelling = {name.lower(): name for name in names}
-    return BeforeValidator(
-        lambda v: spelling.get(v.strip().lower(), v) if isinstance(v, str) else v
-    )
-
-
-def optional(meaning: str, default: str | None = None) -> Any:
-    """A key that may be left out. ``default`` describes a default that is no single value."""
-    extra: dict[str, Any] = {"$comment": default} if default else {}
-    return Field(None, description=meaning, json_schema_extra=extra)
-
-
-def required(meaning: str) -> Any:
-    return Field(description=meaning)
-
-
-NUMBER = WrapValidator(_number)
-NonNegative = Annotated[float, Field(ge=0), NUMBER]
-AboveZero = Annotated[float, Field(gt=0), NUMBER]
-Share = Annotated[float, Field(ge=0, le=1), NUMBER]
-Beta = Annotated[float, Field(ge=0, lt=1), NUMBER]
-Count = Annotated[int, Field(ge=0), NUMBER]
-Positive = Annotated[int, Field(ge=1), NUMBER]
-
-
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True, defer_build=True)
     MISPLACED: ClassVar[dict[str, str]] = {}  # keys that belong elsewhere, and what to do
+
+    @classmethod
+    def with_keys(cls, name: str, fields: dict[str, FieldInfo]) -> type[Self]:
+        """A key that has a default may be null, and is None if it is left out."""
+        keys: dict[str, Any] = {}
+        for key, field in fields.items():
+            kind = field.rebuild_annotation()
+            optional = Field(
+                None, description=field.description, json_schema_extra=field.json_schema_extra
+            )
+            keys[key] = (kind, ...) if field.is_required() else (kind | None, optional)
+        section = create_model(f"{name}Params", __base__=cls, __module__=__name__, **keys)
+        globals()[section.__name__] = section  # where pickle looks for it, to send a job to ranks
+        return section
 
     @model_validator(mode="before")
     @classmethod

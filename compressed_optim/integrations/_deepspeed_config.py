@@ -10,19 +10,24 @@ from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 
 from compressed_optim.config.loading import DEFAULT_CLIPPING, load_config
 from compressed_optim.config.reading import ConfigError, normalised, read_file
-from compressed_optim.optim.base import DataParallelOptimizer
-from compressed_optim.optim.options import number
+from compressed_optim.integrations._frameworks import TO_SHARD, entry, require_one_limit
+from compressed_optim.optimizers.base import DataParallelOptimizer
+from compressed_optim.rules.options import Checked, NonNegative
 
 Source = str | os.PathLike[str] | dict[str, Any]
 
 # They steer the engine's own averaging and loss scaling. Each is given with its neutral value.
 _UNUSED = {
-    ("prescale_gradients",): False,
-    ("gradient_predivide_factor",): 1,
-    ("fp16", "hysteresis"): 1,
-    ("fp16", "consecutive_hysteresis"): False,
-    ("fp16", "min_loss_scale"): 0,
+    "prescale_gradients": False,
+    "gradient_predivide_factor": 1,
+    "fp16.hysteresis": 1,
+    "fp16.consecutive_hysteresis": False,
+    "fp16.min_loss_scale": 0,
 }
+
+
+class _Clipping(Checked):
+    gradient_clipping: NonNegative = 0.0
 
 
 class Written(NamedTuple):
@@ -59,7 +64,7 @@ def read(args: Any, *sources: Source | None) -> Written:
 
 def names_ours(written: Written) -> bool:
     """Any type that DeepSpeed lacks counts, so that a misspelt one gets a suggestion."""
-    kind = _entry(written.values, "optimizer", "type")
+    kind = entry(written.values, "optimizer.type")
     return isinstance(kind, str) and not (
         kind.lower() in DEEPSPEED_OPTIMIZERS or hasattr(torch.optim, kind)
     )
@@ -69,19 +74,19 @@ def plan(written: Written, optimizer: DataParallelOptimizer | None, *, has_sched
     values = {key: value for key, value in written.values.items() if not _dead(key, value)}
     if has_scheduler:  # which takes the place of the config's, as in DeepSpeed
         values.pop("scheduler", None)
-    unused = [".".join(keys) for keys in _UNUSED if _in_force(values, keys)]
+    unused = [path for path in _UNUSED if _in_force(values, path)]
     try:
-        if values.get("zero_optimization") is True or _entry(values, "zero_optimization", "stage"):
+        if values.get("zero_optimization") is True or entry(values, "zero_optimization.stage"):
             raise ConfigError(
                 "zero_optimization.stage must be 0, because ZeRO averages full gradients itself. "
-                "To shard the model, use FSDP2 within each host: see docs/integrations/fsdp.md"
+                f"{TO_SHARD}"
             )
         if values.get("gradient_allreduce_op", "mean") != "mean":
             raise ConfigError("gradient_allreduce_op must be 'mean': the optimizer only averages")
         if optimizer is None:
             return Plan(values, _own_sections(values), unused)
         _hand_over_clipping(values, optimizer)
-    except ConfigError as error:
+    except ValueError as error:
         raise ConfigError(f"{written.name}: {str(error).removeprefix('config: ')}") from None
     unused += values.keys() & {"communication_data_type"}
     return Plan(values, optimizer, unused)
@@ -90,7 +95,7 @@ def plan(written: Written, optimizer: DataParallelOptimizer | None, *, has_sched
 def _own_sections(values: dict[str, Any]) -> dict[str, Any]:
     """What ``from_config`` is to build. The engine builds torch's schedulers."""
     own = dict(values)
-    if hasattr(torch.optim.lr_scheduler, str(_entry(values, "scheduler", "type"))):
+    if hasattr(torch.optim.lr_scheduler, str(entry(values, "scheduler.type"))):
         del own["scheduler"]
     own.pop("zero_optimization", None)
     load_config(own)  # checked whole, to catch misspelt keys
@@ -100,18 +105,10 @@ def _own_sections(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _hand_over_clipping(values: dict[str, Any], optimizer: DataParallelOptimizer) -> None:
-    options = optimizer._run.options
-    own = options["max_grad_norm"]
-    optimizer._run.default_max_norm = 0.0 if "gradient_clipping" in values else DEFAULT_CLIPPING
-    if (
-        (limit := number("gradient_clipping", values.get("gradient_clipping", 0)))
-        and own
-        and limit != own
-    ):
-        raise ConfigError(
-            f"gradient_clipping is {limit}, but the optimizer's max_grad_norm is {own}; keep one"
-        )
-    options["max_grad_norm"] = limit or own
+    optimizer.clip_by_default(0.0 if "gradient_clipping" in values else DEFAULT_CLIPPING)
+    if limit := _Clipping.of(values).gradient_clipping:
+        require_one_limit(optimizer, "gradient_clipping", limit)
+        optimizer.register_step_pre_hook(lambda *_: optimizer.clip_next_step(limit))
 
 
 def _dead(key: str, value: object) -> bool:
@@ -120,15 +117,7 @@ def _dead(key: str, value: object) -> bool:
     return key in _REMOVED_TOP_LEVEL_CONFIG_KEYS and not enabled
 
 
-def _in_force(values: dict[str, Any], keys: tuple[str, ...]) -> bool:
-    adapting = _entry(values, "fp16", "enabled") and not _entry(values, "fp16", "loss_scale")
-    return bool(keys[0] != "fp16" or adapting) and _entry(values, *keys) not in (
-        None,
-        _UNUSED[keys],
-    )
-
-
-def _entry(section: Any, *keys: str) -> Any:
-    for key in keys:
-        section = section.get(key) if isinstance(section, dict) else None
-    return section
+def _in_force(values: dict[str, Any], path: str) -> bool:
+    adapting = entry(values, "fp16.enabled") and not entry(values, "fp16.loss_scale")
+    applies = adapting or not path.startswith("fp16.")
+    return bool(applies) and entry(values, path) not in (None, _UNUSED[path])

@@ -11,14 +11,13 @@ from deepspeed.moe.layer import MoE
 from deepspeed.runtime.sparse_tensor import SparseTensor
 from torch import nn
 
-from compressed_optim.checkpoints.ranks import Ranks
+from compressed_optim.checkpoints import rank_files
 from compressed_optim.config.building import from_config
-from compressed_optim.integrations import _rank_states
 from compressed_optim.integrations._deepspeed_config import Plan
-from compressed_optim.notices import notify
-from compressed_optim.optim.base import DataParallelOptimizer
-from compressed_optim.optim.saved_format import read_header
-from compressed_optim.optim.scaler import GradScaler
+from compressed_optim.integrations._frameworks import TO_SHARD, parameters_of
+from compressed_optim.optimizers.base import DataParallelOptimizer
+from compressed_optim.optimizers.scaler import GradScaler
+from compressed_optim.warnings import WarnOnce, warn
 
 _SCALERS = "compressed_optim_scalers"  # in each checkpoint that has the ranks' own files
 # Scripts save the client_state that they loaded, which has these. The engine refuses the second,
@@ -44,8 +43,8 @@ def require_data_parallel(model: nn.Module, config: Any, mesh_param: object) -> 
     if used := next((name for name, on in features.items() if on), None):
         raise ValueError(
             f"compressed-optim cannot work with {used}: it needs the plain engine, with the whole "
-            "model on every rank. Go without, or choose one of DeepSpeed's optimizers. For a model "
-            "that does not fit, use FSDP2 within each host: see docs/integrations/fsdp.md"
+            "model on every rank. Go without, or choose one of DeepSpeed's optimizers. "
+            f"{TO_SHARD}"
         )
 
 
@@ -55,7 +54,7 @@ class Engine(DeepSpeedEngine):
     torch_autocast_z0_gradscaler: GradScaler | None
 
     def __init__(self, plan: Plan, **arguments: Any) -> None:
-        self._plan = plan
+        self._plan, self._warn_once = plan, WarnOnce()
         given = isinstance(plan.optimizer, DataParallelOptimizer)
         super().__init__(optimizer=plan.optimizer if given else self._build, **arguments)
         if not given:  # so that optimizer_name() is the config's type
@@ -73,7 +72,7 @@ class Engine(DeepSpeedEngine):
     def eval(self) -> None:
         # It cannot synchronize: many scripts evaluate on one rank.
         if self.optimizer.stats()["phase"] == "local":
-            self.optimizer._run.notify_once(
+            self._warn_once(
                 "evaluated",
                 "The model is being evaluated between two of ZeroOneAdam's exchanges, when "
                 "replicas differ. Call optimizer.synchronize() on every rank first.",
@@ -95,9 +94,9 @@ class Engine(DeepSpeedEngine):
         self.optimizer.synchronize()
         scaler = self.torch_autocast_z0_gradscaler  # local steps let the ranks' scalers differ
         own = [tag, scaler and scaler.state_dict()]
-        tags, scalers = zip(*Ranks(self.optimizer, "cannot save").gather(own), strict=True)
+        tags, scalers = zip(*self.optimizer.group.gather(own), strict=True)
         # A tag may hold a rank's own loss. This comes before "latest" names rank 0's.
-        _rank_states.save(self.optimizer, Path(save_dir, tags[0]))
+        rank_files.save(self.optimizer, Path(save_dir, tags[0]))
         extra = {k: v for k, v in (client_state or {}).items() if k not in _NOT_THE_CLIENTS}
         extra[_SCALERS] = list(scalers)
         return super().save_checkpoint(save_dir, tag, extra, *args, **kwargs)
@@ -108,7 +107,7 @@ class Engine(DeepSpeedEngine):
 
     def _get_gradients_for_reduction(self) -> tuple[list[Any], dict[str, Any]]:
         """The engine averages only what the optimizer does not. There are no experts."""
-        held, grads = self.optimizer._run.parameters.numbers, []
+        held, grads = parameters_of(self.optimizer), []
         for p in self.module.parameters():
             if p.requires_grad and p not in held and p.numel():
                 if p.grad is None:  # another rank may have one
@@ -142,10 +141,8 @@ class Engine(DeepSpeedEngine):
         if scalers is None:
             self.optimizer.load_state_dict(shared)
             return
-        own = _rank_states.read(self.optimizer, folder)
-        # A save over an older one of the same tag may have been cut short.
-        if own is None or read_header(own)["step"] != read_header(shared)["step"]:
-            notify(
+        if (own := rank_files.restore(self.optimizer, folder, shared)) is None:
+            warn(
                 f"{folder} lacks the files that each rank saved with it, so every rank resumes "
                 "from rank 0's optimizer state, which is not exact."
             )
@@ -173,14 +170,14 @@ class Engine(DeepSpeedEngine):
                 notes.append(f"comm_backend_name is 'nccl', but {self.dist_backend} is used here.")
             filled = [p for p in parameters if not (isinstance(p, dict) and p["params"] == [])]
             optimizer, self._scheduler = from_config(filled, described, **overrides)
-        if optimizer._run.transport.world_size != self.dp_world_size:
+        if optimizer.group.world_size != self.dp_world_size:
             raise ValueError(
                 f"the engine has {self.dp_world_size} ranks, but the optimizer has "
-                f"{optimizer._run.transport.world_size}. Build it after "
+                f"{optimizer.group.world_size}. Build it after "
                 "deepspeed.init_distributed(), with no process_group."
             )
         if notes:
-            notify(" ".join(notes))
+            warn(" ".join(notes))
         return optimizer
 
     def _configure_optimizer(self, _: object, parameters: list[Any]) -> None:
@@ -204,11 +201,11 @@ class Engine(DeepSpeedEngine):
         return self._scheduler or super()._scheduler_from_config(optimizer)
 
     def _take_model_step(self, lr_kwargs: Any) -> None:
-        optimizer, before = self.optimizer, self.optimizer._run.progress.step
+        optimizer, before = self.optimizer, self.optimizer.stats()["step"]
 
         def note_overflow(*_: object) -> None:
             # A rank that skips a local step alone still counts it, so schedules stay the same.
-            vars(optimizer)["overflow"] = optimizer._run.progress.step == before
+            vars(optimizer)["overflow"] = optimizer.stats()["step"] == before
 
         with optimizer.register_step_post_hook(note_overflow):
             super()._take_model_step(lr_kwargs)

@@ -9,18 +9,19 @@ import hashlib
 import shutil
 import uuid
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from compressed_optim.checkpoints.ranks import Ranks
+from compressed_optim.checkpoints import rank_files
+from compressed_optim.checkpoints.state import Saved, read_header
 from compressed_optim.checkpoints.store import sync
-from compressed_optim.integrations import _rank_states
-from compressed_optim.notices import notify
-from compressed_optim.optim.base import DataParallelOptimizer
-from compressed_optim.optim.compressed import CompressedOptimizer
+from compressed_optim.integrations._frameworks import Method, wrap
+from compressed_optim.optimizers.base import DataParallelOptimizer
+from compressed_optim.optimizers.compressed import CompressedOptimizer
+from compressed_optim.params.parameters import Groups
+from compressed_optim.warnings import warn
 
 _KEY = "compressed_optim"
 _SUFFIX = ".ranks"
@@ -34,18 +35,22 @@ def ours(trainer: Any) -> dict[int, DataParallelOptimizer]:
 
 
 class Checkpoints:
+    """A method that takes ``theirs`` wraps Lightning's method of the same name."""
+
     def __init__(self) -> None:
         self.training = self.failed = False
         self._run_token = ""  # the same on all ranks, and new for each fit
         self.entries: dict[str, Any] = {}  # for the checkpoint that is being saved
         self._written: set[Path] = set()  # on rank 0, the checkpoints that have a folder
+        self.groups: dict[DataParallelOptimizer, Groups] = {}  # the lists that each was built with
 
     def take_over(self, trainer: Any) -> None:
         """For good, because scripts also save after ``fit``."""
         self.training = self.failed = False
-        trainer.save_checkpoint = partial(self._save, trainer)
-        trainer.strategy.remove_checkpoint = partial(self._remove, trainer.strategy)
-        trainer.strategy.load_optimizer_state_dict = partial(_load, trainer)
+        wrap(trainer, self.save_checkpoint, trainer=trainer)
+        wrap(trainer.strategy, self.remove_checkpoint, trainer=trainer)
+        wrap(trainer.strategy, self.load_optimizer_state_dict, trainer=trainer)
+        wrap(trainer.fit_loop, self.on_run_end, trainer=trainer)
 
     def start_training(self, trainer: Any) -> None:
         self.training, self._run_token = True, trainer.strategy.broadcast(uuid.uuid4().hex)
@@ -61,12 +66,18 @@ class Checkpoints:
         for path in [path for path in self._written if path.is_symlink()]:
             self._discard(path)
 
-    def _save(
+    def on_run_end(self, theirs: Method, trainer: Any) -> None:
+        """Before any callback's ``on_train_end``, which may read the weights or replace them."""
+        self.synchronize(trainer)
+        theirs()
+
+    def save_checkpoint(
         self,
-        trainer: Any,
+        theirs: Method,
         filepath: Any,
         weights_only: bool | None = None,
         *args: Any,
+        trainer: Any,
         **kwargs: Any,
     ) -> None:
         # After an exception or a signal the other ranks may be anywhere, so none is waited for.
@@ -79,7 +90,7 @@ class Checkpoints:
         own = _write(trainer, filepath, run_token) if connected and not weights_only else None
         self.entries = {_KEY: own} if own else {}
         try:
-            type(trainer).save_checkpoint(trainer, filepath, weights_only, *args, **kwargs)
+            theirs(filepath, weights_only, *args, **kwargs)
         finally:
             self.entries = {}
         if trainer.is_global_zero and (path := _local(filepath)):
@@ -89,9 +100,22 @@ class Checkpoints:
             self._discard(path, keep=own["token"] if own else None)
             self.tidy()
 
-    def _remove(self, strategy: Any, filepath: Any) -> None:
-        type(strategy).remove_checkpoint(strategy, filepath)
-        if strategy.is_global_zero and (path := _local(filepath)):
+    def load_optimizer_state_dict(self, theirs: Method, checkpoint: Saved, trainer: Any) -> None:
+        # On a resume, BaseFinetuning restores the groups that it had added by assigning a new list.
+        while self.groups:
+            optimizer, known = self.groups.popitem()
+            if added := optimizer.param_groups[len(known) :]:
+                del optimizer.param_groups[len(known) :]
+                for group in added:
+                    optimizer.add_param_group(group)
+        states = list(checkpoint["optimizer_states"])
+        if _KEY in checkpoint:
+            _read(trainer, checkpoint[_KEY], states)
+        theirs(checkpoint | {"optimizer_states": states})
+
+    def remove_checkpoint(self, theirs: Method, filepath: Any, trainer: Any) -> None:
+        theirs(filepath)
+        if trainer.is_global_zero and (path := _local(filepath)):
             self._discard(path)
 
     def _discard(self, path: Path, keep: str | None = None) -> None:
@@ -115,7 +139,7 @@ def _write(trainer: Any, filepath: Any, run_token: str | None) -> dict[str, Any]
     if not optimizers or trainer.world_size == 1:
         return None
     if (path := _local(filepath)) is None:
-        notify(
+        warn(
             "A checkpoint that is saved to a URL holds only rank 0's optimizer state, so a resume "
             "from it is not exact. Save to a folder that all ranks share."
         )
@@ -127,57 +151,43 @@ def _write(trainer: Any, filepath: Any, run_token: str | None) -> dict[str, Any]
         token = hashlib.sha256(f"{run_token} {steps}".encode()).hexdigest()[:32]
         for number, optimizer in optimizers.items():
             files = _folder(path) / token / f"optimizer{number}"
-            _rank_states.save_own(optimizer, files, scaler=scaler and scaler.state_dict())
+            rank_files.save_own(optimizer, files, scaler)
         return {"token": token, "optimizers": list(optimizers), "scalers": [], "apart": True}
-    ranks = Ranks(next(iter(optimizers.values())), f"cannot save {path}")
-    everyone = ranks.gather([str(path), uuid.uuid4().hex, scaler and scaler.state_dict()])
+    group = next(iter(optimizers.values())).group
+    everyone = group.gather([str(path), uuid.uuid4().hex, scaler and scaler.state_dict()])
     first, token, _ = everyone[0]  # a name that holds a metric may differ between ranks
     for number, optimizer in optimizers.items():
-        _rank_states.save(optimizer, _folder(Path(first)) / token / f"optimizer{number}")
+        rank_files.save(optimizer, _folder(Path(first)) / token / f"optimizer{number}")
     return {"token": token, "optimizers": list(optimizers), "scalers": [e[2] for e in everyone]}
 
 
-def _load(trainer: Any, checkpoint: dict[str, Any]) -> None:
-    for optimizer in ours(trainer).values():
-        _adopt_groups(optimizer)
-    states = list(checkpoint["optimizer_states"])
-    if own := checkpoint.get(_KEY):
-        path = Path(trainer.ckpt_path).expanduser().resolve()
-        # Any folder beside it will do, so that it can be renamed or copied there.
-        folder = next(path.parent.glob(f"*{_SUFFIX}/{own['token']}"), _folder(path) / own["token"])
-        scaler, scalers = getattr(trainer.precision_plugin, "scaler", None), own["scalers"]
-        for number, optimizer in ours(trainer).items():
-            if number not in own["optimizers"]:
-                continue
-            files = folder / f"optimizer{number}"
-            if own.get("apart") and not _rank_states.all_saved(optimizer, files, states[number]):
-                notify(
-                    "Not every rank saved its optimizer state at this checkpoint's step, so all "
-                    "resume from rank 0's, which is not exact."
-                )
-            elif state := _rank_states.read(optimizer, files):
-                states[number] = state
-                _rank_states.load_weights(optimizer, state)
-                if scaler and state.get("scaler"):
-                    scaler.load_state_dict(state["scaler"])
-            else:
-                notify(
-                    f"{_folder(path)} is missing, so every rank resumes from rank 0's optimizer "
-                    "state, which is not exact. Move that folder along with its checkpoint."
-                )
-        if scaler and len(scalers) == trainer.world_size and scalers[trainer.global_rank]:
-            scaler.load_state_dict(scalers[trainer.global_rank])
-    strategy = trainer.strategy
-    type(strategy).load_optimizer_state_dict(strategy, checkpoint | {"optimizer_states": states})
-
-
-def _adopt_groups(optimizer: DataParallelOptimizer) -> None:
-    """On a resume, BaseFinetuning restores the groups that it had added by assigning them."""
-    groups, known = optimizer.param_groups, len(optimizer._run.groups)
-    if added := groups[known:]:
-        optimizer.param_groups = groups[:known]
-        for group in added:
-            optimizer.add_param_group(group)
+def _read(trainer: Any, own: dict[str, Any], states: list[Any]) -> None:
+    """Put this rank's states in place of rank 0's. ``own`` is what ``_write`` returned."""
+    path = Path(trainer.ckpt_path).expanduser().resolve()
+    # Any folder beside it will do, so that it can be renamed or copied there.
+    folder = next(path.parent.glob(f"*{_SUFFIX}/{own['token']}"), _folder(path) / own["token"])
+    scaler, scalers = getattr(trainer.precision_plugin, "scaler", None), own["scalers"]
+    for number, optimizer in ours(trainer).items():
+        if number not in own["optimizers"]:
+            continue
+        files = folder / f"optimizer{number}"
+        everyone = set(range(read_header(states[number])["world_size"]))
+        if own.get("apart") and not everyone <= rank_files.saved_ranks(optimizer, files):
+            warn(
+                "Not every rank saved its optimizer state at this checkpoint's step, so all "
+                "resume from rank 0's, which is not exact."
+            )
+        elif state := rank_files.restore(optimizer, files, states[number]):
+            states[number] = state
+            if scaler and state.get(rank_files.SCALER):
+                scaler.load_state_dict(state[rank_files.SCALER])
+        else:
+            warn(
+                f"{_folder(path)} is missing, so every rank resumes from rank 0's optimizer "
+                "state, which is not exact. Move that folder along with its checkpoint."
+            )
+    if scaler and len(scalers) == trainer.world_size and scalers[trainer.global_rank]:
+        scaler.load_state_dict(scalers[trainer.global_rank])
 
 
 def _local(filepath: Any) -> Path | None:

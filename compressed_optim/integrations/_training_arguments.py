@@ -6,6 +6,7 @@ from typing import Any
 from compressed_optim.config.constructors import options
 from compressed_optim.config.loading import Config, Source, load_config
 from compressed_optim.config.reading import ConfigError
+from compressed_optim.integrations._frameworks import entry
 
 _ANY_LENGTH = 10**9  # of a run whose data the Trainer has not measured yet
 
@@ -57,7 +58,7 @@ def displaced(config: Config, args: Any) -> list[str]:
 def _given(args: Any, steps: int) -> dict[str, tuple[str, Any]]:
     """By the config's key: what the Trainer calls it, and its value."""
     micro, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
-    rate, length = ("learning_rate", args.learning_rate), ("the number of steps", steps)
+    lr, length = ("learning_rate", args.learning_rate), ("the number of steps", steps)
     clipping, warmup = ("max_grad_norm", max(args.max_grad_norm, 0)), args.get_warmup_steps(steps)
     return {
         "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", micro),
@@ -66,13 +67,13 @@ def _given(args: Any, steps: int) -> dict[str, tuple[str, Any]]:
         "gradient_clipping": clipping,
         "fp16.enabled": ("fp16", args.fp16 or args.fp16_full_eval),
         "bf16.enabled": ("bf16", args.bf16 or args.bf16_full_eval),
-        "optimizer.params.lr": rate,
+        "optimizer.params.lr": lr,
         "optimizer.params.betas": ("(adam_beta1, adam_beta2)", (args.adam_beta1, args.adam_beta2)),
         "optimizer.params.eps": ("adam_epsilon", args.adam_epsilon),
         "optimizer.params.weight_decay": ("weight_decay", args.weight_decay),
         "optimizer.params.max_grad_norm": clipping,
-        "scheduler.params.warmup_max_lr": rate,
-        "scheduler.params.base_lr": rate,
+        "scheduler.params.warmup_max_lr": lr,
+        "scheduler.params.base_lr": lr,
         "scheduler.params.warmup_num_steps": ("warmup_steps", max(warmup, 1)),  # it cannot be 0
         "scheduler.params.warmup_steps": ("warmup_steps", warmup),
         "scheduler.params.total_num_steps": length,
@@ -81,10 +82,4 @@ def _given(args: Any, steps: int) -> dict[str, tuple[str, Any]]:
 
 
 def _written(config: Config, path: str) -> Any:
-    """None if the config leaves it out."""
-    value: Any = config.document
-    for key in path.split("."):
-        if value is None or key not in value.model_fields_set:
-            return None
-        value = getattr(value, key)
-    return value
+    return entry(config.document.model_dump(exclude_unset=True, serialize_as_any=True), path)

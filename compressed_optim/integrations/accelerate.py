@@ -1,12 +1,31 @@
 """Our optimizers in a training loop that is written with Hugging Face Accelerate."""
 
-from compressed_optim.integrations._accelerator import take_over
-from compressed_optim.integrations._extras import needing
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from compressed_optim.checkpoints import rank_files
+from compressed_optim.checkpoints.state import Saved
+from compressed_optim.integrations._frameworks import Method, needing, parameters_of, refuse, wrap
+from compressed_optim.optimizers.base import DataParallelOptimizer
+from compressed_optim.schedules.base import Schedule
+from compressed_optim.warnings import warn
 
 with needing("accelerate"):
-    from accelerate import Accelerator
+    from accelerate import Accelerator, DDPCommunicationHookType
+    from accelerate.optimizer import AcceleratedOptimizer
 
 __all__ = ["setup"]
+
+_REDUCERS = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
+# Each optimizer's stats() at the last log, or when it was prepared or loaded.
+_logged: WeakKeyDictionary[DataParallelOptimizer, dict[str, Any]] = WeakKeyDictionary()
 
 
 def setup(accelerator: Accelerator) -> None:
@@ -30,3 +49,194 @@ def setup(accelerator: Accelerator) -> None:
     if accelerator._models or accelerator._optimizers:
         raise ValueError("call setup(accelerator) before accelerator.prepare(), not after it")
     take_over(accelerator)
+
+
+def take_over(accelerator: Accelerator) -> "Adapter":
+    if reducer := _REDUCERS.get(accelerator.distributed_type.name):
+        raise refuse(reducer)
+    if (mesh := accelerator.parallelism_config) and mesh.total_size > mesh.dp_replicate_size:
+        raise refuse("parallelism_config")
+    if (ddp := accelerator.ddp_handler) and ddp.comm_hook != DDPCommunicationHookType.NO:
+        raise ValueError(
+            "DDP takes one communication hook, which the optimizer needs. Remove comm_hook from "
+            "DistributedDataParallelKwargs; communication_dtype makes exact steps send 16 bits."
+        )
+    adapter: Adapter = getattr(accelerator, "compressed_optim", None) or Adapter(accelerator)
+    accelerator.compressed_optim = adapter
+    return adapter
+
+
+class Adapter:
+    """A method that takes ``theirs`` wraps the Accelerator's method of the same name."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator, self._checked = accelerator, False
+        # DDP's wrappers, which Accelerate does not keep, and the parameters that each leaves local.
+        self._replicas: WeakKeyDictionary[nn.Module, set[Tensor]] = WeakKeyDictionary()
+        self.loading = ExitStack()  # around the framework's loading of a checkpoint
+        accelerator.register_load_state_pre_hook(self._before_loading)
+        wrap(accelerator, self.prepare_model, self.prepare_optimizer, self.prepare_scheduler)
+        wrap(accelerator, self.backward, self.clip_grad_norm_, self.log)
+        wrap(accelerator, self.wait_for_everyone, self.save_state, self.load_state)
+
+    def prepare_model(self, theirs: Method, *args: Any, **kwargs: Any) -> Any:
+        model = theirs(*args, **kwargs)
+        if isinstance(replica := getattr(model, "_orig_mod", model), DistributedDataParallel):
+            for old in [r for r in self._replicas if r.module is replica.module]:
+                if old is not replica:
+                    del self._replicas[old]
+            self._replicas.setdefault(replica, set())
+            for optimizer in self._ours():
+                self._attach(replica, optimizer)
+        return model
+
+    def prepare_optimizer(
+        self, theirs: Method, optimizer: Any, device_placement: bool | None = None
+    ) -> Any:
+        # The Trainer prepares it again, with a new DDP wrapper, after running out of memory.
+        inner = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+        if not isinstance(inner, DataParallelOptimizer):
+            self._require_averaged(inner)
+            return theirs(optimizer, device_placement)
+        built_on, wanted = inner.group.device, self._accelerator.device
+        if device_placement is None:
+            device_placement = self._accelerator.device_placement
+        if device_placement and built_on.type != wanted.type:
+            raise ValueError(
+                f"the optimizer was built on {built_on}, and cannot follow the model to {wanted}. "
+                f"Call model.to({str(wanted)!r}) before building it."
+            )
+        # Placing would save and load the state, which is where it belongs already.
+        wrapper = theirs(optimizer, device_placement=False)
+        wrapper.stats, wrapper.synchronize = inner.stats, partial(_synchronize, wrapper)
+        if wrapper.scaler is not None:
+            wrapper._optimizer_patched_step_method = partial(_scaled_step, wrapper)
+        if inner not in _logged:
+            _mark_logged(inner)
+            inner.register_load_state_dict_post_hook(_mark_logged)
+        for replica in self._replicas:
+            self._attach(replica, inner)
+        return wrapper
+
+    def prepare_scheduler(self, theirs: Method, scheduler: Any) -> Any:
+        wrapper = theirs(scheduler)
+        if isinstance(scheduler, Schedule):  # it counts steps, so it must not step once per rank
+            wrapper.split_batches = True
+        return wrapper
+
+    def backward(self, theirs: Method, loss: Tensor, **kwargs: Any) -> None:
+        if not self._checked and not self._ours():
+            warn(
+                "Nothing is compressed: accelerator.prepare() has been given none of "
+                "compressed-optim's optimizers. Build one, such as OneBitAdam, and prepare it."
+            )
+        self._checked = True
+        theirs(loss, **kwargs)
+
+    def clip_grad_norm_(
+        self, theirs: Method, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Tensor:
+        """In one call, which tells the optimizer that all ranks are making it."""
+        self._accelerator.unscale_gradients()
+        return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def log(self, theirs: Method, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        theirs(self.take_traffic() | values, *args, **kwargs)
+
+    def wait_for_everyone(self, theirs: Method) -> None:
+        self.synchronize()
+        theirs()
+
+    def save_state(self, theirs: Method, *args: Any, **kwargs: Any) -> Any:
+        checkpoint = theirs(*args, **kwargs)
+        # Many scripts save on the main process alone, which must then wait for nobody.
+        for optimizer, folder in self._folders(checkpoint).items():
+            rank_files.save_own(optimizer, folder, self._accelerator.scaler)
+        return checkpoint
+
+    def load_state(self, theirs: Method, *args: Any, **kwargs: Any) -> None:
+        with self.loading:
+            theirs(*args, **kwargs)
+
+    def use_rank_files(self, optimizer: DataParallelOptimizer, folder: Path) -> None:
+        """Until ``loading`` ends, in place of rank 0's state, which the framework hands to all."""
+
+        def own_state(_: object, first: Saved) -> Saved | None:
+            own, scaler = rank_files.restore(optimizer, folder, first), self._accelerator.scaler
+            if own and scaler and own.get(rank_files.SCALER):  # after the framework loads rank 0's
+                self.loading.callback(scaler.load_state_dict, own[rank_files.SCALER])
+            return own
+
+        self.loading.enter_context(optimizer.register_load_state_dict_pre_hook(own_state))
+
+    def synchronize(self) -> None:
+        for wrapper in self._ours().values():
+            wrapper.synchronize()
+
+    def take_traffic(self) -> dict[str, float]:
+        """Figures to log, if there have been steps since the last ones."""
+        total = sent = elements = 0
+        for optimizer in self._ours():
+            before, now = _logged[optimizer], optimizer.stats()
+            size = sum(p.numel() for p in parameters_of(optimizer) if p.requires_grad)
+            total += now["bytes_sent"]
+            sent += now["bytes_sent"] - before["bytes_sent"]
+            elements += (now["step"] - before["step"]) * size
+            _mark_logged(optimizer)
+        return {"bits_per_parameter": 8 * sent / elements, "bytes_sent": total} if elements else {}
+
+    def _ours(self) -> dict[DataParallelOptimizer, AcceleratedOptimizer]:
+        return {
+            wrapper.optimizer: wrapper
+            for wrapper in self._accelerator._optimizers
+            if isinstance(wrapper.optimizer, DataParallelOptimizer)
+        }
+
+    def _before_loading(self, _: object, checkpoint: str) -> None:
+        for optimizer, folder in self._folders(checkpoint).items():
+            if rank_files.saved_ranks(optimizer, folder) - {0}:  # or the main process saved alone
+                self.use_rank_files(optimizer, folder)
+
+    def _folders(self, checkpoint: str) -> dict[DataParallelOptimizer, Path]:
+        return {
+            optimizer: Path(checkpoint, f"compressed_optim_{number}" if number else "")
+            for number, optimizer in enumerate(self._ours())
+        }
+
+    def _attach(self, replica: nn.Module, optimizer: DataParallelOptimizer) -> None:
+        if own := parameters_of(optimizer).intersection(replica.parameters()):
+            optimizer.attach(replica)
+            self._replicas[replica] |= own
+
+    def _require_averaged(self, optimizer: Any) -> None:
+        if any(parameters_of(optimizer) & local for local in self._replicas.values()):
+            raise ValueError(
+                f"nothing would average this {type(optimizer).__name__}'s gradients: DDP leaves "
+                "them to one of compressed-optim's optimizers. To change over, call "
+                "accelerator.free_memory(), and then prepare(accelerator.unwrap_model(model), "
+                "optimizer)."
+            )
+
+
+def _mark_logged(optimizer: Any) -> None:
+    _logged[optimizer] = optimizer.stats()
+
+
+def _synchronize(wrapper: AcceleratedOptimizer) -> None:
+    """End local steps, in which loss scales may have parted too."""
+    optimizer, scaler = wrapper.optimizer, wrapper.scaler
+    were_apart = optimizer.stats()["phase"] == "local"
+    optimizer.synchronize()
+    if were_apart and scaler is not None and scaler.is_enabled():
+        states = optimizer.group.gather(scaler.state_dict())
+        scaler.load_state_dict(min(states, key=lambda state: state["scale"]))
+
+
+def _scaled_step(wrapper: AcceleratedOptimizer, *args: Any, **kwargs: Any) -> None:
+    """Tell Accelerate of a skipped step, so that it holds the schedule back.
+
+    An overflow in a local step still counts as a step, so that all ranks keep one learning rate.
+    """
+    before = wrapper.stats()["step"]
+    wrapper._optimizer_original_step_method(*args, **kwargs)
+    wrapper._accelerate_step_called = wrapper.stats()["step"] != before

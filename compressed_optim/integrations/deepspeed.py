@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from compressed_optim.integrations._extras import needing
-from compressed_optim.notices import notify
-from compressed_optim.optim.base import DataParallelOptimizer
+from compressed_optim.integrations._frameworks import needing
+from compressed_optim.optimizers.base import DataParallelOptimizer
+from compressed_optim.warnings import warn
 
 with needing("deepspeed"):
     import deepspeed
@@ -71,7 +71,7 @@ def initialize(
     named = configs.names_ours(written)
     if not (named if optimizer is None else isinstance(optimizer, DataParallelOptimizer)):
         if named:
-            notify(
+            warn(
                 f"Nothing will be compressed: optimizer= takes the place of the one in "
                 f"{written.name}. Leave that argument out."
             )

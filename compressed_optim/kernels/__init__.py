@@ -11,11 +11,11 @@ from compressed_optim.kernels.cuda import CudaKernels
 from compressed_optim.kernels.interface import Kernels
 from compressed_optim.kernels.nvrtc import CudaError
 from compressed_optim.kernels.reference import ReferenceKernels
-from compressed_optim.notices import notify
+from compressed_optim.warnings import warn
 
 OVERRIDE = "COMPRESSED_OPTIM_KERNELS"
 
-_notify_once = functools.cache(notify)
+_warn_once = functools.cache(warn)
 
 
 def select(device: torch.device) -> Kernels:
@@ -43,20 +43,20 @@ def _native_kernels(device: torch.device, wanted: str | None) -> dict[str, Kerne
             if wanted == CudaKernels.name:
                 problem = f"{OVERRIDE} is {wanted!r}, but those kernels cannot run: {error}"
                 raise CudaError(problem) from error
-            _notify_once(f"compressed-optim's CUDA kernels cannot run, {fallback}: {error}")
+            _warn_once(f"compressed-optim's CUDA kernels cannot run, {fallback}: {error}")
             return {}
     if kind != "cpu":
-        _notify_once(f"compressed-optim has no native kernels for {kind}, {fallback}.")
+        _warn_once(f"compressed-optim has no native kernels for {kind}, {fallback}.")
         return {}
     try:
         # Torch is imported by now, so the extension shares its OpenMP thread pool.
         native = importlib.import_module("compressed_optim.kernels._native")
     except ImportError as error:
-        _notify_once(
+        _warn_once(
             f"compressed-optim's native kernels are missing ({error}), {fallback}. "
             "Install a C++ compiler, then reinstall the package with pip's --no-cache-dir."
         )
         return {}
     if not native.threaded() and torch.get_num_threads() > 1:
-        _notify_once("compressed-optim was built without OpenMP, so its kernels use one thread.")
+        _warn_once("compressed-optim was built without OpenMP, so its kernels use one thread.")
     return {name: CpuKernels(name, native.run) for name in native.instruction_sets()}

@@ -8,23 +8,23 @@ import torch
 from torch import Tensor
 
 from compressed_optim.kernels.interface import SKETCH
-from compressed_optim.kernels.native import MAX_COLUMNS, REPORTS, Job, NativeKernels
-from compressed_optim.kernels.tables import Column
+from compressed_optim.kernels.native import MAX_LISTS, REPORTS, Job, NativeKernels
+from compressed_optim.kernels.tables import TensorList
 
-_JOB = struct.Struct(f"={13 + MAX_COLUMNS}Q")
+_JOB = struct.Struct(f"={13 + MAX_LISTS}Q")
 
 
 def counts(job: Job) -> tuple[int, ...]:
     """The fields of the Job in csrc/cpu/job.h that come before its pointers."""
     threads, slices = torch.get_num_threads(), len(job.slices.rows)
-    return job.operation, threads, slices, job.peers, job.stride, job.rank, job.seed
+    return job.operation, threads, slices, job.replicas, job.stride, job.rank, job.seed
 
 
-def narrow(job: Job) -> tuple[Column | None, Column | None]:
-    """The columns of that Job's ``gradients`` and ``mirror``."""
-    for column in job.columns:
-        if column.mixed:
-            return column, job.mirror
+def narrow(job: Job) -> tuple[TensorList | None, TensorList | None]:
+    """The tensor lists of that Job's ``gradients`` and ``mirror``."""
+    for each in job.lists:
+        if each.mixed:
+            return each, job.mirror
     return None, job.mirror
 
 
@@ -45,12 +45,12 @@ class CpuKernels(NativeKernels):
             0 if job.output is None else job.output.data_ptr(),
             0 if gradients is None else gradients.entries.ctypes.data,
             0 if mirror is None else mirror.entries.ctypes.data,
-            *[column.address for column in job.columns],
-            *[0] * (MAX_COLUMNS - len(job.columns)),
+            *[each.address for each in job.lists],
+            *[0] * (MAX_LISTS - len(job.lists)),
         )
         self._native_run(self.name, argument)
 
-    def _survey(self, job: Job) -> Tensor:
+    def _statistics(self, job: Job) -> Tensor:
         tiles = job.slices
         sums = np.empty((tiles.message_bytes // REPORTS.word_bytes, SKETCH + 1), np.float32)
         self.execute(job._replace(output=torch.from_numpy(sums)))

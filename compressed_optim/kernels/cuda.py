@@ -11,15 +11,15 @@ from torch import Tensor
 
 from compressed_optim.kernels import driver
 from compressed_optim.kernels.interface import SKETCH
-from compressed_optim.kernels.native import MAX_COLUMNS, REPORTS, Job, NativeKernels, Operation
-from compressed_optim.kernels.tables import Column, Slices, Table, upload
+from compressed_optim.kernels.native import MAX_LISTS, REPORTS, Job, NativeKernels, Operation
+from compressed_optim.kernels.tables import Slices, Table, TensorList, upload
 
 T = TypeVar("T", bound=Table)
 
 WARPS, THREADS = 4, 128  # in a thread block; see csrc/cuda/job.h
 KERNELS = {operation: operation.name.lower() for operation in Operation}
-SURVEY_TOTALS = "survey_totals"
-_JOB = struct.Struct(f"={13 + MAX_COLUMNS}Q")
+STATISTICS_TOTALS = "statistics_totals"
+_JOB = struct.Struct(f"={13 + MAX_LISTS}Q")
 
 
 class CudaKernels(NativeKernels):
@@ -36,7 +36,7 @@ class CudaKernels(NativeKernels):
         blocks = units if job.slices.wire is REPORTS else -(-units // WARPS)
         self._launch(KERNELS[job.operation], blocks, job)
 
-    def _survey(self, job: Job) -> Tensor:
+    def _statistics(self, job: Job) -> Tensor:
         tiles = job.slices
         if tiles.needs:
             reports = torch.empty(tiles.message_bytes, dtype=torch.uint8, device=self.device)
@@ -44,8 +44,8 @@ class CudaKernels(NativeKernels):
         totals = torch.zeros(len(tiles.sizes), SKETCH + 1, dtype=torch.float32, device=self.device)
         if tiles.needs:
             blocks = -(-len(tiles.rows) * (SKETCH + 1) // WARPS)
-            job = Job(Operation.SURVEY, tiles, [], input=reports, output=totals)
-            self._launch(SURVEY_TOTALS, blocks, job)
+            job = Job(Operation.STATISTICS, tiles, [], input=reports, output=totals)
+            self._launch(STATISTICS_TOTALS, blocks, job)
         return totals
 
     def _launch(self, name: str, blocks: int, job: Job) -> None:
@@ -57,7 +57,7 @@ class CudaKernels(NativeKernels):
             len(slices.rows),
             slices.units.total,
             slices.units.nbytes,
-            job.peers,
+            job.replicas,
             job.stride,
             job.rank,
             job.seed,
@@ -67,8 +67,8 @@ class CudaKernels(NativeKernels):
             0 if job.input is None else job.input.data_ptr(),
             0 if job.output is None else job.output.data_ptr(),
             0 if job.mirror is None else self._address(job.mirror, _entries, place),
-            *[self._address(column, _entries, place) for column in job.columns],
-            *[0] * (MAX_COLUMNS - len(job.columns)),
+            *[self._address(each, _entries, place) for each in job.lists],
+            *[0] * (MAX_LISTS - len(job.lists)),
         )
         driver.load(self._ordinal).launch(name, blocks, THREADS, stream, argument)
 
@@ -92,5 +92,5 @@ def _with_first_units(slices: Slices) -> NDArray[np.int64]:
     return np.concatenate([slices.rows.ravel(), slices.units.first])
 
 
-def _entries(column: Column) -> NDArray[np.int64]:
-    return column.entries
+def _entries(tensors: TensorList) -> NDArray[np.int64]:
+    return tensors.entries

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compressed_optim.kernels.tables import GRAD_DTYPES, Coefficients, Column, Slices
+from compressed_optim.kernels.tables import GRAD_DTYPES, Coefficients, Slices, TensorList
 
 SKETCH = 16  # floats in a count sketch
-TILE = 65536  # elements whose sums the survey takes in float32
+TILE = 65536  # elements whose sums the statistics take in float32
 
 
 class Received(NamedTuple):
@@ -22,7 +22,7 @@ class Received(NamedTuple):
 class Kernels(ABC):
     """Passes over slices of tensors. All back ends give the same bits as the reference.
 
-    Messages are uint8 tensors, and columns are float32 unless stated. In the formulas, the names
+    Messages are uint8 tensors, and lists are float32 unless stated. In the formulas, the names
     that are not arguments are coefficients. Each tensor of ``grad``, and of the ``values`` that
     ``pack`` and ``collect`` read, may have any of the types in ``grad_dtypes``.
 
@@ -39,7 +39,7 @@ class Kernels(ABC):
     grad_dtypes: tuple[torch.dtype, ...] = GRAD_DTYPES
 
     @abstractmethod
-    def survey(self, grad: Column, seed: int) -> Tensor:
+    def statistics(self, grad: TensorList, seed: int) -> Tensor:
         """Return a row per tensor, on their device: its count sketch, then its sum of squares.
 
         Element ``i`` joins bin ``i % SKETCH`` with a sign that is a hash of ``seed``, the tensor's
@@ -47,36 +47,41 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def survey_adamw(
+    def adamw_statistics(
         self,
         table: Coefficients,
-        param: Column,
-        grad: Column,
-        momentum: Column,
-        variance: Column,
+        param: TensorList,
+        grad: TensorList,
+        momentum: TensorList,
+        variance: TensorList,
         seed: int,
     ) -> Tensor:
-        """Survey what ``adamw`` would subtract if ``l2`` were 0, plus ``l2 * param``.
+        """The statistics of what ``adamw`` would subtract if ``l2`` were 0, plus ``l2 * param``.
 
-        Nothing is changed. A tensor that is missing from any column has a row of zeros.
+        Nothing is changed. A tensor that is missing from any list has a row of zeros.
         """
 
     @abstractmethod
-    def survey_update(
-        self, table: Coefficients, grad: Column, variance: Column, denominator: Column, seed: int
+    def update_statistics(
+        self,
+        table: Coefficients,
+        grad: TensorList,
+        variance: TensorList,
+        denominator: TensorList,
+        seed: int,
     ) -> Tensor:
-        """Likewise, survey what ``pack_update`` would take as ``grad / guarded``."""
+        """Likewise, of what ``pack_update`` would take as ``grad / guarded``."""
 
     @abstractmethod
     def adamw(
         self,
         slices: Slices,
         table: Coefficients,
-        param: Column,
-        grad: Column,
-        momentum: Column,
-        variance: Column,
-        maximum: Column,
+        param: TensorList,
+        grad: TensorList,
+        momentum: TensorList,
+        variance: TensorList,
+        maximum: TensorList,
     ) -> None:
         """Take an exact step::
 
@@ -94,8 +99,8 @@ class Kernels(ABC):
     def pack(
         self,
         slices: Slices,
-        values: Column,
-        residual: Column,
+        values: TensorList,
+        residual: TensorList,
         out: Tensor,
         received: Received | None = None,
     ) -> None:
@@ -106,19 +111,19 @@ class Kernels(ABC):
         self,
         slices: Slices,
         table: Coefficients,
-        grad: Column,
-        variance: Column,
-        denominator: Column,
-        update_bits: Column,
-        update_floats: Column,
-        residual: Column,
+        grad: TensorList,
+        variance: TensorList,
+        denominator: TensorList,
+        update_bits: TensorList,
+        update_floats: TensorList,
+        residual: TensorList,
         out: Tensor,
         received: Received | None = None,
     ) -> None:
         """Update the variance, and compress this rank's next update::
 
         variance = beta2 * variance + variance_gain * grad**2
-        guarded = max(denominator, sqrt(variance * share))
+        guarded = max(denominator, sqrt(variance * floor_scale))
         compress(beta1 * update + momentum_gain * grad / guarded + residual)
 
         The update is read as floats where a tensor has them, and as bits elsewhere. The
@@ -130,22 +135,22 @@ class Kernels(ABC):
         self,
         slices: Slices,
         table: Coefficients,
-        param: Column,
-        grad: Column,
-        variance: Column,
-        denominator: Column,
-        update: Column,
+        param: TensorList,
+        grad: TensorList,
+        variance: TensorList,
+        denominator: TensorList,
+        update: TensorList,
     ) -> None:
         """As ``pack_update``, but keep the update as floats, and apply it to ``param``."""
 
     @abstractmethod
-    def pack_drift(
+    def pack_pseudo_gradient(
         self,
         slices: Slices,
         table: Coefficients,
-        param: Column,
-        anchor: Column,
-        residual: Column,
+        param: TensorList,
+        anchor: TensorList,
+        residual: TensorList,
         out: Tensor,
         received: Received | None = None,
     ) -> None:
@@ -155,11 +160,13 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def average(self, slices: Slices, residual: Column, out: Tensor, received: Received) -> None:
+    def average(
+        self, slices: Slices, residual: TensorList, out: Tensor, received: Received
+    ) -> None:
         """``pack`` what this rank's own row stands for. The residual is float16."""
 
     @abstractmethod
-    def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
+    def unpack(self, slices: Slices, values: TensorList, message: Tensor) -> None:
         """Decode a message into ``values``."""
 
     @abstractmethod
@@ -167,10 +174,10 @@ class Kernels(ABC):
         self,
         slices: Slices,
         table: Coefficients,
-        param: Column,
-        update_bits: Column,
+        param: TensorList,
+        update_bits: TensorList,
         message: Tensor,
-        mask: Column | None = None,
+        mask: TensorList | None = None,
     ) -> None:
         """Set ``param = decay * param - lr * message``, and keep the message as the update.
 
@@ -180,7 +187,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def find_nonzero(
-        self, slices: Slices, grad: Column, variance: Column, mask: Column, out: Tensor
+        self, slices: Slices, grad: TensorList, variance: TensorList, mask: TensorList, out: Tensor
     ) -> None:
         """Write the bits of ``mask`` whose ``grad`` or ``variance`` is not zero.
 
@@ -190,7 +197,12 @@ class Kernels(ABC):
 
     @abstractmethod
     def pack_variance(
-        self, slices: Slices, table: Coefficients, grad: Column, variance: Column, out: Tensor
+        self,
+        slices: Slices,
+        table: Coefficients,
+        grad: TensorList,
+        variance: TensorList,
+        out: Tensor,
     ) -> None:
         """Write, as bfloat16, the variance that this step will leave. A missing grad is zero."""
 
@@ -202,18 +214,18 @@ class Kernels(ABC):
 
     @abstractmethod
     def collect(
-        self, slices: Slices, values: Column, out: Tensor, table: Coefficients | None = None
+        self, slices: Slices, values: TensorList, out: Tensor, table: Coefficients | None = None
     ) -> None:
         """Write ``values`` as float32, times any ``momentum_gain``. A missing tensor is zero."""
 
     @abstractmethod
-    def follow(self, slices: Slices, param: Column) -> None:
+    def follow(self, slices: Slices, param: TensorList) -> None:
         """Where ``reflect`` would change the mirror's value, take that value instead."""
 
     @abstractmethod
-    def reflect(self, slices: Slices, param: Column) -> None:
+    def reflect(self, slices: Slices, param: TensorList) -> None:
         """Round ``param`` into its mirror, ties to even. What is finite saturates."""
 
     @abstractmethod
-    def store(self, slices: Slices, values: Column, message: Tensor) -> None:
+    def store(self, slices: Slices, values: TensorList, message: Tensor) -> None:
         """Copy a message into ``values``. Both are float32, bfloat16, or in the one-bit format."""

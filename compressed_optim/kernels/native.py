@@ -15,19 +15,19 @@ import torch
 from torch import Tensor
 
 from compressed_optim.kernels.interface import SKETCH, TILE, Kernels, Received
-from compressed_optim.kernels.tables import Coefficients, Column, Slices
+from compressed_optim.kernels.tables import Coefficients, Slices, TensorList
 from compressed_optim.kernels.wire import BFLOAT16, FLOAT32, ONE_BIT, Format
 
 F32, F16, BF16, BITS = torch.float32, torch.float16, torch.bfloat16, torch.uint8
-MAX_COLUMNS = 6
-# What the survey writes for each tile.
+MAX_LISTS = 6
+# The statistics of each tile.
 REPORTS = Format(header_bytes=0, word_bytes=4 * (SKETCH + 1), word_elements=TILE)
 
 
 class Operation(IntEnum):
     """In the order of Operation in csrc/cpu/job.h."""
 
-    SURVEY = 0
+    STATISTICS = 0
     ADAMW = 1
     PACK_FLOAT = 2
     PACK_HALF = 3
@@ -39,10 +39,10 @@ class Operation(IntEnum):
     STORE_BFLOAT16 = 9
     STORE_FLOAT = 10
     COLLECT = 11
-    SURVEY_ADAMW = 12
-    SURVEY_UPDATE = 13
+    ADAMW_STATISTICS = 12
+    UPDATE_STATISTICS = 13
     LOCAL_STEP = 14
-    PACK_DRIFT = 15
+    PACK_PSEUDO_GRADIENT = 15
     FOLLOW = 16
     REFLECT = 17
     AVERAGE = 18
@@ -51,12 +51,12 @@ class Operation(IntEnum):
 
 
 class _Slot(NamedTuple):
-    """What an operation asks of one of its columns."""
+    """What an operation asks of one of its tensor lists."""
 
     dtype: torch.dtype
     optional: bool = False  # tensors may be missing
     gradient: bool = False  # tensors may have any type in grad_dtypes
-    mirrored: bool = False  # the column may have a mirror
+    mirrored: bool = False  # the list may have a mirror
 
 
 _FLOATS, _HALVES, _BFLOATS, _BITS = map(_Slot, (F32, F16, BF16, BITS))
@@ -64,7 +64,7 @@ _SOME_FLOATS, _SOME_BITS = _Slot(F32, optional=True), _Slot(BITS, optional=True)
 _GRADS, _SOME_GRADS = _Slot(F32, gradient=True), _Slot(F32, optional=True, gradient=True)
 _PARAMS = _Slot(F32, mirrored=True)
 
-# Each operation's wire format, and its columns.
+# Each operation's wire format, and its tensor lists.
 _SIGNATURES = {
     Operation.ADAMW: (ONE_BIT, [_PARAMS, _GRADS, _FLOATS, _FLOATS, _SOME_FLOATS]),
     Operation.PACK_FLOAT: (ONE_BIT, [_GRADS, _FLOATS]),
@@ -79,11 +79,11 @@ _SIGNATURES = {
     Operation.STORE_FLOAT: (FLOAT32, [_FLOATS]),
     Operation.STORE_BITS: (ONE_BIT, [_BITS]),
     Operation.COLLECT: (FLOAT32, [_SOME_GRADS]),
-    Operation.SURVEY: (REPORTS, [_GRADS]),
-    Operation.SURVEY_ADAMW: (REPORTS, [_FLOATS, _GRADS, _FLOATS, _FLOATS]),
-    Operation.SURVEY_UPDATE: (REPORTS, [_GRADS, _FLOATS, _BFLOATS]),
+    Operation.STATISTICS: (REPORTS, [_GRADS]),
+    Operation.ADAMW_STATISTICS: (REPORTS, [_FLOATS, _GRADS, _FLOATS, _FLOATS]),
+    Operation.UPDATE_STATISTICS: (REPORTS, [_GRADS, _FLOATS, _BFLOATS]),
     Operation.LOCAL_STEP: (ONE_BIT, [_PARAMS, _GRADS, _FLOATS, _BFLOATS, _FLOATS]),
-    Operation.PACK_DRIFT: (ONE_BIT, [_FLOATS, _FLOATS, _HALVES]),
+    Operation.PACK_PSEUDO_GRADIENT: (ONE_BIT, [_FLOATS, _FLOATS, _HALVES]),
     Operation.AVERAGE: (ONE_BIT, [_HALVES]),
     Operation.FOLLOW: (ONE_BIT, [_PARAMS]),
     Operation.REFLECT: (ONE_BIT, [_PARAMS]),
@@ -94,19 +94,19 @@ _STORES = {BF16: Operation.STORE_BFLOAT16, BITS: Operation.STORE_BITS}
 class Job(NamedTuple):
     operation: Operation
     slices: Slices
-    columns: Sequence[Column]
+    lists: Sequence[TensorList]
     table: Coefficients | None = None
-    input: Tensor | None = None  # one message, or a row of them per peer
+    input: Tensor | None = None  # one message, or a row of them per replica
     output: Tensor | None = None
     # As in either C++ Job:
-    peers: int = 0
+    replicas: int = 0
     stride: int = 0
     rank: int = 0
     seed: int = 0
 
     @property
-    def mirror(self) -> Column | None:
-        return self.columns[0].mirror if self.columns else None
+    def mirror(self) -> TensorList | None:
+        return self.lists[0].mirror if self.lists else None
 
 
 class NativeKernels(Kernels):
@@ -117,46 +117,53 @@ class NativeKernels(Kernels):
         """Run a job that has been checked."""
 
     @abstractmethod
-    def _survey(self, job: Job) -> Tensor:
-        """Run a survey whose slices place their tiles' reports back to back, and add those up."""
+    def _statistics(self, job: Job) -> Tensor:
+        """Run a job whose slices place their tiles' reports back to back, and add those up."""
 
-    def survey(self, grad: Column, seed: int) -> Tensor:
-        return self._run_survey(Operation.SURVEY, [grad], None, seed)
+    def statistics(self, grad: TensorList, seed: int) -> Tensor:
+        return self._run_statistics(Operation.STATISTICS, [grad], None, seed)
 
-    def survey_adamw(
+    def adamw_statistics(
         self,
         table: Coefficients,
-        param: Column,
-        grad: Column,
-        momentum: Column,
-        variance: Column,
+        param: TensorList,
+        grad: TensorList,
+        momentum: TensorList,
+        variance: TensorList,
         seed: int,
     ) -> Tensor:
-        columns = [param, grad, momentum, variance]
-        return self._run_survey(Operation.SURVEY_ADAMW, columns, table, seed)
+        lists = [param, grad, momentum, variance]
+        return self._run_statistics(Operation.ADAMW_STATISTICS, lists, table, seed)
 
-    def survey_update(
-        self, table: Coefficients, grad: Column, variance: Column, denominator: Column, seed: int
+    def update_statistics(
+        self,
+        table: Coefficients,
+        grad: TensorList,
+        variance: TensorList,
+        denominator: TensorList,
+        seed: int,
     ) -> Tensor:
-        return self._run_survey(Operation.SURVEY_UPDATE, [grad, variance, denominator], table, seed)
+        return self._run_statistics(
+            Operation.UPDATE_STATISTICS, [grad, variance, denominator], table, seed
+        )
 
     def adamw(
         self,
         slices: Slices,
         table: Coefficients,
-        param: Column,
-        grad: Column,
-        momentum: Column,
-        variance: Column,
-        maximum: Column,
+        param: TensorList,
+        grad: TensorList,
+        momentum: TensorList,
+        variance: TensorList,
+        maximum: TensorList,
     ) -> None:
         self._run(Operation.ADAMW, slices, [param, grad, momentum, variance, maximum], table)
 
     def pack(
         self,
         slices: Slices,
-        values: Column,
-        residual: Column,
+        values: TensorList,
+        residual: TensorList,
         out: Tensor,
         received: Received | None = None,
     ) -> None:
@@ -167,68 +174,77 @@ class NativeKernels(Kernels):
         self,
         slices: Slices,
         table: Coefficients,
-        grad: Column,
-        variance: Column,
-        denominator: Column,
-        update_bits: Column,
-        update_floats: Column,
-        residual: Column,
+        grad: TensorList,
+        variance: TensorList,
+        denominator: TensorList,
+        update_bits: TensorList,
+        update_floats: TensorList,
+        residual: TensorList,
         out: Tensor,
         received: Received | None = None,
     ) -> None:
-        columns = [grad, variance, denominator, update_bits, update_floats, residual]
-        self._run(Operation.PACK_UPDATE, slices, columns, table, output=out, received=received)
+        lists = [grad, variance, denominator, update_bits, update_floats, residual]
+        self._run(Operation.PACK_UPDATE, slices, lists, table, output=out, received=received)
 
     def local_step(
         self,
         slices: Slices,
         table: Coefficients,
-        param: Column,
-        grad: Column,
-        variance: Column,
-        denominator: Column,
-        update: Column,
+        param: TensorList,
+        grad: TensorList,
+        variance: TensorList,
+        denominator: TensorList,
+        update: TensorList,
     ) -> None:
         self._run(Operation.LOCAL_STEP, slices, [param, grad, variance, denominator, update], table)
 
-    def pack_drift(
+    def pack_pseudo_gradient(
         self,
         slices: Slices,
         table: Coefficients,
-        param: Column,
-        anchor: Column,
-        residual: Column,
+        param: TensorList,
+        anchor: TensorList,
+        residual: TensorList,
         out: Tensor,
         received: Received | None = None,
     ) -> None:
-        columns = [param, anchor, residual]
-        self._run(Operation.PACK_DRIFT, slices, columns, table, output=out, received=received)
+        lists = [param, anchor, residual]
+        self._run(
+            Operation.PACK_PSEUDO_GRADIENT, slices, lists, table, output=out, received=received
+        )
 
-    def average(self, slices: Slices, residual: Column, out: Tensor, received: Received) -> None:
+    def average(
+        self, slices: Slices, residual: TensorList, out: Tensor, received: Received
+    ) -> None:
         self._run(Operation.AVERAGE, slices, [residual], output=out, received=received)
 
-    def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
+    def unpack(self, slices: Slices, values: TensorList, message: Tensor) -> None:
         self._run(Operation.UNPACK, slices, [values], input=message)
 
     def apply_update(
         self,
         slices: Slices,
         table: Coefficients,
-        param: Column,
-        update_bits: Column,
+        param: TensorList,
+        update_bits: TensorList,
         message: Tensor,
-        mask: Column | None = None,
+        mask: TensorList | None = None,
     ) -> None:
-        columns = [param, update_bits] if mask is None else [param, update_bits, mask]
-        self._run(Operation.APPLY_UPDATE, slices, columns, table, input=message)
+        lists = [param, update_bits] if mask is None else [param, update_bits, mask]
+        self._run(Operation.APPLY_UPDATE, slices, lists, table, input=message)
 
     def find_nonzero(
-        self, slices: Slices, grad: Column, variance: Column, mask: Column, out: Tensor
+        self, slices: Slices, grad: TensorList, variance: TensorList, mask: TensorList, out: Tensor
     ) -> None:
         self._run(Operation.FIND_NONZERO, slices, [grad, variance, mask], output=out)
 
     def pack_variance(
-        self, slices: Slices, table: Coefficients, grad: Column, variance: Column, out: Tensor
+        self,
+        slices: Slices,
+        table: Coefficients,
+        grad: TensorList,
+        variance: TensorList,
+        out: Tensor,
     ) -> None:
         self._run(Operation.PACK_VARIANCE, slices, [grad, variance], table, output=out)
 
@@ -239,17 +255,17 @@ class NativeKernels(Kernels):
         self._run(Operation.AVERAGE_VARIANCE, slices, [], table, output=out, received=received)
 
     def collect(
-        self, slices: Slices, values: Column, out: Tensor, table: Coefficients | None = None
+        self, slices: Slices, values: TensorList, out: Tensor, table: Coefficients | None = None
     ) -> None:
         self._run(Operation.COLLECT, slices, [values], table, output=out)
 
-    def follow(self, slices: Slices, param: Column) -> None:
+    def follow(self, slices: Slices, param: TensorList) -> None:
         self._run(Operation.FOLLOW, slices, [param])
 
-    def reflect(self, slices: Slices, param: Column) -> None:
+    def reflect(self, slices: Slices, param: TensorList) -> None:
         self._run(Operation.REFLECT, slices, [param])
 
-    def store(self, slices: Slices, values: Column, message: Tensor) -> None:
+    def store(self, slices: Slices, values: TensorList, message: Tensor) -> None:
         operation = _STORES.get(values.dtype, Operation.STORE_FLOAT)
         self._run(operation, slices, [values], input=message)
 
@@ -257,7 +273,7 @@ class NativeKernels(Kernels):
         self,
         operation: Operation,
         slices: Slices,
-        columns: list[Column],
+        lists: list[TensorList],
         table: Coefficients | None = None,
         *,
         input: Tensor | None = None,
@@ -266,32 +282,32 @@ class NativeKernels(Kernels):
     ) -> None:
         if not slices.needs:
             return
-        self._check(operation, slices, columns, table)
-        peers = stride = rank = 0
+        self._check(operation, slices, lists, table)
+        replicas = stride = rank = 0
         if received is not None:
             input, rank = received
-            peers, stride = self._checked_shape(input, slices, 2)
-            if not 0 <= rank < peers:
+            replicas, stride = self._checked_shape(input, slices, 2)
+            if not 0 <= rank < replicas:
                 _refuse("a rank has no message")
         elif input is not None:
             self._checked_shape(input, slices, 1)
         if output is not None:
             self._checked_shape(output, slices, 1)
-        self.execute(Job(operation, slices, columns, table, input, output, peers, stride, rank))
+        self.execute(Job(operation, slices, lists, table, input, output, replicas, stride, rank))
 
-    def _run_survey(
-        self, operation: Operation, columns: list[Column], table: Coefficients | None, seed: int
+    def _run_statistics(
+        self, operation: Operation, lists: list[TensorList], table: Coefficients | None, seed: int
     ) -> Tensor:
-        held = reduce(np.logical_and, [column.held for column in columns])
-        tiles = _tiles(columns[0].sizes.astype(np.int64, copy=False).tobytes(), held.tobytes())
-        self._check(operation, tiles, columns, table)
-        return self._survey(Job(operation, tiles, columns, table, seed=seed & 0xFFFFFFFF))
+        held = reduce(np.logical_and, [each.held for each in lists])
+        tiles = _tiles(lists[0].sizes.astype(np.int64, copy=False).tobytes(), held.tobytes())
+        self._check(operation, tiles, lists, table)
+        return self._statistics(Job(operation, tiles, lists, table, seed=seed & 0xFFFFFFFF))
 
     def _check(
         self,
         operation: Operation,
         slices: Slices,
-        columns: list[Column],
+        lists: list[TensorList],
         table: Coefficients | None,
     ) -> None:
         (wire, slots), sizes, device = _SIGNATURES[operation], slices.sizes, self.device
@@ -299,16 +315,16 @@ class NativeKernels(Kernels):
             _refuse("the slices are for another wire format")
         if table is not None and len(table.rows) != len(sizes):
             _refuse("the coefficients are for other tensors")
-        for column, (dtype, optional, gradient, mirrored) in zip(columns, slots, strict=False):
-            readable = gradient or not column.mixed
-            if column.dtype is not dtype or column.device != device or not readable:
-                _refuse("a column has the wrong type, or is on another device")
-            if column.mirror is not None and not mirrored:
-                _refuse("the operation would ignore a column's mirror")
-            if column.sizes is not sizes and column.sizes.tolist() != sizes.tolist():
+        for each, (dtype, optional, gradient, mirrored) in zip(lists, slots, strict=False):
+            readable = gradient or not each.mixed
+            if each.dtype is not dtype or each.device != device or not readable:
+                _refuse("a tensor list has the wrong type, or is on another device")
+            if each.mirror is not None and not mirrored:
+                _refuse("the operation would ignore a tensor list's mirror")
+            if each.sizes is not sizes and each.sizes.tolist() != sizes.tolist():
                 _refuse("the slices are for tensors of other sizes")
-            if not optional and column.missing and not column.missing.isdisjoint(slices.needs):
-                _refuse("a tensor is missing from a column that needs it")
+            if not optional and each.missing and not each.missing.isdisjoint(slices.needs):
+                _refuse("a tensor is missing from a list that needs it")
 
     def _checked_shape(self, message: Tensor, slices: Slices, dimensions: int) -> torch.Size:
         if not (

@@ -15,7 +15,7 @@ _HERE = Path(__file__).resolve().parent
 # A wheel has its own copy. An editable install and a plain checkout use the checkout's.
 SOURCE = (_HERE if (_HERE / "csrc").is_dir() else _HERE.parents[1]) / "csrc/cuda/kernels.cu"
 
-# Each operation must round as it does on a CPU, or replicas on different machines drift apart.
+# Each operation must round as it does on a CPU, or replicas on different machines diverge.
 OPTIONS = ["--std=c++17", "--fmad=false", "--prec-div=true", "--prec-sqrt=true", "--ftz=false"]
 
 # By CUDA's major version: where NVIDIA's wheel puts the library, and that wheel.

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from compressed_optim.kernels import wire
 from compressed_optim.kernels.interface import SKETCH, TILE, Kernels, Received
-from compressed_optim.kernels.tables import Coefficients, Column, Scalars, Slices
+from compressed_optim.kernels.tables import Coefficients, Scalars, Slices, TensorList
 from compressed_optim.kernels.wire import BLOCK
 
 Word = TypeVar("Word", int, Tensor)
 
 # A sum adds rows in sequence, then folds their columns in halves. See csrc/common/format.h.
 BLOCK_COLUMNS = 128
-SURVEY_COLUMNS = 32
+STATISTICS_COLUMNS = 32
 TILE_PARTS = 4
 SIGN_ROWS = 32  # rows that take their signs from one hash
 RESIDUAL_LIMIT = 2.0**56  # a block's squares must stay finite, or it could never be sent
@@ -28,7 +28,7 @@ WORD = 0xFFFFFFFF
 class ReferenceKernels(Kernels):
     name = "reference"
 
-    def survey(self, grad: Column, seed: int) -> Tensor:
+    def statistics(self, grad: TensorList, seed: int) -> Tensor:
         report = torch.zeros(len(grad.tensors), SKETCH + 1, dtype=torch.float32, device=grad.device)
         for number, tensor in enumerate(grad.tensors):
             if tensor is None or not tensor.numel():
@@ -37,45 +37,53 @@ class ReferenceKernels(Kernels):
             parts = _rows(values, TILE).view(-1, TILE_PARTS, TILE // TILE_PARTS)
             used = min(-(-tensor.numel() // BLOCK) * BLOCK, parts.shape[2])
             rows = (
-                parts[:, :, :used].unflatten(2, (-1, SURVEY_COLUMNS)).transpose(1, 2).flatten(1, 2)
+                parts[:, :, :used]
+                .unflatten(2, (-1, STATISTICS_COLUMNS))
+                .transpose(1, 2)
+                .flatten(1, 2)
             )
             signs = _random_signs(seed, number, rows.numel(), rows.device).view_as(rows)
             sums = torch.cat([_sum(rows * signs, SKETCH), _sum(rows * rows, 1)], dim=1)
             report[number] = sums.sum(0, dtype=torch.float64)
         return report
 
-    def survey_adamw(
+    def adamw_statistics(
         self,
         table: Coefficients,
-        param: Column,
-        grad: Column,
-        momentum: Column,
-        variance: Column,
+        param: TensorList,
+        grad: TensorList,
+        momentum: TensorList,
+        variance: TensorList,
         seed: int,
     ) -> Tensor:
         def direction(c: Scalars[float], p: Tensor, g: Tensor, m: Tensor, v: Tensor) -> Tensor:
             denominator = _adam_denominator(_next_variance(v, g, c), c)
             return (_next_momentum(m, g, c) / denominator).mul(c.lr) + p.mul(c.l2)
 
-        return self.survey(_derived(direction, table, param, grad, momentum, variance), seed)
+        return self.statistics(_derived(direction, table, param, grad, momentum, variance), seed)
 
-    def survey_update(
-        self, table: Coefficients, grad: Column, variance: Column, denominator: Column, seed: int
+    def update_statistics(
+        self,
+        table: Coefficients,
+        grad: TensorList,
+        variance: TensorList,
+        denominator: TensorList,
+        seed: int,
     ) -> Tensor:
         def normalised(c: Scalars[float], g: Tensor, v: Tensor, shared: Tensor) -> Tensor:
             return g / _guarded(shared, _next_variance(v, g, c), c).add(2.0**-126)
 
-        return self.survey(_derived(normalised, table, grad, variance, denominator), seed)
+        return self.statistics(_derived(normalised, table, grad, variance, denominator), seed)
 
     def adamw(
         self,
         slices: Slices,
         table: Coefficients,
-        param: Column,
-        grad: Column,
-        momentum: Column,
-        variance: Column,
-        maximum: Column,
+        param: TensorList,
+        grad: TensorList,
+        momentum: TensorList,
+        variance: TensorList,
+        maximum: TensorList,
     ) -> None:
         for run in _stepping(slices, param):
             c, p, m, v = table[run.tensor], run.of(param), run.of(momentum), run.of(variance)
@@ -90,8 +98,8 @@ class ReferenceKernels(Kernels):
     def pack(
         self,
         slices: Slices,
-        values: Column,
-        residual: Column,
+        values: TensorList,
+        residual: TensorList,
         out: Tensor,
         received: Received | None = None,
     ) -> None:
@@ -102,12 +110,12 @@ class ReferenceKernels(Kernels):
         self,
         slices: Slices,
         table: Coefficients,
-        grad: Column,
-        variance: Column,
-        denominator: Column,
-        update_bits: Column,
-        update_floats: Column,
-        residual: Column,
+        grad: TensorList,
+        variance: TensorList,
+        denominator: TensorList,
+        update_bits: TensorList,
+        update_floats: TensorList,
+        residual: TensorList,
         out: Tensor,
         received: Received | None = None,
     ) -> None:
@@ -127,11 +135,11 @@ class ReferenceKernels(Kernels):
         self,
         slices: Slices,
         table: Coefficients,
-        param: Column,
-        grad: Column,
-        variance: Column,
-        denominator: Column,
-        update: Column,
+        param: TensorList,
+        grad: TensorList,
+        variance: TensorList,
+        denominator: TensorList,
+        update: TensorList,
     ) -> None:
         for run in _stepping(slices, param):
             c, p, v, u = table[run.tensor], run.of(param), run.of(variance), run.of(update)
@@ -140,27 +148,29 @@ class ReferenceKernels(Kernels):
             u.copy_(_next_momentum(u, g / _guarded(run.of(denominator), v, c), c))
             p.copy_(_next_parameter(p, u, c))
 
-    def pack_drift(
+    def pack_pseudo_gradient(
         self,
         slices: Slices,
         table: Coefficients,
-        param: Column,
-        anchor: Column,
-        residual: Column,
+        param: TensorList,
+        anchor: TensorList,
+        residual: TensorList,
         out: Tensor,
         received: Received | None = None,
     ) -> None:
         for run in _runs(slices):
             c = table[run.tensor]
-            drift = run.of(anchor).mul(c.decay) - run.of(param)
-            _send(run, drift.mul(c.momentum_gain), run.of(residual), out, received)
+            moved = run.of(anchor).mul(c.decay) - run.of(param)
+            _send(run, moved.mul(c.momentum_gain), run.of(residual), out, received)
 
-    def average(self, slices: Slices, residual: Column, out: Tensor, received: Received) -> None:
+    def average(
+        self, slices: Slices, residual: TensorList, out: Tensor, received: Received
+    ) -> None:
         for run in _runs(slices):
             own = wire.decode(run.within(received.messages[received.rank]), run.count)
             _send(run, own, run.of(residual), out, received)
 
-    def unpack(self, slices: Slices, values: Column, message: Tensor) -> None:
+    def unpack(self, slices: Slices, values: TensorList, message: Tensor) -> None:
         for run in _runs(slices):
             run.of(values).copy_(wire.decode(run.within(message), run.count))
 
@@ -168,10 +178,10 @@ class ReferenceKernels(Kernels):
         self,
         slices: Slices,
         table: Coefficients,
-        param: Column,
-        update_bits: Column,
+        param: TensorList,
+        update_bits: TensorList,
         message: Tensor,
-        mask: Column | None = None,
+        mask: TensorList | None = None,
     ) -> None:
         for run in _stepping(slices, param):
             c, p = table[run.tensor], run.of(param)
@@ -183,20 +193,25 @@ class ReferenceKernels(Kernels):
                 run.of(update_bits).copy_(run.within(message))
 
     def find_nonzero(
-        self, slices: Slices, grad: Column, variance: Column, mask: Column, out: Tensor
+        self, slices: Slices, grad: TensorList, variance: TensorList, mask: TensorList, out: Tensor
     ) -> None:
         for run in _runs(slices):
             nonzero = torch.zeros(run.count, dtype=torch.bool, device=out.device)
-            for column in grad, variance:
-                if column.held[run.tensor]:
-                    nonzero |= run.of(column) != 0
+            for tensors in grad, variance:
+                if tensors.held[run.tensor]:
+                    nonzero |= run.of(tensors) != 0
             found = _rows(nonzero & wire.decode_mask(run.of(mask), run.count), BLOCK)
             masked = wire.records(run.of(mask), run.count)[:, wire.ONE_BIT.header_bytes :] != 0
             flags = masked.any(dim=1).int() | found.any(dim=1).int() << 8
             run.within(out).copy_(wire.encode(found, flags, run.count))
 
     def pack_variance(
-        self, slices: Slices, table: Coefficients, grad: Column, variance: Column, out: Tensor
+        self,
+        slices: Slices,
+        table: Coefficients,
+        grad: TensorList,
+        variance: TensorList,
+        out: Tensor,
     ) -> None:
         for run in _runs(slices):
             c, v = table[run.tensor], run.of(variance)
@@ -214,7 +229,7 @@ class ReferenceKernels(Kernels):
             run.within(out).view(torch.bfloat16).copy_(_adam_denominator(mean, table[run.tensor]))
 
     def collect(
-        self, slices: Slices, values: Column, out: Tensor, table: Coefficients | None = None
+        self, slices: Slices, values: TensorList, out: Tensor, table: Coefficients | None = None
     ) -> None:
         for run in _runs(slices):
             if values.tensors[run.tensor] is None:
@@ -224,15 +239,15 @@ class ReferenceKernels(Kernels):
                 if table is not None:
                     floats.mul_(table[run.tensor].momentum_gain)
 
-    def follow(self, slices: Slices, param: Column) -> None:
+    def follow(self, slices: Slices, param: TensorList) -> None:
         for run in _runs(slices):
             run.follow(param)
 
-    def reflect(self, slices: Slices, param: Column) -> None:
+    def reflect(self, slices: Slices, param: TensorList) -> None:
         for run in _runs(slices):
             run.reflect(param)
 
-    def store(self, slices: Slices, values: Column, message: Tensor) -> None:
+    def store(self, slices: Slices, values: TensorList, message: Tensor) -> None:
         for run in _runs(slices):
             run.of(values).copy_(run.within(message).view(values.dtype))
 
@@ -251,9 +266,9 @@ class _Run:
         self.tensor, self.start, self.count, self.offset = row
         self.slices, self.bytes = slices, slices.wire.size(self.count)
 
-    def of(self, column: Column) -> Tensor:
-        tensor = column[self.tensor]
-        if column.dtype is torch.uint8:
+    def of(self, tensors: TensorList) -> Tensor:
+        tensor = tensors[self.tensor]
+        if tensors.dtype is torch.uint8:
             return tensor.narrow(0, wire.ONE_BIT.size(self.start), self.bytes)
         return tensor.detach().view(-1).narrow(0, self.start, self.count)
 
@@ -261,12 +276,12 @@ class _Run:
         self.slices.require_room(len(message))
         return message.narrow(0, self.offset, self.bytes)
 
-    def follow(self, param: Column) -> None:
+    def follow(self, param: TensorList) -> None:
         if param.mirror is not None and param.mirror.held[self.tensor]:
             master, seen = self.of(param), self.of(param.mirror)
             master.copy_(master.where(rounded(master, seen.dtype) == seen, seen))
 
-    def reflect(self, param: Column) -> None:
+    def reflect(self, param: TensorList) -> None:
         if param.mirror is not None and param.mirror.held[self.tensor]:
             seen = self.of(param.mirror)
             seen.copy_(rounded(self.of(param), seen.dtype))
@@ -276,7 +291,7 @@ def _runs(slices: Slices) -> Iterator[_Run]:
     return (_Run(row, slices) for row in slices.rows.tolist())
 
 
-def _stepping(slices: Slices, param: Column) -> Iterator[_Run]:
+def _stepping(slices: Slices, param: TensorList) -> Iterator[_Run]:
     """Runs in which ``param`` changes, and its mirror with it."""
     for run in _runs(slices):
         run.follow(param)
@@ -284,15 +299,15 @@ def _stepping(slices: Slices, param: Column) -> Iterator[_Run]:
         run.reflect(param)
 
 
-def _derived(formula: Callable[..., Tensor], table: Coefficients, *columns: Column) -> Column:
-    held = np.logical_and.reduce([column.held for column in columns])
+def _derived(formula: Callable[..., Tensor], table: Coefficients, *lists: TensorList) -> TensorList:
+    held = np.logical_and.reduce([tensors.held for tensors in lists])
     values = [
-        formula(table[n], *(column[n].detach().view(-1).float() for column in columns))
+        formula(table[n], *(tensors[n].detach().view(-1).float() for tensors in lists))
         if has
         else None
         for n, has in enumerate(held)
     ]
-    return Column(values, columns[0].sizes, torch.float32, columns[0].device)
+    return TensorList(values, lists[0].sizes, torch.float32, lists[0].device)
 
 
 def _next_momentum(momentum: Tensor, grad: Tensor, c: Scalars[float]) -> Tensor:
@@ -308,7 +323,7 @@ def _adam_denominator(variance: Tensor, c: Scalars[float]) -> Tensor:
 
 
 def _guarded(shared: Tensor, variance: Tensor, c: Scalars[float]) -> Tensor:
-    return torch.maximum(shared.float(), _root(variance * c.share))
+    return torch.maximum(shared.float(), _root(variance * c.floor_scale))
 
 
 def _next_parameter(param: Tensor, direction: Tensor, c: Scalars[float]) -> Tensor:
@@ -367,4 +382,6 @@ def _random_signs(seed: int, tensor: int, count: int, device: torch.device) -> T
     key = _mix((_mix(seed & WORD) + tensor) & WORD)
     words = _mix((key + torch.arange(count // SIGN_ROWS, device=device)) & WORD).int()
     shifts = torch.arange(SIGN_ROWS, dtype=torch.int32, device=device)
-    return torch.where((words.view(-1, 1, SURVEY_COLUMNS) << shifts[:, None]) < 0, -1, 1).float()
+    return torch.where(
+        (words.view(-1, 1, STATISTICS_COLUMNS) << shifts[:, None]) < 0, -1, 1
+    ).float()

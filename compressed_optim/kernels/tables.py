@@ -1,4 +1,4 @@
-"""What a kernel is given: columns of tensors, slices of them, and each tensor's coefficients.
+"""What a kernel is given: lists of tensors, slices of them, and each tensor's coefficients.
 
 Native kernels trust raw pointers, so these classes check types and bounds when they are built.
 """
@@ -19,6 +19,7 @@ from torch import Tensor
 from compressed_optim.kernels.wire import BLOCK, ONE_BIT, Format, Ints
 
 Flags = NDArray[np.bool_]
+Floats = NDArray[np.float64]
 
 Value = TypeVar("Value")
 
@@ -27,6 +28,11 @@ GRAD_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 NARROW_DTYPES = GRAD_DTYPES[1:]
 _TYPES = {dtype: number for number, dtype in enumerate(GRAD_DTYPES)}
 _LARGEST_OFFSET = 2**56  # so that no sum of sizes overflows
+
+
+def indices(chosen: Flags) -> list[int]:
+    numbers: list[int] = chosen.nonzero()[0].tolist()
+    return numbers
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -68,7 +74,7 @@ class Scalars(NamedTuple, Generic[Value]):
     beta2: Value = _ZERO
     variance_gain: Value = _ONE
     variance_scale: Value = _ONE
-    share: Value = _ONE
+    floor_scale: Value = _ONE
     eps: Value = _ZERO
     decay: Value = _ONE
     lr: Value = _ONE
@@ -79,7 +85,7 @@ class Scalars(NamedTuple, Generic[Value]):
 class Coefficients(Table):
     """The float32 scalars of one step, in a row per tensor. ``lr`` must be an array."""
 
-    def __init__(self, scalars: Scalars[NDArray[np.float64]]) -> None:
+    def __init__(self, scalars: Scalars[Floats]) -> None:
         shape = len(scalars.lr), len(scalars)
         memory = array("f", bytes(4 * shape[0] * shape[1]))  # NumPy is slow to tell an address
         self.rows = np.ndarray(shape, np.float32, memory)
@@ -91,12 +97,12 @@ class Coefficients(Table):
         return Scalars(*self.rows[tensor].tolist())
 
 
-class Column(Table):
+class TensorList(Table):
     """One contiguous tensor, or None, for each entry of ``sizes``.
 
-    A uint8 column is in the one-bit format: ``sizes`` counts the elements that it stands for.
+    A uint8 list is in the one-bit format: ``sizes`` counts the elements that it stands for.
 
-    A float32 column of gradients may hold tensors of any of the types in ``accepts``, which
+    A float32 list of gradients may hold tensors of any of the types in ``accepts``, which
     kernels read as float32. ``Kernels.grad_dtypes`` has the types that a back end can read.
     """
 
@@ -113,7 +119,7 @@ class Column(Table):
         lengths = ONE_BIT.size(sizes) if dtype is torch.uint8 else sizes
         index = -1 if device.index is None else device.index
         on_cpu = device.type == "cpu"
-        self.mixed = False  # whether any tensor has another type than the column
+        self.mixed = False  # whether any tensor has another type than the list
         for tensor, length in zip(tensors, lengths.tolist(), strict=True):
             if tensor is not None and not (
                 (tensor.dtype is dtype or self._admit(tensor.dtype, dtype, accepts))
@@ -138,6 +144,10 @@ class Column(Table):
         if math.gcd(*self._pointers) % dtype.itemsize:
             self._require_aligned()
 
+    @classmethod
+    def empty(cls, sizes: Ints, device: torch.device) -> "TensorList":
+        return TensorList([None] * len(sizes), sizes, torch.float32, device)
+
     def _require_aligned(self) -> None:
         if any(t is not None and t.data_ptr() % t.element_size() for t in self.tensors):
             raise ValueError("a tensor does not start on a whole element in memory")
@@ -146,7 +156,7 @@ class Column(Table):
         self.mixed = True
         return own is torch.float32 and other in GRAD_DTYPES and other in accepts
 
-    def mirrored(self, mirror: "Mirror") -> "Column":
+    def mirrored(self, mirror: "Mirror") -> "TensorList":
         """The same tensors, as the masters of those in ``mirror``."""
         same = mirror.device == self.device and np.array_equal(mirror.sizes, self.sizes)
         if not (same and self.missing <= mirror.missing):
@@ -168,17 +178,27 @@ class Column(Table):
 
     def __getitem__(self, number: int) -> Tensor:
         if (tensor := self.tensors[number]) is None:
-            raise ValueError(f"tensor {number} is missing from a column that needs it")
+            raise ValueError(f"tensor {number} is missing from a list that needs it")
         return tensor
 
+    def with_zeros(self, needed: Flags) -> "TensorList":
+        """With zeros in place of the needed tensors that are missing."""
+        if not (missing := indices(needed & ~self.held)):
+            return self
+        zeros = torch.zeros(int(self.sizes[missing].max()), dtype=self.dtype, device=self.device)
+        tensors = list(self.tensors)
+        for number in missing:
+            tensors[number] = zeros[: int(self.sizes[number])]
+        return TensorList(tensors, self.sizes, self.dtype, self.device, self.accepts)
+
     def still_holds(self, tensors: Sequence[Tensor | None]) -> bool:
-        """Whether these are this column's tensors, and have not moved."""
+        """Whether these are this list's tensors, and have not moved."""
         same = _pointers(tensors) == self._pointers
         return same and all(map(operator.is_, tensors, self.tensors))
 
 
-class Mirror(Column):
-    """The bfloat16 and float16 parameters that some of a column's tensors are the masters of."""
+class Mirror(TensorList):
+    """The bfloat16 and float16 parameters that some of a list's tensors are the masters of."""
 
     def __init__(self, tensors: Sequence[Tensor | None], sizes: Ints, device: torch.device) -> None:
         super().__init__(tensors, sizes, torch.bfloat16, device)

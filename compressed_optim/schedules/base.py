@@ -1,13 +1,13 @@
 """What all schedules share: a learning rate that is a function of the step, and resuming."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from compressed_optim.schedules.arguments import PerGroup, whole
+from compressed_optim.rules.options import Checked
+from compressed_optim.schedules.arguments import Iteration, PerGroup
 
 
 class Group(NamedTuple):
@@ -16,7 +16,7 @@ class Group(NamedTuple):
 
     def pick(self, lrs: PerGroup | None, default: float | None = None) -> float:
         """Its entry. A group that was added later is beyond the end of a list."""
-        if isinstance(lrs, Sequence):
+        if isinstance(lrs, list):
             lrs = lrs[self.number] if self.number < len(lrs) else None
         if lrs is None:
             return self.own if default is None else default
@@ -37,11 +37,11 @@ class Schedule(LRScheduler):
         """The learning rate of the step that follows ``done`` others."""
         raise NotImplementedError
 
-    def _length(self) -> int | None:
+    def length(self) -> int | None:
         """The number of steps in the run, if the arguments say."""
         return None
 
-    def _remarks(self) -> list[str]:
+    def remarks(self) -> list[str]:
         """Sentences on arguments that have no effect."""
         return []
 
@@ -91,11 +91,19 @@ class Schedule(LRScheduler):
         self._last_lr = [float(group["lr"]) for group in self.optimizer.param_groups]
 
 
+class _DeepSpeedState(Checked):
+    last_batch_iteration: Iteration
+
+
 class DeepSpeedSchedule(Schedule):
-    """Counts as DeepSpeed does, whose ``last_batch_iteration`` is -1 during the first step."""
+    """Counts as DeepSpeed does, whose ``last_batch_iteration`` is -1 during the first step.
+
+    Args:
+        last_batch_iteration: Where to start: the number of steps done, less one.
+    """
 
     def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
-        self.first_iteration = whole("last_batch_iteration", last_batch_iteration, low=-1)
+        self.first_iteration = last_batch_iteration
         super().__init__(optimizer)
 
     @property
@@ -107,6 +115,6 @@ class DeepSpeedSchedule(Schedule):
         if set(state_dict) != {"last_batch_iteration"}:
             super().load_state_dict(state_dict)
             return
-        position = whole("last_batch_iteration", state_dict["last_batch_iteration"], low=-1)
+        position = _DeepSpeedState.of(state_dict).last_batch_iteration
         self.first_iteration, self.last_epoch = -1, position + 1
         self._apply()

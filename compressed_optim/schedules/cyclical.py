@@ -3,15 +3,14 @@
 Both are from Smith, "A disciplined approach to neural network hyper-parameters" (arXiv 1803.09820).
 """
 
-from collections.abc import Sequence
-
 from torch import Tensor
 from torch.optim import Optimizer
 
-from compressed_optim.notices import notify
+from compressed_optim.rules.options import Count, Flag, NonNegative, Positive
 from compressed_optim.schedules import arguments
-from compressed_optim.schedules.arguments import PerGroup
+from compressed_optim.schedules.arguments import Iteration, Length, LengthOrZero, Momenta, PerGroup
 from compressed_optim.schedules.base import DeepSpeedSchedule, Group, groups
+from compressed_optim.warnings import warn
 
 CYCLE_BETA2 = 0.99  # DeepSpeed sets this along with the momentum
 _MOMENTUM_CAP = 0.999  # at 1, which DeepSpeed's passes, Adam stops following the gradient
@@ -27,21 +26,28 @@ class LRRangeTest(DeepSpeedSchedule):
     Example::
 
         scheduler = LRRangeTest(optimizer, lr_range_test_min_lr=1e-5, lr_range_test_step_size=10)
+
+    Args:
+        lr_range_test_min_lr: The learning rate to start from.
+        lr_range_test_step_size: The steps in one interval.
+        lr_range_test_step_rate: The multiple of the first learning rate that each interval adds.
+        lr_range_test_staircase: Change the learning rate only between intervals.
     """
 
+    @arguments.checked
     def __init__(
         self,
         optimizer: Optimizer,
         lr_range_test_min_lr: PerGroup = 1e-3,
-        lr_range_test_step_size: int = 2000,
-        lr_range_test_step_rate: float = 1.0,
-        lr_range_test_staircase: bool = False,
-        last_batch_iteration: int = -1,
+        lr_range_test_step_size: Positive = 2000,
+        lr_range_test_step_rate: NonNegative = 1.0,
+        lr_range_test_staircase: Flag = False,
+        last_batch_iteration: Iteration = -1,
     ) -> None:
-        self.min_lr = arguments.per_group("lr_range_test_min_lr", lr_range_test_min_lr, optimizer)
-        self.step_size = arguments.whole("lr_range_test_step_size", lr_range_test_step_size)
-        self.step_rate = arguments.real("lr_range_test_step_rate", lr_range_test_step_rate)
-        self.staircase = arguments.flag("lr_range_test_staircase", lr_range_test_staircase)
+        self.min_lr = lr_range_test_min_lr
+        self.step_size = lr_range_test_step_size
+        self.step_rate = lr_range_test_step_rate
+        self.staircase = lr_range_test_staircase
         super().__init__(optimizer, last_batch_iteration)
 
     def _lr(self, done: int, group: Group) -> float:
@@ -65,47 +71,51 @@ class OneCycle(DeepSpeedSchedule):
         scheduler = OneCycle(optimizer, 1e-4, 1e-3, cycle_first_step_size=400)
 
     Args:
+        cycle_min_lr: The learning rate at both ends of the cycle.
+        cycle_max_lr: The learning rate at the top.
+        decay_lr_rate: How fast the learning rate falls after the cycle.
         cycle_first_step_size: The length of the rise.
-        cycle_second_step_size: The length of the fall; by default the same.
-        cycle_first_stair_count: Rise in this many stairs; 0 is a smooth line.
-        cycle_second_stair_count: Likewise for the fall; by default the same.
-        decay_step_size: 0 turns decay off.
+        cycle_second_step_size: The length of the fall; by default as the rise.
+        cycle_first_stair_count: Rise in this many stairs; 0 is smooth.
+        cycle_second_stair_count: Fall in this many stairs; by default as the rise.
+        decay_step_size: The unit of time after the cycle; 0 turns decay off.
+        cycle_momentum: Whether to set ``betas`` too.
+        cycle_min_mom: The momentum at the top of the cycle.
+        cycle_max_mom: The momentum at both ends.
+        decay_mom_rate: How fast the momentum grows after the cycle.
     """
 
+    @arguments.checked
     def __init__(
         self,
         optimizer: Optimizer,
         cycle_min_lr: PerGroup,
         cycle_max_lr: PerGroup,
-        decay_lr_rate: float = 0.0,
-        cycle_first_step_size: int = 2000,
-        cycle_second_step_size: int | None = None,
-        cycle_first_stair_count: int = 0,
-        cycle_second_stair_count: int | None = None,
-        decay_step_size: int = 0,
-        cycle_momentum: bool = True,
-        cycle_min_mom: PerGroup = _MIN_MOM,
-        cycle_max_mom: PerGroup = _MAX_MOM,
-        decay_mom_rate: float = 0.0,
-        last_batch_iteration: int = -1,
+        decay_lr_rate: NonNegative = 0.0,
+        cycle_first_step_size: Length = 2000,
+        cycle_second_step_size: LengthOrZero | None = None,
+        cycle_first_stair_count: Count = 0,
+        cycle_second_stair_count: Count | None = None,
+        decay_step_size: LengthOrZero = 0,
+        cycle_momentum: Flag = True,
+        cycle_min_mom: Momenta = _MIN_MOM,
+        cycle_max_mom: Momenta = _MAX_MOM,
+        decay_mom_rate: NonNegative = 0.0,
+        last_batch_iteration: Iteration = -1,
     ) -> None:
-        self.min_lr = arguments.per_group("cycle_min_lr", cycle_min_lr, optimizer)
-        self.max_lr = arguments.per_group("cycle_max_lr", cycle_max_lr, optimizer)
-        self.rise = self.fall = arguments.real("cycle_first_step_size", cycle_first_step_size, 1)
-        if cycle_second_step_size is not None:
-            self.fall = arguments.real("cycle_second_step_size", cycle_second_step_size)
-        self.stairs_up = arguments.whole("cycle_first_stair_count", cycle_first_stair_count, 0)
-        stairs = self.stairs_up if cycle_second_stair_count is None else cycle_second_stair_count
-        self.stairs_down = arguments.whole("cycle_second_stair_count", stairs, 0)
-        self.decay_step_size = arguments.real("decay_step_size", decay_step_size)
-        self.decay_lr_rate = arguments.real("decay_lr_rate", decay_lr_rate)
-        self.decay_mom_rate = arguments.real("decay_mom_rate", decay_mom_rate)
-        self.cycle_momentum = arguments.flag("cycle_momentum", cycle_momentum)
-        self.min_mom = _momenta("cycle_min_mom", cycle_min_mom, optimizer)
-        self.max_mom = _momenta("cycle_max_mom", cycle_max_mom, optimizer)
+        self.min_lr, self.max_lr = cycle_min_lr, cycle_max_lr
+        self.rise = cycle_first_step_size
+        self.fall = self.rise if cycle_second_step_size is None else cycle_second_step_size
+        self.stairs_up = self.stairs_down = cycle_first_stair_count
+        if cycle_second_stair_count is not None:
+            self.stairs_down = cycle_second_stair_count
+        self.decay_step_size = decay_step_size
+        self.decay_lr_rate, self.decay_mom_rate = decay_lr_rate, decay_mom_rate
+        self.cycle_momentum = cycle_momentum
+        self.min_mom, self.max_mom = cycle_min_mom, cycle_max_mom
         super().__init__(optimizer, last_batch_iteration)
-        if remarks := self._remarks():
-            notify(f"OneCycle: {' '.join(remarks)}")
+        if remarks := self.remarks():
+            warn(f"OneCycle: {' '.join(remarks)}")
 
     def get_lr(self) -> list[float | Tensor]:
         # As in torch's OneCycleLR: this is the one method that every way of stepping calls.
@@ -144,7 +154,7 @@ class OneCycle(DeepSpeedSchedule):
         beyond = max(0, steps - self.rise - self.fall)
         return beyond / self.decay_step_size if self.decay_step_size else 0.0
 
-    def _remarks(self) -> list[str]:
+    def remarks(self) -> list[str]:
         remarks = []
         if (self.decay_lr_rate or self.decay_mom_rate) and not self.decay_step_size:
             remarks.append("decay_lr_rate and decay_mom_rate are unused without decay_step_size.")
@@ -156,10 +166,3 @@ class OneCycle(DeepSpeedSchedule):
                 "cycle_min_mom, cycle_max_mom and decay_mom_rate are unused without cycle_momentum."
             )
         return remarks
-
-
-def _momenta(name: str, value: PerGroup, optimizer: Optimizer) -> PerGroup:
-    checked = arguments.per_group(name, value, optimizer)
-    if max(checked if isinstance(checked, Sequence) else [checked]) >= 1:
-        raise ValueError(f"{name} must be less than 1, but is {value}")
-    return checked

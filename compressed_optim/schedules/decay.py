@@ -3,10 +3,10 @@
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
 
 from torch.optim import Optimizer
 
+from compressed_optim.rules.options import AboveZero, Count, Flag, NonNegative, Positive
 from compressed_optim.schedules import arguments
 from compressed_optim.schedules.arguments import PerGroup
 from compressed_optim.schedules.base import Group, Schedule, groups
@@ -23,20 +23,26 @@ class Pow2DecayWithLinearWarmup(Schedule):
     Example::
 
         scheduler = Pow2DecayWithLinearWarmup(optimizer, warmup_steps=100, total_steps=2000)
+
+    Args:
+        warmup_steps: The length of the rise.
+        total_steps: The length of the run, warm-up included.
+        base_lr: The learning rate at the top; by default each group's ``lr``.
+        end_lr: The learning rate to end at.
     """
 
+    @arguments.checked
     def __init__(
         self,
         optimizer: Optimizer,
-        warmup_steps: int,
-        total_steps: int,
+        warmup_steps: Count,
+        total_steps: Positive,
         base_lr: PerGroup | None = None,
         end_lr: PerGroup = 0.0,
     ) -> None:
-        self.warmup_steps = rise = arguments.whole("warmup_steps", warmup_steps, low=0)
-        self.total_steps = arguments.whole("total_steps", total_steps)
-        arguments.require_warmup_within("warmup_steps", rise, "total_steps", self.total_steps)
-        self.base_lr = arguments.per_group_or_own("base_lr", base_lr, optimizer)
+        self.warmup_steps, self.total_steps = warmup_steps, total_steps
+        arguments.require_warmup_within("warmup_steps", warmup_steps, "total_steps", total_steps)
+        self.base_lr = base_lr
         self.end_lr = _end_lrs(end_lr, self.base_lr, optimizer)
         super().__init__(optimizer)
 
@@ -47,7 +53,7 @@ class Pow2DecayWithLinearWarmup(Schedule):
         left = max(0, self.total_steps - step) / max(1, self.total_steps - self.warmup_steps)
         return low + (high - low) * left**2
 
-    def _length(self) -> int:
+    def length(self) -> int:
         return self.total_steps
 
 
@@ -64,14 +70,24 @@ class NoamDecay(Schedule):
     Example::
 
         scheduler = NoamDecay(optimizer, d_model=512, warmup_steps=4000)
+
+    Args:
+        d_model: The width of the model.
+        warmup_steps: The length of the rise.
+        learning_rate: A factor on the whole schedule.
     """
 
+    @arguments.checked
     def __init__(
-        self, optimizer: Optimizer, d_model: int, warmup_steps: int, learning_rate: PerGroup = 1.0
+        self,
+        optimizer: Optimizer,
+        d_model: Positive,
+        warmup_steps: Positive,
+        learning_rate: PerGroup = 1.0,
     ) -> None:
-        self.d_model = arguments.whole("d_model", d_model)
-        self.warmup_steps = arguments.whole("warmup_steps", warmup_steps)
-        self.learning_rate = arguments.per_group("learning_rate", learning_rate, optimizer)
+        self.d_model = d_model
+        self.warmup_steps = warmup_steps
+        self.learning_rate = learning_rate
         super().__init__(optimizer)
 
     def _lr(self, done: int, group: Group) -> float:
@@ -88,16 +104,19 @@ class PiecewiseDecay(Schedule):
     Example::
 
         scheduler = PiecewiseDecay(optimizer, boundaries=[500, 800], values=[1e-3, 1e-4, 1e-5])
+
+    Args:
+        boundaries: The numbers of steps after which the learning rate changes.
+        values: The learning rates, one more than there are boundaries.
     """
 
+    @arguments.checked
     def __init__(
-        self, optimizer: Optimizer, boundaries: Sequence[int], values: Sequence[PerGroup]
+        self, optimizer: Optimizer, boundaries: list[Count], values: list[PerGroup]
     ) -> None:
-        for name, given in (("boundaries", boundaries), ("values", values)):
-            if not hasattr(given, "__len__"):
-                raise TypeError(f"{name} must be a list, not {given!r}")
-        self.boundaries = [arguments.whole("boundaries", step, low=0) for step in boundaries]
-        self.values = [arguments.per_group("values", value, optimizer) for value in values]
+        self.boundaries, self.values = boundaries, values
+        for value in values:
+            arguments.require_one_per_group("values", value, optimizer)
         for earlier, later in itertools.pairwise(self.boundaries):
             if earlier >= later:
                 raise ValueError(f"boundaries must increase, but {later} follows {earlier}")
@@ -113,27 +132,38 @@ class PiecewiseDecay(Schedule):
 
 
 class _PeriodicDecay(Schedule):
-    """Scales the learning rate by a function of ``s / decay_steps``, where ``s`` steps are done."""
+    """Scales the learning rate by a function of ``s / decay_steps``, where ``s`` steps are done.
+
+    Args:
+        learning_rate: The learning rate to start from; by default each group's ``lr``.
+        gamma: Sets how fast the learning rate falls; by default ``decay_rate``.
+        decay_rate: Another name for ``gamma``, so give only one of the two; by default ``gamma``.
+        decay_steps: The steps in one period.
+        staircase: Change the learning rate only between periods.
+    """
 
     _FASTEST = math.inf
 
+    @arguments.checked
     def __init__(
         self,
         optimizer: Optimizer,
         learning_rate: PerGroup | None = None,
-        gamma: float | None = None,
+        gamma: NonNegative | None = None,
         *,
-        decay_rate: float | None = None,
-        decay_steps: int = 1,
-        staircase: bool = False,
+        decay_rate: NonNegative | None = None,
+        decay_steps: Positive = 1,
+        staircase: Flag = False,
     ) -> None:
         if (gamma is None) == (decay_rate is None):
             raise ValueError("give either gamma or decay_rate, which are two names for one number")
         name, value = ("decay_rate", decay_rate) if gamma is None else ("gamma", gamma)
-        self.gamma = arguments.real(name, value, high=self._FASTEST)
-        self.learning_rate = arguments.per_group_or_own("learning_rate", learning_rate, optimizer)
-        self.decay_steps = arguments.whole("decay_steps", decay_steps)
-        self.staircase = arguments.flag("staircase", staircase)
+        self.gamma = value or 0.0
+        if self.gamma > self._FASTEST:
+            raise ValueError(f"{name} should be at most {self._FASTEST}, but is {value}")
+        self.learning_rate = learning_rate
+        self.decay_steps = decay_steps
+        self.staircase = staircase
         super().__init__(optimizer)
 
     def _lr(self, done: int, group: Group) -> float:
@@ -201,25 +231,31 @@ class PolynomialDecay(Schedule):
     Example::
 
         scheduler = PolynomialDecay(optimizer, decay_steps=2000, end_lr=0.0)
+
+    Args:
+        learning_rate: The learning rate to start from; by default each group's ``lr``.
+        decay_steps: The length of the fall.
+        end_lr: The learning rate to end at.
+        power: 1 is a straight line.
+        cycle: Start another, lower fall after each ``decay_steps``.
     """
 
+    @arguments.checked
     def __init__(
         self,
         optimizer: Optimizer,
         learning_rate: PerGroup | None = None,
         *,
-        decay_steps: int,
+        decay_steps: Positive,
         end_lr: PerGroup = 0.0001,
-        power: float = 1.0,
-        cycle: bool = False,
+        power: AboveZero = 1.0,
+        cycle: Flag = False,
     ) -> None:
-        self.learning_rate = arguments.per_group_or_own("learning_rate", learning_rate, optimizer)
-        self.decay_steps = arguments.whole("decay_steps", decay_steps)
+        self.learning_rate = learning_rate
+        self.decay_steps = decay_steps
         self.end_lr = _end_lrs(end_lr, self.learning_rate, optimizer)
-        self.power = arguments.real("power", power)
-        if not self.power:
-            raise ValueError("power must be more than 0")
-        self.cycle = arguments.flag("cycle", cycle)
+        self.power = power
+        self.cycle = cycle
         super().__init__(optimizer)
 
     def _lr(self, done: int, group: Group) -> float:
@@ -241,35 +277,40 @@ class CosineDecay(Schedule):
     Example::
 
         scheduler = CosineDecay(optimizer, step_each_epoch=len(loader), epochs=10)
+
+    Args:
+        learning_rate: The learning rate to start from; by default each group's ``lr``.
+        step_each_epoch: The steps in one epoch.
+        epochs: The length of the fall.
     """
 
+    @arguments.checked
     def __init__(
         self,
         optimizer: Optimizer,
         learning_rate: PerGroup | None = None,
         *,
-        step_each_epoch: int,
-        epochs: int,
+        step_each_epoch: Positive,
+        epochs: Positive,
     ) -> None:
-        self.learning_rate = arguments.per_group_or_own("learning_rate", learning_rate, optimizer)
-        self.step_each_epoch = arguments.whole("step_each_epoch", step_each_epoch)
-        self.epochs = arguments.whole("epochs", epochs)
+        self.learning_rate = learning_rate
+        self.step_each_epoch = step_each_epoch
+        self.epochs = epochs
         super().__init__(optimizer)
 
     def _lr(self, done: int, group: Group) -> float:
         angle = math.pi * (done // self.step_each_epoch) / self.epochs
         return group.pick(self.learning_rate) * (1 + math.cos(angle)) / 2
 
-    def _length(self) -> int:
+    def length(self) -> int:
         return self.step_each_epoch * self.epochs
 
 
 def _end_lrs(end_lr: PerGroup, start: PerGroup | None, optimizer: Optimizer) -> PerGroup:
-    checked = arguments.per_group("end_lr", end_lr, optimizer)
     for group in groups(optimizer):
-        if (low := group.pick(checked)) > (high := group.pick(start)):
+        if (low := group.pick(end_lr)) > (high := group.pick(start)):
             raise ValueError(
                 f"end_lr ({low}) is above the learning rate that parameter group {group.number} "
                 f"decays from ({high}); lower it, or give a list with one per group"
             )
-    return checked
+    return end_lr

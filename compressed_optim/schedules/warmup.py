@@ -5,16 +5,22 @@ import math
 from torch.optim import Optimizer
 
 from compressed_optim.schedules import arguments
-from compressed_optim.schedules.arguments import PerGroup
+from compressed_optim.schedules.arguments import Fraction, Iteration, Length, PerGroup, WarmupType
 from compressed_optim.schedules.base import DeepSpeedSchedule, Group
 
 
 class _Warmup(DeepSpeedSchedule):
+    """A rise at the start of a run.
+
+    Args:
+        warmup_num_steps: The length of the rise, ``n``, where one counts as two.
+        warmup_type: The shape of the rise.
+        total_num_steps: The length of the run, ``T``, warm-up included.
+    """
+
     def __init__(self, optimizer: Optimizer, steps: int, kind: str, last_iteration: int) -> None:
-        if kind not in ("log", "linear"):
-            raise ValueError(f"warmup_type must be 'log' or 'linear', not {kind!r}")
-        self.warmup_num_steps = max(2, arguments.real("warmup_num_steps", steps, low=1))
-        self.warmup_type = str(kind)
+        self.warmup_num_steps = max(2, steps)
+        self.warmup_type = kind
         super().__init__(optimizer, last_iteration)
 
     def _risen(self, iteration: int) -> float:
@@ -38,24 +44,22 @@ class WarmupLR(_Warmup):
         scheduler = WarmupLR(optimizer, warmup_max_lr=3e-3, warmup_num_steps=50)
 
     Args:
-        warmup_min_lr: One learning rate, or one per parameter group.
-        warmup_max_lr: Likewise; by default each group's own learning rate.
-        warmup_num_steps: The length of the warm-up. One counts as two.
-        warmup_type: ``"log"`` or ``"linear"``.
-        last_batch_iteration: The value of ``i`` to start from.
+        warmup_min_lr: The learning rate to start from, ``min``.
+        warmup_max_lr: The learning rate to rise to, ``max``; by default each group's ``lr``.
     """
 
+    @arguments.checked
     def __init__(
         self,
         optimizer: Optimizer,
         warmup_min_lr: PerGroup = 0.0,
         warmup_max_lr: PerGroup | None = None,
-        warmup_num_steps: int = 1000,
-        warmup_type: str = "log",
-        last_batch_iteration: int = -1,
+        warmup_num_steps: Length = 1000,
+        warmup_type: WarmupType = "log",
+        last_batch_iteration: Iteration = -1,
     ) -> None:
-        self.warmup_min_lr = arguments.per_group("warmup_min_lr", warmup_min_lr, optimizer)
-        self.warmup_max_lr = arguments.per_group_or_own("warmup_max_lr", warmup_max_lr, optimizer)
+        self.warmup_min_lr = warmup_min_lr
+        self.warmup_max_lr = warmup_max_lr
         super().__init__(optimizer, warmup_num_steps, warmup_type, last_batch_iteration)
 
     def _lr(self, done: int, group: Group) -> float:
@@ -81,15 +85,16 @@ class WarmupDecayLR(WarmupLR):
         scheduler = WarmupDecayLR(optimizer, 10_000, warmup_max_lr=3e-4, warmup_num_steps=500)
     """
 
+    @arguments.checked
     def __init__(
         self,
         optimizer: Optimizer,
-        total_num_steps: int,
+        total_num_steps: Length,
         warmup_min_lr: PerGroup = 0.0,
         warmup_max_lr: PerGroup | None = 0.001,
-        warmup_num_steps: int = 1000,
-        warmup_type: str = "log",
-        last_batch_iteration: int = -1,
+        warmup_num_steps: Length = 1000,
+        warmup_type: WarmupType = "log",
+        last_batch_iteration: Iteration = -1,
     ) -> None:
         self.total_num_steps = _total(total_num_steps, warmup_num_steps)
         rise = warmup_min_lr, warmup_max_lr, warmup_num_steps, warmup_type
@@ -101,7 +106,7 @@ class WarmupDecayLR(WarmupLR):
         fall = max(1, self.total_num_steps - self.warmup_num_steps)
         return max(0, self.total_num_steps - iteration) / fall
 
-    def _length(self) -> int:
+    def length(self) -> int:
         return math.ceil(self.total_num_steps)
 
 
@@ -117,21 +122,26 @@ class WarmupCosineLR(_Warmup):
     Example::
 
         scheduler = WarmupCosineLR(optimizer, 10_000, warmup_num_steps=500, cos_min_ratio=0.1)
+
+    Args:
+        warmup_min_ratio: The fraction of ``lr`` to start from.
+        cos_min_ratio: The fraction of ``lr`` to end at.
     """
 
+    @arguments.checked
     def __init__(
         self,
         optimizer: Optimizer,
-        total_num_steps: int,
-        warmup_min_ratio: float = 0.0,
-        warmup_num_steps: int = 1000,
-        cos_min_ratio: float = 0.0001,
-        warmup_type: str = "log",
-        last_batch_iteration: int = -1,
+        total_num_steps: Length,
+        warmup_min_ratio: Fraction = 0.0,
+        warmup_num_steps: Length = 1000,
+        cos_min_ratio: Fraction = 0.0001,
+        warmup_type: WarmupType = "log",
+        last_batch_iteration: Iteration = -1,
     ) -> None:
         self.total_num_steps = _total(total_num_steps, warmup_num_steps)
-        self.warmup_min_ratio = arguments.real("warmup_min_ratio", warmup_min_ratio, high=1)
-        self.cos_min_ratio = arguments.real("cos_min_ratio", cos_min_ratio, high=1)
+        self.warmup_min_ratio = warmup_min_ratio
+        self.cos_min_ratio = cos_min_ratio
         super().__init__(optimizer, warmup_num_steps, warmup_type, last_batch_iteration)
 
     def _lr(self, done: int, group: Group) -> float:
@@ -145,12 +155,10 @@ class WarmupCosineLR(_Warmup):
             floor, height = self.cos_min_ratio, (1 + math.cos(math.pi * fallen)) / 2
         return group.own * (floor + (1 - floor) * height)
 
-    def _length(self) -> int:
+    def length(self) -> int:
         return math.ceil(self.total_num_steps)
 
 
 def _total(total: int, warmup: int) -> float:
-    checked = arguments.real("total_num_steps", total, low=1)
-    rise = arguments.real("warmup_num_steps", warmup, low=1)
-    arguments.require_warmup_within("warmup_num_steps", rise, "total_num_steps", checked)
-    return checked
+    arguments.require_warmup_within("warmup_num_steps", warmup, "total_num_steps", total)
+    return total

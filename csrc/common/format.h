@@ -14,11 +14,11 @@ constexpr unsigned kAnyMasked = 1u, kAnyFound = 1u << 8;
 // A sum adds rows in sequence, then folds their columns in halves. A block's rows are this wide.
 constexpr int kColumns = 128;
 
-// The survey reports on tiles. It takes a row from each part of a tile in turn, because a core
+// Statistics are taken by tile. They take a row from each part of a tile in turn, because a core
 // reads several streams faster than one. A hash gives a column its signs for 32 rows so taken.
 constexpr int kTile = 65536;
 constexpr int kTileParts = 4;
-constexpr int kSurveyColumns = 32;
+constexpr int kStatisticsColumns = 32;
 constexpr int kSketch = 16;
 
 // Residuals saturate. A block's squares must stay finite, or it could never be sent.
@@ -29,7 +29,7 @@ constexpr float kFloatLimit = 0x1p56f;
 constexpr float kBFloat16Limit = 0x1.fep127f;
 constexpr unsigned kBFloat16NaN = 0x7fc0u, kHalfNaN = 0x7e00u;
 
-constexpr int kMaxColumns = 6;  // in one call
+constexpr int kMaxLists = 6;  // in one call
 
 // In the order of GRAD_DTYPES in tables.py.
 enum Type : long long { kFloat32, kBFloat16, kHalf };
@@ -41,7 +41,7 @@ struct Coefficients {
   float beta2;
   float variance_gain;
   float variance_scale;
-  float share;
+  float floor_scale;
   float eps;
   float decay;
   float lr;

@@ -25,13 +25,13 @@ ELEMENTWISE F adam_denominator(F variance, const Coefficients& c) {
   return root(variance * c.variance_scale + c.inner_eps) + c.eps;
 }
 
-// However stale the shared denominator is, the shared variance is at least this rank's share.
+// However stale the shared denominator is, the shared variance is at least this rank's part.
 template <class F>
 ELEMENTWISE F guarded_denominator(F shared, F variance, const Coefficients& c) {
-  const F share = variance * c.share;
+  const F least = variance * c.floor_scale;
   // Saves most roots, and changes no result: the square of a bfloat16 is exact.
-  if (__builtin_expect(all_negative(share - shared * shared), 1)) return shared;
-  return larger(shared, root(share));
+  if (__builtin_expect(all_negative(least - shared * shared), 1)) return shared;
+  return larger(shared, root(least));
 }
 
 // The direction of the exact step that is to come, with LAMB's decay.
@@ -42,7 +42,7 @@ ELEMENTWISE F adamw_direction(F parameter, F grad, F momentum, F variance, const
 }
 
 // The gradient as the compressed step that is to come will normalise it. The tiny term is for the
-// padding of a survey, which would otherwise divide zero by zero.
+// padding of a tile, which would otherwise divide zero by zero.
 template <class F>
 ELEMENTWISE F normalised_gradient(F grad, F variance, F shared, const Coefficients& c) {
   return grad / (guarded_denominator(shared, next_variance(variance, grad, c), c) + 0x1p-126f);
@@ -50,7 +50,7 @@ ELEMENTWISE F normalised_gradient(F grad, F variance, F shared, const Coefficien
 
 // How far a parameter has come from its anchor, as a direction.
 template <class F>
-ELEMENTWISE F drift(F parameter, F anchor, const Coefficients& c) {
+ELEMENTWISE F pseudo_gradient(F parameter, F anchor, const Coefficients& c) {
   return (anchor * c.decay - parameter) * c.momentum_gain;
 }
 

@@ -34,18 +34,20 @@ struct Span {
   int64_t offset;
   const float* widened;  // a copy of the span's gradient, if that has 16 bits
 
-  // Where this span begins in a column's tensor; null if the column has no such tensor.
+  // Where this span begins in a list's tensor; null if the list has no such tensor.
   template <class T>
-  T* elements(int column) const {
-    T* first = static_cast<T*>(job.columns[column][tensor]);
+  T* elements(int list) const {
+    T* first = static_cast<T*>(job.lists[list][tensor]);
     return first ? first + start : nullptr;
   }
-  const float* gradient(int column) const { return widened ? widened : elements<float>(column); }
-  // The same, for a column whose tensors are in the wire format.
-  uint8_t* packed(int column) const {
-    return static_cast<uint8_t*>(job.columns[column][tensor]) + start / kBlock * kBlockBytes;
+  const float* gradient(int list) const { return widened ? widened : elements<float>(list); }
+  // The same, for a list whose tensors are in the wire format.
+  uint8_t* packed(int list) const {
+    return static_cast<uint8_t*>(job.lists[list][tensor]) + start / kBlock * kBlockBytes;
   }
-  const uint8_t* input(int64_t peer = 0) const { return job.input + peer * job.stride + offset; }
+  const uint8_t* input(int64_t replica = 0) const {
+    return job.input + replica * job.stride + offset;
+  }
   uint8_t* output() const { return job.output + offset; }
   Coefficients coefficients() const { return job.coefficients[tensor]; }
 

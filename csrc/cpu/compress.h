@@ -45,11 +45,11 @@ ELEMENTWISE float block_scale(Scratch& x, int count) {
 template <class Residual>
 class Sender {
  public:
-  INLINE Sender(const Span& block, Scratch& x, int residual_column, float weight)
+  INLINE Sender(const Span& block, Scratch& x, int residual_list, float weight)
       : block_(block),
         scale_(block_scale(x, block.count)),
         bits_(block.output() + kScaleBytes),
-        residual_(block.elements<Residual>(residual_column)) {
+        residual_(block.elements<Residual>(residual_list)) {
     const float sent = __builtin_isfinite(scale_) ? scale_ * weight : __builtin_nanf("");
     __builtin_memcpy(block.output(), &sent, kScaleBytes);
   }
@@ -91,8 +91,8 @@ class Sender {
 // Compresses a span whose values are values_of(block)(at). Each block is sent while the next is
 // computed: that keeps memory busy, and fills the time that divisions and roots take.
 template <class Residual, class Values>
-ELEMENTWISE void compress_blocks(const Span& span, int residual_column, Values values_of) {
-  const float weight = span.job.peers ? 1.0f / static_cast<float>(span.job.peers) : 1.0f;
+ELEMENTWISE void compress_blocks(const Span& span, int residual_list, Values values_of) {
+  const float weight = span.job.replicas ? 1.0f / static_cast<float>(span.job.replicas) : 1.0f;
   Scratch x;
   bool computed = false;
   for (int number = 0; number < span.blocks(); ++number) {
@@ -101,7 +101,7 @@ ELEMENTWISE void compress_blocks(const Span& span, int residual_column, Values v
       const auto value = values_of(block);
       for_vectors(block.count, [&](auto at) INLINE { x[at] = value(at); });
     }
-    const Sender<Residual> sender(block, x, residual_column, weight);
+    const Sender<Residual> sender(block, x, residual_list, weight);
     computed = sender.ordinary() && (number + 2) * kBlock <= span.count;
     if (computed) {
       const auto value = values_of(span.block(number + 1));
@@ -117,7 +117,7 @@ ELEMENTWISE void compress_blocks(const Span& span, int residual_column, Values v
 
 // Sets `sum` to the other ranks' messages for a block, added in rank order.
 void add_messages(const Span& block, Scratch& sum) {
-  const int64_t others = block.job.peers - 1;
+  const int64_t others = block.job.replicas - 1;
   const auto other = [&](int64_t n) { return Packed(block.input(n + (n >= block.job.rank))); };
   const Packed first = other(0), second = other(1);
   for_vectors(block.count, [&](auto at) INLINE { sum[at] = first.decode(at) + second.decode(at); });
@@ -129,16 +129,16 @@ void add_messages(const Span& block, Scratch& sum) {
 
 // As compress_blocks, with the other ranks' messages added if the job has any.
 template <class Residual, class Values>
-ELEMENTWISE void compress(const Span& span, int residual_column, Values own_of) {
-  if (span.job.peers <= 1) return compress_blocks<Residual>(span, residual_column, own_of);
-  if (span.job.peers == 2) {
-    return compress_blocks<Residual>(span, residual_column, [&](const Span& block) INLINE {
+ELEMENTWISE void compress(const Span& span, int residual_list, Values own_of) {
+  if (span.job.replicas <= 1) return compress_blocks<Residual>(span, residual_list, own_of);
+  if (span.job.replicas == 2) {
+    return compress_blocks<Residual>(span, residual_list, [&](const Span& block) INLINE {
       const Packed other(block.input(1 - span.job.rank));
       return [=, own = own_of(block)](auto at) INLINE { return own(at) + other.decode(at); };
     });
   }
   Scratch others;
-  compress_blocks<Residual>(span, residual_column, [&](const Span& block) INLINE {
+  compress_blocks<Residual>(span, residual_list, [&](const Span& block) INLINE {
     add_messages(block, others);
     return [&others, own = own_of(block)](auto at) INLINE { return own(at) + others[at]; };
   });

@@ -9,7 +9,7 @@ namespace compressed_optim {
 
 // In the order of Operation in native.py.
 enum Operation : int64_t {
-  kSurvey,
+  kStatistics,
   kAdamW,
   kPackFloat,
   kPackHalf,
@@ -21,10 +21,10 @@ enum Operation : int64_t {
   kStoreBFloat16,
   kStoreFloat,
   kCollect,
-  kSurveyAdamW,
-  kSurveyUpdate,
+  kAdamWStatistics,
+  kUpdateStatistics,
   kLocalStep,
-  kPackDrift,
+  kPackPseudoGradient,
   kFollow,
   kReflect,
   kAverage,
@@ -32,7 +32,7 @@ enum Operation : int64_t {
   kFindNonzero,
 };
 
-// One tensor of a column whose types vary.
+// One tensor of a list whose types vary.
 struct Entry {
   void* address;
   Type type;
@@ -43,7 +43,7 @@ struct Job {
   Operation operation;
   int64_t threads;
   int64_t slice_count;
-  int64_t peers;   // messages in `input`, back to back
+  int64_t replicas;  // messages in `input`, back to back
   int64_t stride;  // bytes in each of them
   int64_t rank;    // the message that would be this rank's own
   int64_t seed;
@@ -51,12 +51,12 @@ struct Job {
   const Coefficients* coefficients;  // by tensor
   const uint8_t* input;
   uint8_t* output;
-  const Entry* gradients;  // the column of gradients again, if any of them has 16 bits
-  const Entry* mirror;     // of the first column, if it has one
-  void* const* columns[kMaxColumns];  // each holds one pointer per tensor
+  const Entry* gradients;  // the list of gradients again, if any of them has 16 bits
+  const Entry* mirror;     // of the first list, if it has one
+  void* const* lists[kMaxLists];  // each holds one pointer per tensor
 };
 
-static_assert(sizeof(Job) == 8 * (13 + kMaxColumns), "the kernels need a 64-bit platform");
+static_assert(sizeof(Job) == 8 * (13 + kMaxLists), "the kernels need a 64-bit platform");
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the wire format is little-endian");
 
 // How far ahead the packing kernel prefetches. The program that links the kernels defines it.

@@ -1,5 +1,5 @@
 // What each operation does to one span. compressed_optim/kernels/interface.py describes them,
-// and numbers their columns by the order of its arguments.
+// and numbers their lists by the order of its arguments.
 #pragma once
 
 #include "compress.h"
@@ -8,16 +8,16 @@ namespace compressed_optim {
 namespace {
 
 template <class Value>
-ELEMENTWISE void survey_of(const Span& s, Value value) {
-  static_assert(kSurveyColumns == 32, "a row is a word");
-  constexpr int kVectors = kSurveyColumns / kLanes, kPart = kTile / kTileParts;
-  constexpr int kHashedEvery = 32 / kTileParts * kSurveyColumns;
+ELEMENTWISE void statistics_of(const Span& s, Value value) {
+  static_assert(kStatisticsColumns == 32, "a row is a word");
+  constexpr int kVectors = kStatisticsColumns / kLanes, kPart = kTile / kTileParts;
+  constexpr int kHashedEvery = 32 / kTileParts * kStatisticsColumns;
   unsigned counter = sketch_key(s.job.seed, s.tensor) + static_cast<unsigned>(s.start / 32);
   F sketch[kVectors] = {}, squares[kVectors] = {};
   U random[kVectors] = {};
   const auto sweep = [&](auto load) INLINE {
     for (unsigned start = 0; start < kPart && start < static_cast<unsigned>(s.count);
-         start += kSurveyColumns) {
+         start += kStatisticsColumns) {
       if (start % kHashedEvery == 0) {
         for (U& word : random) word = mix(lane_numbers() + counter), counter += kLanes;
       }
@@ -47,31 +47,31 @@ ELEMENTWISE void survey_of(const Span& s, Value value) {
   fold(squares, 1, report + kSketch);
 }
 
-void survey(const Span& s) {
+void statistics(const Span& s) {
   const float* const grad = s.gradient(0);
-  survey_of(s, [=](auto at) INLINE {
+  statistics_of(s, [=](auto at) INLINE {
     at.template prefetch<2>(grad, 256);
     return at.load(grad);
   });
 }
 
-void survey_adamw(const Span& s) {
+void adamw_statistics(const Span& s) {
   const float* const param = s.elements<float>(0);
   const float* const grad = s.gradient(1);
   const float* const momentum = s.elements<float>(2);
   const float* const variance = s.elements<float>(3);
   const Coefficients c = s.coefficients();
-  survey_of(s, [=](auto at) {
+  statistics_of(s, [=](auto at) {
     return adamw_direction(at.load(param), at.load(grad), at.load(momentum), at.load(variance), c);
   });
 }
 
-void survey_update(const Span& s) {
+void update_statistics(const Span& s) {
   const float* const grad = s.gradient(0);
   const float* const variance = s.elements<float>(1);
   const BFloat16* const denominator = s.elements<BFloat16>(2);
   const Coefficients c = s.coefficients();
-  survey_of(s, [=](auto at) {
+  statistics_of(s, [=](auto at) {
     return normalised_gradient(at.load(grad), at.load(variance), at.load(denominator), c);
   });
 }
@@ -159,14 +159,14 @@ void local_step(const Span& s) {
   });
 }
 
-void pack_drift(const Span& s) {
+void pack_pseudo_gradient(const Span& s) {
   const Coefficients c = s.coefficients();
   compress<Half>(s, 2, [=](const Span& block) INLINE {
     const float* const param = block.elements<float>(0);
     const float* const anchor = block.elements<float>(1);
     const Half* const residual = block.elements<Half>(2);
     return [=](auto at) INLINE {
-      return drift(at.load(param), at.load(anchor), c) + at.load(residual);
+      return pseudo_gradient(at.load(param), at.load(anchor), c) + at.load(residual);
     };
   });
 }
@@ -200,7 +200,7 @@ ELEMENTWISE void apply_filtered(const Span& s, Filter filter_of) {
       at.store(param, next_parameter(at.load(param), filter(at, step.decode(at)), c));
     };
   };
-  // As in the survey, the four parts of the span advance together.
+  // As in the statistics, the four parts of the span advance together.
   const int part = s.count / kBlock / 4;
   for (int n = 0; n < part; ++n) {
     const auto a = mover(n), b = mover(n + part), d = mover(n + 2 * part), e = mover(n + 3 * part);
@@ -212,14 +212,14 @@ ELEMENTWISE void apply_filtered(const Span& s, Filter filter_of) {
 }
 
 void apply_update(const Span& s) {
-  if (s.job.columns[2] && s.job.columns[2][s.tensor]) {
+  if (s.job.lists[2] && s.job.lists[2][s.tensor]) {
     apply_filtered(s, [](const Span& block) INLINE {
       return [mask = Mask(block.packed(2))](auto at, F x) INLINE { return mask.clear(at, x); };
     });
   } else {
     apply_filtered(s, [](const Span&) INLINE { return [](auto, F x) INLINE { return x; }; });
   }
-  if (s.job.columns[1][s.tensor]) __builtin_memcpy(s.packed(1), s.input(), s.packed_bytes());
+  if (s.job.lists[1][s.tensor]) __builtin_memcpy(s.packed(1), s.input(), s.packed_bytes());
 }
 
 // Sets the bits of `found` that are set in `mask`, and whose values are not zero.
@@ -275,11 +275,11 @@ void pack_variance(const Span& s) {
 void average_variance(const Span& s) {
   BFloat16* const out = reinterpret_cast<BFloat16*>(s.output());
   const Coefficients c = s.coefficients();
-  const float weight = 1.0f / static_cast<float>(s.job.peers);
+  const float weight = 1.0f / static_cast<float>(s.job.replicas);
   for_vectors(s.count, [&](auto at) INLINE {
     F mean = {};
-    for (int64_t peer = 0; peer < s.job.peers; ++peer) {
-      mean += at.load(reinterpret_cast<const BFloat16*>(s.input(peer))) * weight;
+    for (int64_t replica = 0; replica < s.job.replicas; ++replica) {
+      mean += at.load(reinterpret_cast<const BFloat16*>(s.input(replica))) * weight;
     }
     at.store(out, adam_denominator(mean, c));
   });

@@ -43,8 +43,8 @@ ELEMENTWISE H nearest(F x, const Half*) {
   return unless_special(x, widen(to_half(within(x, kHalfLimit))), 0x7c00u, kHalfNaN);
 }
 
-ELEMENTWISE bool is_narrow(const Entry* column, int64_t tensor) {
-  return column && column[tensor].address && column[tensor].type != kFloat32;
+ELEMENTWISE bool is_narrow(const Entry* list, int64_t tensor) {
+  return list && list[tensor].address && list[tensor].type != kFloat32;
 }
 
 // Calls body(at, elements) for each vector of a span of a 16-bit tensor.

@@ -48,7 +48,7 @@ void run(const Job& job) {
   constexpr int64_t kReport = (kSketch + 1) * sizeof(float);
   constexpr int64_t kBits = kTile / kBlock * kBlockBytes, kHalves = kTile * sizeof(BFloat16);
   switch (job.operation) {
-    case kSurvey: return for_spans(job, survey, kReport, kTile);
+    case kStatistics: return for_spans(job, statistics, kReport, kTile);
     case kAdamW: return for_spans(job, adamw, 0);
     case kPackFloat: return for_spans(job, pack<float>, kBits);
     case kPackHalf: return for_spans(job, pack<Half>, kBits);
@@ -61,10 +61,10 @@ void run(const Job& job) {
     case kStoreBFloat16: return for_spans(job, store<BFloat16>, kHalves);
     case kStoreFloat: return for_spans(job, store<float>, kTile * sizeof(float));
     case kStoreBits: return for_spans(job, store_bits, kBits);
-    case kSurveyAdamW: return for_spans(job, survey_adamw, kReport, kTile);
-    case kSurveyUpdate: return for_spans(job, survey_update, kReport, kTile);
+    case kAdamWStatistics: return for_spans(job, adamw_statistics, kReport, kTile);
+    case kUpdateStatistics: return for_spans(job, update_statistics, kReport, kTile);
     case kLocalStep: return for_spans(job, local_step, 0);
-    case kPackDrift: return for_spans(job, pack_drift, kBits);
+    case kPackPseudoGradient: return for_spans(job, pack_pseudo_gradient, kBits);
     case kAverage: return for_spans(job, average, kBits);
     case kCollect: return for_spans(job, collect, kTile * sizeof(float));
     case kFollow:

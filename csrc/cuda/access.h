@@ -145,7 +145,7 @@ struct Elements {
   DEVICE int left() const { return count - lane() * kAcross; }
 };
 
-// One tensor of a column.
+// One tensor of a list.
 struct alignas(16) Entry {
   Byte* address;
   Type type;

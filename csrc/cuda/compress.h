@@ -29,7 +29,7 @@ struct InMessage {
 };
 
 // Words of a tensor of bytes, which can start anywhere.
-struct InColumn {
+struct InTensor {
   static DEVICE bool aligned(const Byte* at) {
     return reinterpret_cast<unsigned long long>(at) % 4 == 0;
   }
@@ -86,9 +86,9 @@ DEVICE Values sum_of_others(const Block& b) {
   FOR_VALUES(i) sum[i] = -0.0f;  // which, unlike +0, changes nothing that is added to it
   Packed next = other(0);
 #pragma unroll 1
-  for (long long n = 1; n < b.job.peers; ++n) {
+  for (long long n = 1; n < b.job.replicas; ++n) {
     const Packed message = next;
-    if (n + 1 < b.job.peers) next = other(n);
+    if (n + 1 < b.job.replicas) next = other(n);
     const Values x = message.decode();
     FOR_VALUES(i) sum[i] += x[i];
   }
@@ -110,7 +110,7 @@ template <class Residual>
 DEVICE void compress(const Block& b, Values x, const Elements<Residual>& residual) {
   constexpr float kLimit = sizeof(Residual) == sizeof(Half) ? kHalfLimit : kFloatLimit;
   constexpr unsigned kInfinity = 0x7f800000u, kNan = 0x7fc00000u;
-  if (b.job.peers > 1) {
+  if (b.job.replicas > 1) {
     const Values others = sum_of_others(b);
     FOR_VALUES(i) x[i] += others[i];
   }

@@ -9,12 +9,12 @@ constexpr int kWarps = 4;  // in a thread block
 constexpr int kThreads = kWarps * kWarp;
 
 // Every field is 64 bits wide, so that Python can write a job as an array of integers.
-// A unit of work is a block of elements, or in the survey a tile.
+// A unit of work is a block of elements, or for statistics a tile.
 struct Job {
   long long slice_count;
   long long units;
   long long unit_bytes;  // that a whole unit takes in a message
-  long long peers;       // messages in `input`, back to back
+  long long replicas;    // messages in `input`, back to back
   long long stride;      // bytes in each of them
   long long rank;        // the message that would be this rank's own
   long long seed;
@@ -23,11 +23,11 @@ struct Job {
   const Coefficients* coefficients;  // by tensor
   Byte* input;
   Byte* output;
-  const Entry* mirror;                // of the first column, if it has one
-  const Entry* columns[kMaxColumns];  // each has an entry per tensor
+  const Entry* mirror;            // of the first list, if it has one
+  const Entry* lists[kMaxLists];  // each has an entry per tensor
 };
 
-static_assert(sizeof(Job) == 8 * (13 + kMaxColumns), "as _JOB in cuda.py");
+static_assert(sizeof(Job) == 8 * (13 + kMaxLists), "as _JOB in cuda.py");
 
 // The slice that holds a unit. Each round, the lanes try 32 places at once.
 DEVICE int find_slice(const Job& job, long long unit) {
@@ -66,12 +66,16 @@ struct Unit {
   DEVICE Unit(const Unit<kMore>& whole, int first, int elements)
       : job(whole.job), tensor(whole.tensor), start(whole.start + first), offset(0), count(elements) {}
 
-  DEVICE Entry entry(int column) const { return *global(job.columns[column] + tensor); }
+  DEVICE Entry entry(int list) const { return *global(job.lists[list] + tensor); }
   DEVICE Coefficients coefficients() const { return *global(job.coefficients + tensor); }
-  DEVICE Byte* input(long long peer = 0) const { return job.input + peer * job.stride + offset; }
+  DEVICE Byte* input(long long replica = 0) const {
+    return job.input + replica * job.stride + offset;
+  }
   DEVICE Byte* output() const { return job.output + offset; }
   // Of each rank in a mean.
-  DEVICE float weight() const { return job.peers ? 1.0f / static_cast<int>(job.peers) : 1.0f; }
+  DEVICE float weight() const {
+    return job.replicas ? 1.0f / static_cast<int>(job.replicas) : 1.0f;
+  }
 };
 
 // What a warp works on.
@@ -80,26 +84,26 @@ struct Block : Unit<kBlock> {
   // Part of a tile, which has no place in a message.
   DEVICE Block(const Unit<kTile>& tile, int first, int elements) : Unit(tile, first, elements) {}
 
-  // This block of a column's tensor. If the column has no such tensor, it reads as zeros.
+  // This block of a list's tensor. If the list has no such tensor, it reads as zeros.
   template <class T>
-  DEVICE Elements<T> elements(int column) const {
-    Byte* const first = entry(column).address;
+  DEVICE Elements<T> elements(int list) const {
+    Byte* const first = entry(list).address;
     return {first ? first + start * sizeof(T) : nullptr, first ? count : 0};
   }
-  DEVICE Gradients gradients(int column) const { return Gradients(entry(column), start, count); }
+  DEVICE Gradients gradients(int list) const { return Gradients(entry(list), start, count); }
   DEVICE Mirror mirror() const {
     const Entry own = job.mirror ? *global(job.mirror + tensor) : Entry{};
     return {own.address ? own.address + 2 * start : nullptr, count, own.type};
   }
-  // This block of a column in the one-bit format; null if the column has no such tensor.
-  DEVICE Byte* packed(int column) const {
-    Byte* const first = entry(column).address;
+  // This block of a list in the one-bit format; null if the list has no such tensor.
+  DEVICE Byte* packed(int list) const {
+    Byte* const first = entry(list).address;
     return first ? first + start / kBlock * kBlockBytes : nullptr;
   }
 
   template <class T>
-  DEVICE Elements<T> received(long long peer = 0) const {
-    return {input(peer), count};
+  DEVICE Elements<T> received(long long replica = 0) const {
+    return {input(replica), count};
   }
   template <class T>
   DEVICE Elements<T> sent() const {

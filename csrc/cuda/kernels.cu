@@ -1,9 +1,9 @@
 // The CUDA kernels. compressed_optim/kernels/interface.py describes them, and numbers their
-// columns by the order of its arguments. Each is named for its Operation in native.py.
+// lists by the order of its arguments. Each is named for its Operation in native.py.
 //
 // Every kernel starts all its loads before it uses any, which is what keeps memory busy.
 #include "compress.h"
-#include "survey.h"
+#include "statistics.h"
 
 // `resident` thread blocks must fit on a multiprocessor, which limits the registers.
 #define KERNEL(name, resident) \
@@ -19,12 +19,12 @@
 
 namespace compressed_optim {
 
-KERNEL(survey, 5) {
-  survey_tile(job, [](const Block& b) { return b.gradients(0); });
+KERNEL(statistics, 5) {
+  statistics_tile(job, [](const Block& b) { return b.gradients(0); });
 }
 
-KERNEL(survey_adamw, 2) {
-  survey_tile(job, [](const Block& b) {
+KERNEL(adamw_statistics, 2) {
+  statistics_tile(job, [](const Block& b) {
     return derived([b] {
       const auto grad = b.gradients(1);
       const Coefficients c = b.coefficients();
@@ -38,8 +38,8 @@ KERNEL(survey_adamw, 2) {
   });
 }
 
-KERNEL(survey_update, 3) {
-  survey_tile(job, [](const Block& b) {
+KERNEL(update_statistics, 3) {
+  statistics_tile(job, [](const Block& b) {
     return derived([b] {
       const auto grad = b.gradients(0);
       const Coefficients c = b.coefficients();
@@ -53,7 +53,7 @@ KERNEL(survey_update, 3) {
   });
 }
 
-KERNEL(survey_totals, 6) { add_reports(job); }
+KERNEL(statistics_totals, 6) { add_reports(job); }
 
 BLOCK_KERNEL(adamw, 2) {
   const auto param = b.elements<Float32>(0);
@@ -110,7 +110,7 @@ BLOCK_KERNEL(pack_update, 3) {
   const auto last_v = variance.load();
   const auto shared = denominator.load();
   const auto lost = residual.load();
-  const Packed last_bits = Packed::load<InColumn>(bits, b.count);
+  const Packed last_bits = Packed::load<InTensor>(bits, b.count);
 
   Values x = grad.widen(raw), v;
   FOR_VALUES(i) v[i] = next_variance(last_v[i], x[i], c);
@@ -147,13 +147,13 @@ BLOCK_KERNEL(local_step, 2) {
   mirror.reflect(p);
 }
 
-BLOCK_KERNEL(pack_drift, 3) {
+BLOCK_KERNEL(pack_pseudo_gradient, 3) {
   const auto residual = b.elements<Half>(2);
   const Coefficients c = b.coefficients();
   const auto p = b.elements<Float32>(0).load(), anchor = b.elements<Float32>(1).load();
   const auto lost = residual.load();
   Values x;
-  FOR_VALUES(i) x[i] = drift(p[i], anchor[i], c) + lost[i];
+  FOR_VALUES(i) x[i] = pseudo_gradient(p[i], anchor[i], c) + lost[i];
   compress(b, x, residual);
 }
 
@@ -175,8 +175,8 @@ BLOCK_KERNEL(apply_update, 5) {
   Byte* const bits = b.packed(1);
   const Coefficients c = b.coefficients();
   const Packed message = Packed::load<InMessage>(b.input(), b.count);
-  const Byte* const mask = b.job.columns[2] ? b.packed(2) : nullptr;
-  const unsigned mask_word = mask ? Packed::load<InColumn>(mask, b.count).word : 0u;
+  const Byte* const mask = b.job.lists[2] ? b.packed(2) : nullptr;
+  const unsigned mask_word = mask ? Packed::load<InTensor>(mask, b.count).word : 0u;
   const Mirror mirror = b.mirror();
   Values p = param.load().values();
   mirror.follow(p);
@@ -188,11 +188,11 @@ BLOCK_KERNEL(apply_update, 5) {
   FOR_VALUES(i) p[i] = next_parameter(p[i], step[i], c);
   param.store(p);
   mirror.reflect(p);
-  if (bits) message.store<InColumn>(bits, b.count);
+  if (bits) message.store<InTensor>(bits, b.count);
 }
 
 BLOCK_KERNEL(find_nonzero, 4) {
-  const unsigned mask = Packed::load<InColumn>(b.packed(2), b.count).word;
+  const unsigned mask = Packed::load<InTensor>(b.packed(2), b.count).word;
   Packed found = {0u, 0u};
   if (__ballot_sync(kAllLanes, mask != 0u)) {
     const auto grad = b.gradients(0);
@@ -223,8 +223,8 @@ BLOCK_KERNEL(average_variance, 4) {
   const float weight = b.weight();
   Values mean = {};
 #pragma unroll 1
-  for (long long peer = 0; peer < b.job.peers; ++peer) {
-    const auto variance = b.received<BFloat16>(peer).load();
+  for (long long replica = 0; replica < b.job.replicas; ++replica) {
+    const auto variance = b.received<BFloat16>(replica).load();
     FOR_VALUES(i) mean[i] += variance[i] * weight;
   }
   FOR_VALUES(i) mean[i] = adam_denominator(mean[i], c);
@@ -264,7 +264,7 @@ BLOCK_KERNEL(store_bfloat16, 6) { store<BFloat16>(b); }
 BLOCK_KERNEL(store_float, 6) { store<Float32>(b); }
 
 BLOCK_KERNEL(store_bits, 6) {
-  Packed::load<InMessage>(b.input(), b.count).store<InColumn>(b.packed(0), b.count);
+  Packed::load<InMessage>(b.input(), b.count).store<InTensor>(b.packed(0), b.count);
 }
 
 }  // namespace compressed_optim

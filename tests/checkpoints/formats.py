@@ -21,7 +21,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import compressed_optim
 from compressed_optim import load_checkpoint, save_checkpoint
-from compressed_optim.comm.threads import simulate
+from compressed_optim.comm.transports.threads import simulate
 from tests.helpers import flat, on_gloo
 
 FURTHER = 12  # steps after the save, which take in a variance sync and several exchanges

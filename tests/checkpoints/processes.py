@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from compressed_optim.checkpoints import folder, saving, store
-from compressed_optim.notices import Notice
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.checkpoints.runs import UNLIKE_DEEPSPEED, Job
 
 
@@ -23,7 +23,7 @@ def forked(world_size, work, *arguments):
     """Each rank's exit code, and what it returned or raised."""
 
     def run(rank):
-        warnings.simplefilter("error", Notice)
+        warnings.simplefilter("error", CompressedOptimWarning)
         warnings.filterwarnings("ignore", UNLIKE_DEEPSPEED)
         address, patience = f"file://{scratch}/store", timedelta(seconds=30)
         dist.init_process_group("gloo", address, patience, world_size, rank)

@@ -13,7 +13,7 @@ from compressed_optim import (
     load_checkpoint,
     save_checkpoint,
 )
-from compressed_optim.comm.threads import simulate
+from compressed_optim.comm.transports.threads import simulate
 from tests.helpers import flat, parameters, set_gradients
 
 LOCAL = {"var_freeze_step": 3, "local_step_scaler": 1, "local_step_clipper": 4}
@@ -28,7 +28,7 @@ KINDS = {
     "published local": (ZeroOneAdam, {"rule": "deepspeed", **LOCAL}),
 }
 SHAPES = [(), (2, 3, 20, 20), (7,)]
-UNLIKE_DEEPSPEED = "Unlike in DeepSpeed"  # how a notice on the options of local steps begins
+UNLIKE_DEEPSPEED = "Unlike in DeepSpeed"  # how a warning on the options of local steps begins
 IN_WINDOW = 10  # a step after which both kinds of local steps are between exchanges
 
 
@@ -54,7 +54,7 @@ class Job:
         self.optimizer = make(groups, 0.01, process_group=group, **defaults | options)
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.99)
         self.scaler = torch.amp.GradScaler("cpu", init_scale=2.0 ** (seed + 1))
-        self.rank = self.optimizer._run.transport.rank
+        self.rank = self.optimizer.group.rank
 
     def parts(self, **changes):
         names = "model", "optimizer", "scheduler", "scaler"

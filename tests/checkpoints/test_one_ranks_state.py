@@ -8,7 +8,7 @@ import torch
 from tests.checkpoints.runs import IN_WINDOW, Job, assert_alike, on
 from tests.helpers import assert_identical
 
-pytestmark = pytest.mark.filterwarnings("ignore::compressed_optim.notices.Notice")
+pytestmark = pytest.mark.filterwarnings("ignore::compressed_optim.warnings.CompressedOptimWarning")
 SHAPES = [(), (2, 3, 20, 20), (3000,)]
 
 
@@ -40,7 +40,7 @@ def new_job(transport, kind, seed=0):
         ("local", IN_WINDOW + 12, 1, "ab"),
     ],
 )
-def test_one_ranks_slice_resumes_all_ranks_with_no_new_warm_up(kind, stop, saver, hosts):
+def test_one_ranks_shard_resumes_all_ranks_with_no_new_warm_up(kind, stop, saver, hosts):
     def save(transport):
         job, file = new_job(transport, kind).train(stop), io.BytesIO()
         if transport.rank == saver:

@@ -74,7 +74,7 @@ def with_buffer(name, value):
 
 def reordered(job):
     groups = [{"params": job.params[1::-1]}, {"params": job.params[2:]}]
-    return {"optimizer": OneBitAdam(groups, process_group=job.optimizer._run.transport)}
+    return {"optimizer": OneBitAdam(groups, process_group=job.optimizer.group.transport)}
 
 
 @pytest.mark.parametrize(

@@ -4,19 +4,15 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from compressed_optim import OneBitAdam, load_checkpoint, save_checkpoint
-from compressed_optim.comm.threads import simulate
-from compressed_optim.kernels.wire import ONE_BIT
-from compressed_optim.notices import Notice
-from compressed_optim.optim import saved_slices
-from compressed_optim.optim.noise import overall_noise_ratio
-from compressed_optim.optim.saved_format import own_form
-from compressed_optim.optim.share import Share
-from tests.checkpoints.runs import IN_WINDOW, UNLIKE_DEEPSPEED, Job, assert_alike, assert_same, on
+from compressed_optim.checkpoints.state import own_form
+from compressed_optim.comm.transports.threads import simulate
+from compressed_optim.warnings import CompressedOptimWarning
+from tests.checkpoints.runs import IN_WINDOW, UNLIKE_DEEPSPEED, Job, assert_alike, on
 from tests.helpers import assert_identical, flat, parameters, take_steps
 
 pytestmark = pytest.mark.filterwarnings(f"ignore:{UNLIKE_DEEPSPEED}")
@@ -24,7 +20,7 @@ END = 20
 
 
 def resumed(path, hosts, work, **how):
-    """What ``work(job)`` gave on each rank, and the one notice that each rank had."""
+    """What ``work(job)`` gave on each rank, and the one warning that each rank had."""
 
     def load(transport):
         job = Job(transport, seed=1, **how)
@@ -32,27 +28,27 @@ def resumed(path, hosts, work, **how):
         return work(job)
 
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", Notice)
+        warnings.simplefilter("always", CompressedOptimWarning)
         warnings.filterwarnings("ignore", UNLIKE_DEEPSPEED)
         results = on(hosts, load)
-    notices = [str(w.message) for w in caught if w.category is Notice]
-    assert notices == notices[:1] * len(hosts) != []
-    return results, notices[0]
+    warned = [str(w.message) for w in caught if w.category is CompressedOptimWarning]
+    assert warned == warned[:1] * len(hosts) != []
+    return results, warned[0]
 
 
 @pytest.mark.parametrize(
     ("kind", "stop", "before", "after", "said"),
     [
         ("exact", 2, "aa", "aaa", "None of the optimizer's state is lost"),
-        ("adam", 2, "aabb", "aa", "slices of the optimizer's state were put together"),
+        ("adam", 2, "aabb", "aa", "shards of the optimizer's state were put together"),
         ("adam", 8, "aa", "aaa", "from 2 ranks, and the run goes on with 3 ranks"),
         ("adam", 8, "aa", "a", "momentum was rebuilt"),
         ("adam", 8, "a", "aa", "from 1 rank,"),
         ("adam", 8, "aabb", "abab", "placed otherwise"),
-        ("adam", 8, "aabb", "aaaa", "variances were averaged"),
-        ("overlap", 8, "aabb", "aaa", "slices of the optimizer's state were put together"),
+        ("adam", 8, "aabb", "aaaa", "differed by rank was averaged"),
+        ("overlap", 8, "aabb", "aaa", "shards of the optimizer's state were put together"),
         ("overlap", 8, "aa", "aabb", "2 to a host"),
-        ("overlap", 8, "aa", "a", "owed the weights is dropped"),
+        ("overlap", 8, "aa", "a", "left pending is dropped"),
         ("lamb", 8, "aabb", "aaabbb", "3 to a host"),
         ("local", IN_WINDOW, "aaa", "aabb", "weights and momenta were averaged"),
         ("local", IN_WINDOW, "aabb", "aaa", "weights and momenta were averaged"),
@@ -79,8 +75,8 @@ def test_training_goes_on_with_identical_replicas(tmp_path, kind, stop, before, 
         return finish(job)
 
     starts, ends = zip(*on(before, original), strict=True)
-    results, notice = resumed(tmp_path, after, go_on, kind=kind)
-    assert said in notice
+    results, warning = resumed(tmp_path, after, go_on, kind=kind)
+    assert said in warning
     assert_identical([torch.cat(result) for result in results])
     start, end = results[0]
     torch.testing.assert_close(start, torch.stack(starts).mean(0))
@@ -88,7 +84,7 @@ def test_training_goes_on_with_identical_replicas(tmp_path, kind, stop, before, 
         assert_alike(end - start, ends[0] - start, length=0.15)
 
 
-def test_slices_are_put_together_and_variances_averaged(tmp_path):
+def test_shards_are_put_together_and_variances_averaged(tmp_path):
     def original(transport):
         job = Job(transport).train(8)
         job.save(tmp_path)
@@ -102,21 +98,19 @@ def test_slices_are_put_together_and_variances_averaged(tmp_path):
             for key, value in job.optimizer.state[job.params[1]].items()
         }
 
-    a1, a0, b1, b0 = on("aabb", original)  # the slices of this tensor start at a host's second rank
+    a1, a0, b1, b0 = on("aabb", original)  # the shards of this tensor start at a host's second rank
     (whole, _), _ = resumed(tmp_path, "aa", state)
     means = [(a["exp_avg_sq"] + b["exp_avg_sq"]) / 2 for a, b in ((a0, b0), (a1, b1))]
     torch.testing.assert_close(whole["exp_avg_sq"], torch.cat(means))
     assert torch.equal(whole["update_bits"], torch.cat([a0["update_bits"], a1["update_bits"]]))
     assert whole["variance_sum"] == pytest.approx(whole["exp_avg_sq"].sum().item(), rel=1e-4)
-    owed = [(a["residual"].float() + b["residual"]) / 2 for a, b in ((a0, b0), (a1, b1))]
-    torch.testing.assert_close(whole["residual"], torch.cat(owed).half())
+    residuals = [(a["residual"].float() + b["residual"]) / 2 for a, b in ((a0, b0), (a1, b1))]
+    torch.testing.assert_close(whole["residual"], torch.cat(residuals).half())
 
 
 def test_the_noise_ratio_is_at_once_that_of_the_new_number_of_ranks(tmp_path):
     on("aa", lambda transport: Job(transport).train(20).save(tmp_path))
-    ratios, _ = resumed(
-        tmp_path, "a" * 6, lambda job: overall_noise_ratio(job.train(21).optimizer._run.share)
-    )
+    ratios, _ = resumed(tmp_path, "a" * 6, lambda job: job.train(21).optimizer.rule.own_to_mean())
     assert ratios[0] > 2  # the most that two ranks can have
 
 
@@ -134,28 +128,29 @@ def test_masters_are_averaged_and_still_count(tmp_path):
     torch.testing.assert_close(results[0], expected)
 
 
-@given(st.lists(st.integers(1, 5000), min_size=1, max_size=4), st.integers(2, 5))
-def test_joining_undoes_cutting(sizes, ranks):
-    params = parameters([(size,) for size in sizes])
-    run = OneBitAdam(params)._run
-    states = {
-        p: {
-            "step": 3,
-            "exp_avg_sq": p.detach().clone(),
-            "update_bits": torch.arange(ONE_BIT.size(len(p))).to(torch.uint8),
-            "variance_sum": float(len(p)),
-        }
-        for p in params
-    }
-    slices = []
-    for rank in range(ranks):
-        share = Share(run.parameters, run.kernels, run.transport)
-        share.local_rank, share.ranks_per_host = rank, ranks
-        slices.append(saved_slices.cut(states, run.parameters, share))
-    assert_same([*saved_slices.join(slices, run.parameters).values()], [*states.values()])
+@settings(max_examples=8)
+@given(sizes=st.lists(st.integers(1, 5000), min_size=1, max_size=4), per_host=st.integers(2, 4))
+@pytest.mark.filterwarnings("ignore::compressed_optim.warnings.CompressedOptimWarning")
+def test_joining_shards_undoes_cutting_them(tmp_path_factory, sizes, per_host):
+    folder = tmp_path_factory.mktemp("run")
+
+    def work(transport, steps=0):
+        model = torch.nn.ParameterList(parameters([(size,) for size in sizes]))
+        optimizer = OneBitAdam(model.parameters(), freeze_step=2, process_group=transport)
+        if steps:
+            take_steps(optimizer, list(model), steps, transport.rank)
+        else:
+            load_checkpoint(folder, model=model, optimizer=optimizer)
+        save_checkpoint(folder, model=model, optimizer=optimizer)
+        return optimizer.rank_state()["state"]
+
+    simulate(3, lambda transport: work(transport, steps=4))
+    whole = simulate(2, work)[0]
+    simulate(2 * per_host, work, hosts="a" * per_host + "b" * per_host)
+    torch.testing.assert_close(simulate(2, work)[0], whole, rtol=1e-12, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore::compressed_optim.notices.Notice")
+@pytest.mark.filterwarnings("ignore::compressed_optim.warnings.CompressedOptimWarning")
 def test_a_model_with_activation_checkpointing_is_resized_between_exchanges(tmp_path):
     def work(transport, saving):
         job = Job(transport, "local")

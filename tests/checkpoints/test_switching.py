@@ -8,9 +8,7 @@ import torch
 
 import compressed_optim
 from compressed_optim import Adam, AdamW, OneBitAdam, OneBitLamb
-from compressed_optim.notices import Notice
-from compressed_optim.optim.exporting import to_adamw
-from compressed_optim.optim.noise import overall_noise_ratio
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.checkpoints import record_deepspeed as recorded
 from tests.checkpoints.runs import (
     IN_WINDOW,
@@ -67,15 +65,15 @@ def test_an_exact_optimizer_takes_the_steps_that_torch_would_have(theirs, ours, 
 @pytest.mark.parametrize("hosts", ["aaaa", "aabb"])
 def test_a_run_from_torch_compresses_at_once_with_the_right_noise_ratio(hosts):
     saved, expected = from_torch(4)
-    peers = 4 if hosts == "aaaa" else 2
+    replicas = 4 if hosts == "aaaa" else 2
 
     def work(transport):
         params, optimizer = arrive(saved, OneBitAdam, transport, freeze_step=30)
         take_steps(optimizer, params, [30], transport.rank)
         assert optimizer.stats()["phase"] == "compressed"
-        # A peer's gradient is a common part, and noise of the same power from each of its ranks.
-        ratio = (1 + peers / 4) / (1 + 1 / 4)
-        assert overall_noise_ratio(optimizer._run.share) == pytest.approx(ratio, rel=0.1)
+        # A replica's gradient is a common part, and noise of the same power from each of its ranks.
+        ratio = (1 + replicas / 4) / (1 + 1 / 4)
+        assert optimizer.rule.own_to_mean() == pytest.approx(ratio, rel=0.1)
         state = optimizer.state[params[1]]
         assert state["variance_sum"] == pytest.approx(state["exp_avg_sq"].sum().item(), rel=0.01)
         return take_steps(optimizer, params, range(31, 40), transport.rank)[-1]
@@ -97,8 +95,10 @@ def test_lamb_starts_from_the_norm_of_the_update_that_it_is_given():
     assert compressed == pytest.approx(exact, rel=0.03)
 
 
-def test_another_kind_of_decay_gets_a_notice():
-    with pytest.warns(Notice, match="was added to the gradient, and is now decoupled"):
+def test_another_kind_of_decay_gets_a_warning():
+    with pytest.warns(
+        CompressedOptimWarning, match="was added to the gradient, and is now decoupled"
+    ):
         arrive(from_torch(1, 1, torch.optim.Adam)[0], OneBitAdam)
 
 
@@ -169,7 +169,7 @@ def test_a_live_variance_is_adams_and_a_frozen_one_keeps_the_length_of_the_step(
     "options", [{"freeze_step": 12}, {"rule": "deepspeed", **recorded.OPTIONS["ZeroOneAdam"]}]
 )
 def test_deepspeeds_state_from_between_exchanges_cannot_part_replicas(options):
-    with pytest.warns(Notice, match="between two exchanges"):
+    with pytest.warns(CompressedOptimWarning, match="between two exchanges"):
         from_deepspeed("ZeroOneAdam", 29, **options)
 
 
@@ -217,7 +217,7 @@ def test_torch_goes_on_from_an_export_that_leaves_the_run_alone(kind, hosts, sto
         for each in (job, twin):
             each.optimizer.synchronize()
         file, weights = io.BytesIO(), copy.deepcopy(job.params)
-        torch.save(exported := to_adamw(job.optimizer._run), file)
+        torch.save(exported := job.optimizer.to_adamw_state_dict(), file)
         assert_same(job.train(end).snapshot(), twin.train(end).snapshot())
         file.seek(0)
         assert_same(exported, torch.load(file, weights_only=True))
@@ -241,14 +241,15 @@ def test_torch_goes_on_from_an_export_that_leaves_the_run_alone(kind, hosts, sto
 def test_the_published_rule_exports_what_the_live_one_would_import(stop):
     saved = RECORDS[0]["OneBitAdam", stop]
     published, live = (
-        to_adamw(arrive(saved, OneBitAdam, rule=rule)[1]._run) for rule in ("deepspeed", "live")
+        arrive(saved, OneBitAdam, rule=rule)[1].to_adamw_state_dict()
+        for rule in ("deepspeed", "live")
     )
     torch.testing.assert_close(published["state"], live["state"])
 
 
 def test_an_export_says_what_adamw_lacks():
-    with pytest.warns(Notice, match="AdamW has no trust ratio"):
-        to_adamw(Job(kind="lamb").train(1).optimizer._run)
+    with pytest.warns(CompressedOptimWarning, match="AdamW has no trust ratio"):
+        Job(kind="lamb").train(1).optimizer.to_adamw_state_dict()
 
 
 def test_adamws_state_loads_from_inside_deepspeeds_fp16_wrapper():
@@ -260,4 +261,4 @@ def test_adamws_state_loads_from_inside_deepspeeds_fp16_wrapper():
     ours = compressed_optim.AdamW([weight])
     ours.load_state_dict({"optimizer_state_dict": adamw.state_dict(), "fp32_groups_flat": [master]})
     assert torch.equal(ours.state[weight]["exp_avg"].view(-1), adamw.state[master]["exp_avg"])
-    assert torch.equal(ours._run.parameters.masters[0].view(-1), master)
+    assert torch.equal(ours.state_dict()["state"][0]["master"].view(-1), master)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
-from compressed_optim.integrations import _rank_states
+from compressed_optim.checkpoints import rank_files
 from tests.checkpoints.runs import IN_WINDOW, UNLIKE_DEEPSPEED, Job, assert_alike, assert_same, on
 from tests.helpers import assert_identical, on_gloo
 
@@ -146,7 +146,7 @@ def test_released_state_dicts_and_rank_files_open_whole(hosts):
 
     def work(transport):
         job, saved = Job(transport, shapes=SMALL), snapshots[transport.rank]["optimizer"]
-        for state in (saved, _rank_states.read(job.optimizer, RELEASE / f"ranks-{hosts}")):
+        for state in (saved, rank_files.read(job.optimizer, RELEASE / f"ranks-{hosts}")):
             job.optimizer.load_state_dict(state)
             for number, p in enumerate(job.params):
                 assert_same(dict(job.optimizer.state.get(p, {})), saved["state"].get(number, {}))

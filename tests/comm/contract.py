@@ -4,7 +4,8 @@ import torch
 
 from compressed_optim import CompressedAllReduce, OneBitAdam
 from compressed_optim.comm.connect import connect
-from compressed_optim.comm.transport import gather_json
+from compressed_optim.comm.group import Group
+from compressed_optim.comm.transports.base import gather_json
 from tests.helpers import flat, gradient, parameters, take_steps
 
 CPU = torch.device("cpu")
@@ -12,10 +13,11 @@ CPU = torch.device("cpu")
 
 def collectives(transport, device=CPU):
     """Starts every collective before it waits for any, and waits in the opposite order."""
-    transport = connect(transport, "auto", device)
+    transport = Group(connect(transport, "auto", device), device)
     rank, ranks = transport.rank, transport.world_size
     total = torch.tensor([rank + 1.0, 0.5], device=device)
     first = torch.tensor([rank + 7] * 5, dtype=torch.uint8, device=device)
+    last = first.clone()
     sent = (10 * rank + torch.arange(ranks, dtype=torch.uint8, device=device))[:, None].repeat(1, 4)
     exchanged, gathered = torch.empty_like(sent), torch.empty_like(sent)
     floats, part = sent.float(), torch.empty(4, device=device)
@@ -25,6 +27,7 @@ def collectives(transport, device=CPU):
         transport.all_gather(gathered, sent[0]),
         transport.reduce_scatter(part, floats),
         transport.broadcast(first),
+        transport.broadcast(last, src=ranks - 1),
     ]
     for pending in reversed(started):
         pending.wait()
@@ -32,7 +35,7 @@ def collectives(transport, device=CPU):
     assert exchanged.tolist() == [[10 * other + rank] * 4 for other in range(ranks)]
     assert gathered.tolist() == [[10 * other] * 4 for other in range(ranks)]
     assert part.tolist() == [sum(10 * other + rank for other in range(ranks))] * 4
-    assert first.tolist() == [7] * 5
+    assert (first.tolist(), last.tolist()) == ([7] * 5, [ranks + 6] * 5)
     assert transport.bytes_sent == 2 * (ranks - 1) * 8 // ranks + (ranks - 1) * (4 + 4 + 16)
     for shape in [(0,), (1,), (5, 3), (2**16,), (2**16 + 1,)]:  # Gloo has two ways to add
         ramp = torch.ones(shape, device=device).cumsum(0)
@@ -43,7 +46,7 @@ def collectives(transport, device=CPU):
 
 def exercise(transport=None, device=CPU):
     """The contract, also on parts of the ranks. Returns some compressed means."""
-    transport = connect(transport, "auto", device).inner
+    transport = connect(transport, "auto", device)
     collectives(transport, device)
     if transport.name != "none":
         members = list(range(transport.rank % 2, transport.world_size, 2))

@@ -9,7 +9,7 @@ import torch
 
 from compressed_optim import AdamW
 from tests.helpers import error_from, flat, parameters, take_steps
-from tests.optim.kinds import KINDS
+from tests.kinds import KINDS
 
 CASES = {
     "exact": (AdamW, {}),
@@ -21,7 +21,7 @@ CASES = {
 
 def go_on(optimizer):
     params = optimizer.param_groups[0]["params"]
-    take_steps(optimizer, params, range(6, 10), optimizer._run.transport.rank)
+    take_steps(optimizer, params, range(6, 10), optimizer.group.rank)
     optimizer.synchronize()
     return flat(params)
 
@@ -33,7 +33,7 @@ def of_every_kind(pair, rank, folder, start_anew):
     for case, (kind, options) in CASES.items():
         params, stream = parameters([(7,), (50, 50)]), io.BytesIO()
         optimizer = kind(params, process_group=pair if "pairs" in case else None, **options)
-        take_steps(optimizer, params, 6, optimizer._run.transport.rank)
+        take_steps(optimizer, params, 6, optimizer.group.rank)
         torch.save(optimizer, stream)
         pickles[case] = stream.getvalue()
         twin, third = copy.deepcopy(optimizer), copy.deepcopy(optimizer)

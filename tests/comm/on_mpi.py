@@ -11,9 +11,10 @@ import torch.distributed as dist
 from mpi4py import MPI
 
 from compressed_optim import OneBitAdam
-from compressed_optim.comm import hosts, mpi
+from compressed_optim.comm import hosts
 from compressed_optim.comm.connect import connect
-from compressed_optim.notices import Notice
+from compressed_optim.comm.transports import mpi
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.comm import copies
 from tests.comm.contract import CPU, exercise, train, train_overlapped
 from tests.helpers import error_from, parameters
@@ -43,7 +44,7 @@ def beside_ddp(folder, rank, pair):
 
 def main(folder):
     torch.set_num_threads(1)
-    warnings.simplefilter("error", Notice)
+    warnings.simplefilter("error", CompressedOptimWarning)
     world, rank = MPI.COMM_WORLD, MPI.COMM_WORLD.rank
     three, pair = world.Split(0 if rank < 3 else MPI.UNDEFINED), world.Split(rank // 2)
     mpi.BROADCAST_BYTES = 3000  # so that the parameters take several
@@ -63,7 +64,7 @@ def main(folder):
         ],
     }
     os.environ[hosts.OVERRIDE] = f"host {rank // 2}"
-    results["two levels"] = train(None, rank)
+    results["hierarchy"] = train(None, rank)
     results["overlap"].append(train_overlapped(None))
     results["copies"] = copies.of_every_kind(pair, rank, folder, mpi._communicators.clear)
     assert not dist.is_initialized()

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compressed_optim import CompressedAllReduce
-from compressed_optim.comm.threads import simulate
+from compressed_optim.comm.transports.threads import simulate
 from tests.helpers import assert_identical, gradient
 
 

@@ -8,16 +8,18 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from compressed_optim.comm.buckets import plan
 from compressed_optim.comm.exchange import Exchange
-from compressed_optim.comm.layout import plan
-from compressed_optim.comm.torch_distributed import TorchTransport, _Collectives
-from compressed_optim.comm.transport import Metered, Solo
-from compressed_optim.comm.watched import Watched
+from compressed_optim.comm.group import Group
+from compressed_optim.comm.transports.base import Solo
+from compressed_optim.comm.transports.torch_distributed import TorchTransport, _Collectives
 from compressed_optim.kernels.tables import Slices
 from tests.helpers import on_gloo
 
+CPU = torch.device("cpu")
 
-class Group:
+
+class Recorder:
     """Rank 1 of 3, which notes its calls."""
 
     def __init__(self, gone=None):
@@ -38,7 +40,7 @@ class Group:
 
 
 def test_a_rank_asks_for_everything_before_it_sends_and_waits_once_for_each():
-    group = Group()
+    group = Recorder()
     pending = _Collectives(group, "gloo", Solo).all_to_all(torch.zeros(3, 2), torch.ones(3, 2))
     pending.wait()
     pending.wait()
@@ -47,8 +49,8 @@ def test_a_rank_asks_for_everything_before_it_sends_and_waits_once_for_each():
 
 @pytest.mark.parametrize(("collective", "shape"), [("all_gather", [2]), ("all_to_all", [3, 2])])
 def test_an_announced_collective_is_asked_for_at_once_and_not_again(collective, shape):
-    group, rows = Group(), torch.zeros(3, 2)
-    transport = Metered(Watched(_Collectives(group, "gloo", Solo), timeout=5))
+    group, rows = Recorder(), torch.zeros(3, 2)
+    transport = Group(_Collectives(group, "gloo", Solo), CPU, timeout=5)
     transport.expect(rows)
     assert group.calls == [("recv", 0), ("recv", 2)]
     getattr(transport, collective)(rows, torch.ones(shape))
@@ -56,19 +58,21 @@ def test_an_announced_collective_is_asked_for_at_once_and_not_again(collective, 
 
 
 def test_an_exchange_asks_for_both_stages_of_every_bucket_before_it_sends_any():
-    group, sizes = Group(), np.array([2 * 10**7])
+    group, sizes = Recorder(), np.array([2 * 10**7])
     buckets = plan(Slices.whole(sizes, sizes > 0), rank=1, world_size=3)
-    transport = Metered(_Collectives(group, "gloo", Solo))
-    exchange = Exchange(buckets, transport, torch.device("cpu"))
+    transport = Group(_Collectives(group, "gloo", Solo), CPU)
+    exchange = Exchange(buckets, transport, CPU)
     pipeline = exchange.start(*[lambda *_: None] * 3)
-    pipeline.finish()
+    pipeline.wait()
     assert len(buckets) == 3
     assert [call[0] for call in group.calls if call != "wait"] == ["recv"] * 12 + ["send"] * 12
     assert pipeline.payload == transport.bytes_sent
 
 
-def test_a_peer_that_has_already_gone_is_reported_by_wait():
-    pending = _Collectives(Group(gone=2), "gloo", Solo).all_gather(torch.zeros(3, 2), torch.ones(2))
+def test_a_rank_that_has_already_gone_is_reported_by_wait():
+    pending = _Collectives(Recorder(gone=2), "gloo", Solo).all_gather(
+        torch.zeros(3, 2), torch.ones(2)
+    )
     for _ in range(2):
         with pytest.raises(RuntimeError, match="closed by peer"):
             pending.wait()

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from compressed_optim.comm import hosts
 from compressed_optim.comm.connect import connect
-from compressed_optim.comm.threads import simulate
-from compressed_optim.comm.transport import Solo
+from compressed_optim.comm.transports.base import Solo
+from compressed_optim.comm.transports.threads import simulate
 from tests.comm import copies
 from tests.comm.contract import CPU, exercise, train, train_overlapped
 from tests.conftest import ROOT
@@ -32,7 +32,7 @@ def on_gloo_ranks(folder):
     }
     os.environ[hosts.OVERRIDE] = f"host {rank // 2}"
     results["overlap"].append(train_overlapped(None))
-    results |= {"two levels": train(None, rank), "again": train(None, rank)}
+    results |= {"hierarchy": train(None, rank), "again": train(None, rank)}
 
     def start_anew():
         dist.barrier()
@@ -75,7 +75,7 @@ def test_gloo_mpi_and_threads_train_to_the_same_bits_on_two_ranks(gloo, mpi):
 
 def test_gloo_mpi_and_threads_train_to_the_same_bits_on_two_hosts_of_two(gloo, mpi):
     simulated = simulate(4, lambda transport: train(transport, transport.rank), hosts="aabb")
-    assert_identical([results["two levels"] for results in gloo + mpi] + simulated)
+    assert_identical([results["hierarchy"] for results in gloo + mpi] + simulated)
     assert_identical([results["again"] for results in gloo] + simulated)
     assert not torch.equal(simulated[0], simulate(4, lambda t: train(t, t.rank))[0])
 
@@ -179,7 +179,7 @@ def test_a_launcher_that_mpi_does_not_understand_is_an_error():
 
 def test_without_mpi4py_the_error_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
-    monkeypatch.delitem(sys.modules, "compressed_optim.comm.mpi", raising=False)
+    monkeypatch.delitem(sys.modules, "compressed_optim.comm.transports.mpi", raising=False)
     with pytest.raises(ImportError, match=r'pip install "\.\[mpi\]"'):
         connect(None, "mpi", CPU)
 

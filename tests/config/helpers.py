@@ -1,7 +1,7 @@
 import pytest
 
 from compressed_optim import from_config
-from compressed_optim.notices import Notice
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.conftest import ROOT
 from tests.helpers import parameters
 
@@ -16,9 +16,9 @@ def scheduled(name, arguments, kind="OneBitAdam", **params):
     return config(params, kind, scheduler={"type": name, "params": arguments})
 
 
-def notice(source, params=None, **options):
-    """The one notice that building gives."""
-    with pytest.warns(Notice) as seen:
+def the_warning(source, params=None, **options):
+    """The one warning that building gives."""
+    with pytest.warns(CompressedOptimWarning) as seen:
         from_config(params or parameters(), source, **options)
-    (only,) = (warning for warning in seen if warning.category is Notice)
+    (only,) = (warning for warning in seen if warning.category is CompressedOptimWarning)
     return str(only.message)

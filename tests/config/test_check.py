@@ -34,16 +34,16 @@ def test_the_command_needs_no_other_ranks_even_under_a_launcher(tmp_path, monkey
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["optimizer"]["params"]["freeze_step"] == 100
     assert done.stderr.splitlines() == [
-        f"notice: {path}: These keys are for DeepSpeed's engine, and unused: steps_per_print.",
+        f"warning: {path}: These keys are for DeepSpeed's engine, and unused: steps_per_print.",
         "gradient_clipping is left out, so it is 1.0 unless your script clips.",
         "OneBitAdam: the first 100 of the 800 steps are exact (12.5%).",
     ]
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
-def test_the_examples_get_no_notice_and_their_output_is_a_fixed_point(check, path):
+def test_the_examples_get_no_warning_and_their_output_is_a_fixed_point(check, path):
     first = status, output, said = check(json.loads(path.read_text()))
-    assert (status, "notice" in said) == (0, False)
+    assert (status, "warning" in said) == (0, False)
     assert check(json.loads(output)) == first
 
 
@@ -109,7 +109,7 @@ def test_it_says_how_the_run_will_go(check, source, flags, expected):
     status, _, said = check(source, *flags)
     assert status == 0
     assert expected in said
-    assert said.count("notice:") <= 1
+    assert said.count("warning:") <= 1
 
 
 def test_a_long_warm_up_in_a_longer_run_is_no_mistake(check):

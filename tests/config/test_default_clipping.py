@@ -7,11 +7,11 @@ import torch
 
 from compressed_optim import from_config
 from compressed_optim.cli.train import folder, job
-from compressed_optim.comm.threads import simulate
+from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.config.check import resolved
-from compressed_optim.config.constructors import CLASSES
 from compressed_optim.config.loading import load_config
-from compressed_optim.notices import Notice
+from compressed_optim.config.optimizer_params import CLASSES
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.config.helpers import config
 from tests.helpers import assert_identical, flat, parameters, set_gradients
 from tests.train.runs import TEXT, on_threads, simulated
@@ -84,6 +84,7 @@ def test_a_run_that_began_without_clipping_is_told_of_the_default(tmp_path):
 
     on_threads(claim(False, gradient_clipping=0), "a")
     with pytest.warns(
-        Notice, match=r'max_grad_norm was 0\.0, and is now 1\.0.*"gradient_clipping": 0'
+        CompressedOptimWarning,
+        match=r'max_grad_norm was 0\.0, and is now 1\.0.*"gradient_clipping": 0',
     ):
         claim(True)

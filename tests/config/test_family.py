@@ -5,12 +5,13 @@ import torch
 
 import compressed_optim
 from compressed_optim import from_config, schedules
-from compressed_optim.comm.threads import simulate
+from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.config.baseline import baseline
-from compressed_optim.config.constructors import COMPRESSED, options
+from compressed_optim.config.constructors import options
 from compressed_optim.config.loading import load_config
-from compressed_optim.notices import Notice
-from tests.config.helpers import config, notice, scheduled
+from compressed_optim.config.optimizer_params import COMPRESSED
+from compressed_optim.warnings import CompressedOptimWarning
+from tests.config.helpers import config, scheduled, the_warning
 from tests.helpers import assert_identical, parameters, take_steps
 from tests.schedules.helpers import optimizer, rates, with_betas
 
@@ -41,7 +42,7 @@ def on_two_ranks(build):
     return simulate(2, train)[0]
 
 
-@pytest.mark.filterwarnings("ignore::compressed_optim.notices.Notice")
+@pytest.mark.filterwarnings("ignore::compressed_optim.warnings.CompressedOptimWarning")
 @pytest.mark.parametrize(
     ("kind", "params", "meant", "implied"),
     [
@@ -68,7 +69,7 @@ def test_a_type_trains_as_the_class_that_it_means(kind, params, meant, implied):
 
 
 @pytest.mark.parametrize("name", schedules.__all__)
-def test_a_scheduler_type_gives_the_rates_of_its_class(name):
+def test_a_scheduler_type_gives_the_learning_rates_of_its_class(name):
     groups = [{"params": g["params"], "lr": g["lr"]} for g in optimizer().param_groups]
     loaded = from_config(groups, scheduled(name.upper(), SCHEDULERS[name], kind="AdamW"))
     direct = getattr(schedules, name)(adam := optimizer(), **SCHEDULERS[name])
@@ -104,7 +105,7 @@ def test_the_communication_type_reaches_the_exact_steps(top, overrides, dtype):
                         "factor_max": 3.0, "factor_min": 0.6, "factor_threshold": 0.2}),
     ],
 )  # fmt: skip
-def test_configs_shaped_like_deepspeeds_examples_build_with_one_notice(kind, params, rule):
+def test_configs_shaped_like_deepspeeds_examples_build_with_one_warning(kind, params, rule):
     common = {"lr": 5e-4, "weight_decay": 0.02, "bias_correction": False, "cuda_aware": False}
     source = config(
         common | params | {"rule": rule},
@@ -116,19 +117,21 @@ def test_configs_shaped_like_deepspeeds_examples_build_with_one_notice(kind, par
         pipeline={"seed_layers": True},
         fp16={"enabled": True, "loss_scale": 0, "initial_scale_power": 12, "hysteresis": 2},
     )
-    said = notice(source)
+    said = the_warning(source)
     scaler = "GradScaler(device, init_scale=4096.0, growth_interval=1000)"
     assert "unused: prescale_gradients, pipeline, fp16.hysteresis." in said
     for part in (*options(load_config(source)).remarks, "8 micro-batches", scaler):
         assert said.count(part) == 1
 
 
-def test_the_constructors_remarks_are_folded_into_the_notice():
+def test_the_constructors_remarks_are_folded_into_the_warning():
     params = {"factor_max": 3.0}
-    with pytest.warns(Notice, match="factor_max"):
+    with pytest.warns(CompressedOptimWarning, match="factor_max"):
         compressed_optim.OneBitLamb(parameters(SMALL), **params)
-    assert "factor_max" in notice(config(params, "OneBitLamb", steps_per_print=1))
-    with pytest.warns(Notice, match="factor_max"):  # and the constructor has its voice back
+    assert "factor_max" in the_warning(config(params, "OneBitLamb", steps_per_print=1))
+    with pytest.warns(
+        CompressedOptimWarning, match="factor_max"
+    ):  # and the constructor has its voice back
         compressed_optim.OneBitLamb(parameters(SMALL), **params)
 
 
@@ -136,7 +139,14 @@ def test_the_constructors_remarks_are_folded_into_the_notice():
 def test_remarks_on_group_keys_are_folded_in_too(params):
     groups = [{"params": parameters(SMALL), "eps_inside_sqrt": True}]
     source = config({"rule": "deepspeed", "freeze_step": 9, **params}, steps_per_print=1)
-    assert "group keys unused: eps_inside_sqrt" in notice(source, groups)
+    assert "group keys unused: eps_inside_sqrt" in the_warning(source, groups)
+
+
+def test_keys_that_the_rule_leaves_unused_need_not_fit_each_other():
+    params = {"factor_max": 0.25}  # below the default of factor_min
+    assert "unused: factor_max" in the_warning(config(params, "OneBitLamb"))
+    with pytest.raises(ValueError, match="more than factor_max"):
+        from_config(parameters(SMALL), config(params | {"rule": "deepspeed"}, "OneBitLamb"))
 
 
 CYCLE = {"cycle_min_lr": 0.1, "cycle_max_lr": 0.2}
@@ -161,19 +171,20 @@ CYCLE = {"cycle_min_lr": 0.1, "cycle_max_lr": 0.2}
     ],
 )  # fmt: skip
 def test_what_will_not_work_as_written_is_remarked(source, steps, remark):
-    assert remark in notice(source, total_steps=steps)
+    assert remark in the_warning(source, total_steps=steps)
 
 
-def test_a_floor_is_set_against_the_groups_own_rates_and_not_the_configs():
+def test_a_floor_is_set_against_the_groups_own_learning_rates_and_not_the_configs():
     groups = [{"params": parameters(SMALL), "lr": 0.5}]
     source = scheduled("PolynomialDecay", {"decay_steps": 2, "end_lr": 0.25})
     assert rates(*from_config(groups, source), 3).tolist() == [[0.5], [0.375], [0.25]]
 
 
-def test_one_rate_for_groups_that_differ_is_remarked():
+def test_one_learning_rate_for_groups_that_differ_is_remarked():
     groups = [{"params": [p], "lr": lr} for p, lr in zip(parameters(SMALL), (1, 2), strict=True)]
     with pytest.warns(
-        Notice, match="warmup_max_lr gives one rate to groups whose own rates differ"
+        CompressedOptimWarning,
+        match="warmup_max_lr gives one learning rate to groups whose own differ",
     ):
         from_config(groups, scheduled("WarmupLR", {"warmup_max_lr": 1}))
 
@@ -194,6 +205,7 @@ def test_one_rate_for_groups_that_differ_is_remarked():
         (config(scheduler={"type": "NoamDecay"}), "scheduler.params.d_model: is missing"),
         (scheduled("WarmupLR", {"total_num_steps": 9}), "scheduler.params: unknown key 'total_"),
         (scheduled("WarmupLR", {"warmup_min_lr": [-1]}), "warmup_min_lr: should be greater than"),
+        (scheduled("WarmupLR", {"warmup_num_steps": 2.5}), "steps: should be a valid integer"),
         (scheduled("WarmupDecayLR", {"total_num_steps": 9}), "scheduler.params: warmup_num_steps"),
     ],
 )
@@ -221,8 +233,8 @@ def test_an_exact_optimizer_has_no_baseline(kind):
         baseline(load_config(config(kind=kind)), steps=5)
 
 
-def test_two_precisions_at_once_load_with_a_notice():
-    with pytest.warns(Notice, match="both enabled"):
+def test_two_precisions_at_once_load_with_a_warning():
+    with pytest.warns(CompressedOptimWarning, match="both enabled"):
         from_config(parameters(), config(fp16={"enabled": True}, bf16={"enabled": True}))
 
 
@@ -230,11 +242,11 @@ def test_two_precisions_at_once_load_with_a_notice():
 def test_null_lifts_the_limit_on_skipped_steps(kind):
     for params, limit in (({}, 100), ({"max_skipped_steps": None}, None)):
         optimizer, _ = from_config(parameters(), config(params, kind))
-        assert optimizer._settings["max_skipped_steps"] == limit
+        assert optimizer.options.max_skipped_steps == limit
 
 
 def test_a_fixed_loss_scale_leaves_the_keys_of_an_adapting_one_unused():
     fp16 = {"enabled": True, "loss_scale": 128, "loss_scale_window": 9, "min_loss_scale": 1}
-    said = notice(config(fp16=fp16 | {"initial_scale_power": "auto"}))
+    said = the_warning(config(fp16=fp16 | {"initial_scale_power": "auto"}))
     assert "GradScaler(device, init_scale=128.0) (held by update(128.0))" in said
     assert "unused: fp16.min_loss_scale, fp16.loss_scale_window." in said

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from compressed_optim import OneBitAdam, from_config
 from compressed_optim.cli.train.job import DEFAULT_CONFIG
-from compressed_optim.comm.threads import simulate
+from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.config.loading import load_config
 from compressed_optim.config.reading import ConfigError
-from compressed_optim.notices import Notice
 from compressed_optim.schedules import WarmupLR
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.config.helpers import config
 from tests.conftest import DATA, ROOT
 from tests.helpers import assert_identical, flat, parameters, set_gradients
@@ -42,7 +42,11 @@ def test_sample_configs_train_as_the_constructors_do(name):
         return optimizer, WarmupLR(optimizer, 0, 0.003, 50)
 
     path, unused = DATA / "configs" / f"{name}.json", "unused: steps_per_print, .*flops_profiler"
-    with pytest.warns(Notice, match=unused) if name == "engine_keys" else contextlib.nullcontext():
+    with (
+        pytest.warns(CompressedOptimWarning, match=unused)
+        if name == "engine_keys"
+        else contextlib.nullcontext()
+    ):
         loaded = trained(lambda params, group: from_config(params, path, process_group=group), 203)
     assert_identical([loaded, trained(by_hand, 203)])
 
@@ -121,7 +125,10 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, content, problem):
         (config({"zzz": 1}), "optimizer.params: unknown key 'zzz'; the keys are lr, betas"),
         (config(gradient_cliping=1), "unknown key 'gradient_cliping'; did you mean"),
         (config({"max_grad_norm": 2}, gradient_clipping=1), "gradient_clipping is 1.0, but"),
-        (config(scheduler={"type": "StepLR"}), "scheduler.type: should be one of WarmupLR, "),
+        (
+            config(scheduler={"type": "StepLR"}),
+            "scheduler.type: should be one of .*WarmupLR, not 'StepLR'",
+        ),
         (config(scheduler="WarmupLR"), "scheduler: should be a section"),
         (config(train_batch_size=9, gradient_accumulation_steps=2), "train_batch_size is 9"),
         (
@@ -147,7 +154,7 @@ def test_overrides_replace_and_fill_optimizer_params():
         from_config(parameters(), config(), beta=0.9)
 
 
-def test_one_notice_lists_all_that_the_caller_must_know():
+def test_one_warning_lists_all_that_the_caller_must_know():
     everything = config(
         {"lr": 0.1},
         scheduler={"type": "WarmupLR", "params": {"warmup_max_lr": 0.2}},
@@ -157,9 +164,9 @@ def test_one_notice_lists_all_that_the_caller_must_know():
         zero_optimization={"stage": 0, "reduce_bucket_size": "auto"},
         steps_per_print=10,
     )
-    with pytest.warns(Notice) as seen:
+    with pytest.warns(CompressedOptimWarning) as seen:
         from_config(parameters(), everything, total_steps=100)
-    (notice,) = seen
+    (warning,) = seen
     for part in (
         "autocast",
         "bf16.loss_scale",
@@ -168,7 +175,7 @@ def test_one_notice_lists_all_that_the_caller_must_know():
         "place of lr",
         "Nothing will",
     ):
-        assert part in str(notice.message)
+        assert part in str(warning.message)
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,9 @@ from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
 from compressed_optim import from_config, schedules
-from compressed_optim.config.constructors import CLASSES, COMPRESSED
 from compressed_optim.config.loading import load_config
-from compressed_optim.config.optimizer_params import OPTIMIZERS
+from compressed_optim.config.optimizer_params import CLASSES, COMPRESSED, OPTIMIZERS
 from compressed_optim.config.reference import COMMAND, files
-from compressed_optim.optim.options import TORCH_KEYWORDS
 from tests.config.helpers import EXAMPLES, config, scheduled
 from tests.conftest import ROOT
 from tests.helpers import parameters
@@ -22,6 +20,7 @@ ENGINE_KEYS = {
     "adam_w_mode", "torch_adam", "bias_correction", "set_grad_none", "fp32_optimizer_states",
     "foreach", "fused",
 }  # fmt: skip
+ONLY_IN_PYTHON = {"communication_dtype", "l2_decay"}
 
 
 def tables(page):
@@ -64,23 +63,25 @@ def test_each_optimizer_and_scheduler_has_a_table_that_renders():
     assert {"gradient_clipping", "bf16.enabled"} < set(tables("config.md")["Top-level keys"])
 
 
+def built_with_defaults(kind, **given):
+    """The options and the group keys that the constructor comes to."""
+    optimizer = CLASSES[kind](parameters([(1,)]), **given)
+    return optimizer.defaults | dict(optimizer.options)
+
+
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_an_optimizers_keys_and_defaults_are_its_constructors(kind):
-    table = tables("optimizers.md")[kind]
-    expected = arguments(
-        CLASSES[kind], "params", "process_group", "communication_dtype", *TORCH_KEYWORDS
-    )
-    assert set(table) - (ENGINE_KEYS if kind in ("Adam", "AdamW") else set()) == set(expected)
-    del expected["max_grad_norm"]
-    assert table.pop("max_grad_norm")["Default"] == "gradient_clipping"
-    expected["weight_decay"] = 0.0  # as in DeepSpeed's configs
-    for rule in ("live", "deepspeed") if kind in COMPRESSED else ():
-        for key, value in CLASSES[kind].resolve(rule=rule).values.items():
-            if key in table and key != "rule" and value is not None:
-                documented = table[key]["Default"].split("; rule deepspeed: ")
-                assert documented[0 if rule == "live" else -1] == json.dumps(value), (rule, key)
-    for key, value in expected.items():
-        assert value is None or table[key]["Default"].split(";")[0] == json.dumps(value), key
+    table, by_rule = tables("optimizers.md")[kind], [built_with_defaults(kind)]
+    if kind in COMPRESSED:
+        by_rule.append(built_with_defaults(kind, rule="deepspeed") | {"hierarchical": False})
+    keys = {key for values in by_rule for key in values} - ONLY_IN_PYTHON
+    assert set(table) - (ENGINE_KEYS if kind in ("Adam", "AdamW") else set()) == keys
+    assert table["max_grad_norm"]["Default"] == "gradient_clipping"
+    by_rule[0]["weight_decay"] = 0.0  # as in DeepSpeed's configs
+    for values, place in zip(by_rule, (0, -1), strict=False):
+        for key in keys - {"max_grad_norm", "rule"}:
+            documented = table[key]["Default"].split("; rule deepspeed: ")[place]
+            assert values.get(key) is None or documented == json.dumps(values[key]), key
 
 
 @pytest.mark.parametrize("kind", schedules.__all__)

@@ -43,7 +43,7 @@ def test_alone_it_lists_checks_measures_and_gives_a_verdict(tmp_path):
     assert re.search(r"latency [\d.]+ ms, bandwidth [\d.]+ [MG]bit/s", result.stdout)
     assert "Modelled, for 1,000,000 parameters" in result.stdout
     assert "Verdict (modelled): compression will not pay" in result.stdout
-    assert "notice" not in result.stderr
+    assert "warning" not in result.stderr
     assert not any(tmp_path.iterdir())
 
 

@@ -9,8 +9,9 @@ from compressed_optim.cli.doctor import link, report, step_cost
 from compressed_optim.cli.doctor.checks import check_all_reduce
 from compressed_optim.cli.doctor.command import Doctor, Workload
 from compressed_optim.cli.launch.task import LaunchOptions, World
-from compressed_optim.comm.threads import simulate
-from compressed_optim.comm.transport import Done, Metered
+from compressed_optim.comm.group import Group
+from compressed_optim.comm.transports.base import Done
+from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.kernels import select
 
 CPU = torch.device("cpu")
@@ -18,7 +19,9 @@ CPU = torch.device("cpu")
 
 @pytest.mark.parametrize("ranks", [1, 2, 7])
 def test_sound_ranks_pass(ranks):
-    assert simulate(ranks, lambda transport: check_all_reduce(transport, CPU)) == [[]] * ranks
+    assert (
+        simulate(ranks, lambda transport: check_all_reduce(Group(transport, CPU))) == [[]] * ranks
+    )
 
 
 @pytest.mark.parametrize(
@@ -37,7 +40,7 @@ def test_one_flipped_bit_fails_the_check_on_every_rank(collective, fault):
             return Done()
 
         setattr(transport, collective, faulty)
-        return check_all_reduce(transport, CPU)
+        return check_all_reduce(Group(transport, CPU))
 
     flipped = []
     first, *others = simulate(3, work)
@@ -47,7 +50,7 @@ def test_one_flipped_bit_fails_the_check_on_every_rank(collective, fault):
 
 def test_kernels_that_send_nothing_fail_the_check(monkeypatch):
     monkeypatch.setattr(type(select(CPU)), "pack", lambda *_: None)
-    faults, _ = simulate(2, lambda transport: check_all_reduce(transport, CPU))
+    faults, _ = simulate(2, lambda transport: check_all_reduce(Group(transport, CPU)))
     assert "do not approach the exact mean" in faults[-1]
 
 
@@ -55,7 +58,7 @@ def test_kernels_that_send_nothing_fail_the_check(monkeypatch):
 def test_a_link_is_measured_in_seconds_however_slow_it_is(monkeypatch, latency, bandwidth):
     """The clock is simulated: each collective takes what it would on such a link."""
 
-    class Shaped(Metered):
+    class Shaped(Group):
         def all_to_all(self, received, sent):
             before, pending = self.bytes_sent, super().all_to_all(received, sent)
             if self.rank == 0:
@@ -64,7 +67,9 @@ def test_a_link_is_measured_in_seconds_however_slow_it_is(monkeypatch, latency, 
 
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(link, "time", clock)
-    first, *others = simulate(3, lambda ranks: link.measure_link(Shaped(ranks), ranks, CPU))
+    first, *others = simulate(
+        3, lambda ranks: link.measure_link(Shaped(ranks, CPU), Group(ranks, CPU))
+    )
     assert others == [first, first]
     assert (first.latency, first.bandwidth) == pytest.approx((latency, bandwidth), rel=0.1)
     assert clock.now < 6

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from compressed_optim import OneBitAdam
 from compressed_optim.cli.doctor import model
 from compressed_optim.cli.doctor.model import Link, StepCosts, forecast
-from compressed_optim.comm.threads import simulate
+from compressed_optim.comm.transports.threads import simulate
 from tests.helpers import parameters, take_steps
 
 COSTS = StepCosts(exact=0.01, compressed=0.02)

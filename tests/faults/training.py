@@ -18,7 +18,7 @@ from torch import nn
 
 import compressed_optim
 from compressed_optim import load_checkpoint, save_checkpoint
-from compressed_optim.notices import Notice
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.helpers import flat
 
 STEPS, SAVE_EVERY, WARMUP, LOCAL_FROM = 200, 10, 40, 80
@@ -57,7 +57,7 @@ class Leg:
         return self.folder / f"leg-{self.number}-rank-{rank}.jsonl"
 
     def __call__(self, rank, size):
-        warnings.simplefilter("ignore", Notice)
+        warnings.simplefilter("ignore", CompressedOptimWarning)
         with self.log(rank).open("w", buffering=1) as log:
             script = _Script(self, rank, size, log)
             try:

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import kernels as benchmark
 from benchmarks.steps.mirrored import MODELS
-from compressed_optim.comm.layout import plan
+from compressed_optim.comm.buckets import plan
 from compressed_optim.kernels.tables import Slices
 
 
@@ -33,5 +33,6 @@ def test_a_toy_model_gets_a_figure_for_the_step_and_for_each_large_kernel(
     benchmark.main()
     path = tmp_path / "runs" / "benchmarks" / f"kernels-{device.type}.json"
     run = json.loads(path.read_text())["runs"]["toy"]
-    assert set(run["bandwidth_over_copy"]) == {"survey", "pack_update", "apply_update", "adamw"}
+    large = {"statistics", "pack_update", "apply_update", "adamw"}
+    assert set(run["bandwidth_over_copy"]) == large
     assert all(row["median"] > 0 for row in [run["ratio"], *run["bandwidth_over_copy"].values()])

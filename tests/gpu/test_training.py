@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.steps import mirrored as benchmark
 from compressed_optim import AdamW, CompressedAllReduce, kernels
-from compressed_optim.comm.threads import simulate
-from compressed_optim.comm.transport import Solo, Transport
+from compressed_optim.comm.transports.base import Solo, Transport
+from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.kernels.cpu import CpuKernels
 from tests.gpu.training import KINDS, WARMUP, assert_follows, train
 from tests.helpers import assert_identical, gradient
@@ -61,8 +61,8 @@ class ViaHost(Transport):
     def all_gather(self, received, sent):
         return self.start(self.inner.all_gather, received, sent)
 
-    def broadcast(self, values):
-        return self.start(self.inner.broadcast, values)
+    def broadcast(self, values, src=0):
+        return self.start(lambda staged: self.inner.broadcast(staged, src), values)
 
     def duplicate(self):
         return ViaHost(self.inner.duplicate())

@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import torch.distributed as dist
 
-from compressed_optim.comm.threads import simulate
-from compressed_optim.comm.torch_distributed import TorchTransport
-from compressed_optim.comm.transport import Solo
+from compressed_optim.comm.transports.base import Solo
+from compressed_optim.comm.transports.threads import simulate
+from compressed_optim.comm.transports.torch_distributed import TorchTransport
 from tests.comm.contract import CPU, exercise
 from tests.gpu.training import assert_follows, train
 from tests.helpers import assert_identical, on_gloo

@@ -19,7 +19,7 @@ from compressed_optim import AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam
 from compressed_optim.integrations.accelerate import setup
 from compressed_optim.schedules import WarmupDecayLR
 from tests.helpers import error_from, flat, gradient
-from tests.integrations.checks import noticing
+from tests.integrations.checks import recording_warnings
 from tests.integrations.hugging_face import forget_accelerators
 
 
@@ -180,7 +180,7 @@ def saved_by_one():
         loop.accelerator.save_state("main")
     dist.barrier()
     resumed = Loop(one_bit)
-    with noticing() as said:
+    with recording_warnings() as said:
         resumed.accelerator.load_state("main")
     return resumed.run(range(6, 8)).outcome() | {"said": said}
 
@@ -193,7 +193,7 @@ def local_saved_by_one():
         loop.accelerator.save_model(loop.model, "local model")
     dist.barrier()
     resumed = Loop(local)
-    with noticing():
+    with recording_warnings():
         resumed.accelerator.load_state("local by one")
         resumed.run(range(6, 8)).accelerator.wait_for_everyone()
     return phase, resumed.outcome()
@@ -204,9 +204,9 @@ def overlap_saved_by_one():
     if loop.accelerator.is_main_process:
         loop.accelerator.save_state("overlap by one")
         loop.accelerator.save_model(loop.model, "overlap by one")
-    owing = loop.run(range(6, 8)).outcome()["weights"]
+    pending = loop.run(range(6, 8)).outcome()["weights"]
     loop.accelerator.wait_for_everyone()
-    return owing, loop.outcome()["weights"], Loop(overlapped).run(range(8)).outcome()["weights"]
+    return pending, loop.outcome()["weights"], Loop(overlapped).run(range(8)).outcome()["weights"]
 
 
 def overwritten():
@@ -260,9 +260,9 @@ def changed_over():
 
 
 def wrong_set_ups():
-    with noticing() as without_setup:
+    with recording_warnings() as without_setup:
         Loop(one_bit, with_setup=False).run(range(2))
-    with noticing() as without_ours:
+    with recording_warnings() as without_ours:
         Loop(torch.optim.AdamW).run(range(2))
     return {"without setup": without_setup, "without ours": without_ours}
 
@@ -284,7 +284,7 @@ def spiked():
 
 def shrunk():
     loop = Loop(one_bit, gradient_accumulation_steps=2)
-    with noticing() as said:
+    with recording_warnings() as said:
         loop.accelerator.load_state("OneBitAdam/checkpoints/checkpoint_1")
     return loop.run(range(6, 10)).outcome() | {"said": said}
 

@@ -22,9 +22,9 @@ from torch import nn
 from benchmarks.traffic import bytes_on_sockets
 from compressed_optim import OneBitAdam
 from compressed_optim.integrations.deepspeed import initialize
-from compressed_optim.notices import Notice
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.helpers import error_from, flat
-from tests.integrations.checks import noticing
+from tests.integrations.checks import recording_warnings
 
 ROOT = Path(__file__).parents[2]
 EXPECTED = ".*Unlike in DeepSpeed, var_freeze_step"
@@ -151,7 +151,7 @@ def overflow(described):
     engine = engine_of(described)
     train(engine, 6)
     before, scale = weights(engine), engine.optimizer.cur_scale
-    with noticing(EXPECTED):
+    with recording_warnings(EXPECTED):
         train(engine, 7, overflows=[6])
     return {
         "moved": not torch.equal(before, weights(engine)),
@@ -243,9 +243,9 @@ def monitored(folder):
         return [float(row[1]) for row in list(csv.reader(file))[1:]]
 
 
-def notices(folder):
+def doubtful(folder):
     def of(call):
-        with noticing(EXPECTED) as given:
+        with recording_warnings(EXPECTED) as given:
             call()
         return given
 
@@ -315,8 +315,8 @@ def example(folder):
     return weights(script["engine"]), script["loss"].item(), script["optimizer"].stats()["phase"]
 
 
-def everything(folder):
-    warnings.filterwarnings("ignore", EXPECTED, Notice)
+def everything(folder, with_slow):
+    warnings.filterwarnings("ignore", EXPECTED, CompressedOptimWarning)
     os.environ["LOCAL_RANK"] = str(dist.get_rank())
     # It would compile an all-reduce that only inference uses.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -333,10 +333,10 @@ def everything(folder):
     }
     untouched = copy.deepcopy(runs)
     autocast = {"enabled": True, "dtype": "float16"}
-    return {
-        "runs": {name: resumed(folder / name, described) for name, described in runs.items()},
+    names = runs if with_slow else ["ZeroOneAdam", "fp16"]
+    results = {
+        "runs": {name: resumed(folder / name, runs[name]) for name in names},
         "configs kept": runs == untouched,
-        "local overflow": resumed(folder / "local", config("ZeroOneAdam", LOCAL, fp16=FP16), [14]),
         "traffic": {
             "fp32": traffic(config()),
             "bf16": traffic(config(bf16=bf16)),
@@ -360,8 +360,13 @@ def everything(folder):
         "switch": switch(folder / "switch"),
         "tutorial": as_in_the_tutorial(folder / "tutorial"),
         "monitored": monitored(folder),
-        "notices": notices(folder / "cut"),
+        "doubtful": doubtful(folder / "cut"),
         "errors": errors(),
         "shared": shared_configs(),
+    }
+    if not with_slow:
+        return results
+    return results | {
+        "local overflow": resumed(folder / "local", config("ZeroOneAdam", LOCAL, fp16=FP16), [14]),
         "example": example(folder),
     }

@@ -8,9 +8,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from compressed_optim import AdamW, OneBitAdam, load_checkpoint, save_checkpoint
-from compressed_optim.optim.shards import is_sharded, local
+from compressed_optim.params.shards import is_sharded, local
 from tests.helpers import flat
-from tests.integrations.checks import noticing
+from tests.integrations.checks import recording_warnings
 
 
 class Spectral(nn.Module):
@@ -45,7 +45,7 @@ def complex_parameters(world):
 
     train(first := on(world.mesh["shard"]), range(2))
     save_checkpoint(world.folder / "complex", **first)
-    with noticing():
+    with recording_warnings():
         load_checkpoint(world.folder / "complex", **(second := on(world.line)))
     train(second, [2])
     second["optimizer"].load_state_dict(second["optimizer"].to_adamw_state_dict())

@@ -26,11 +26,12 @@ from compressed_optim import (
 )
 from compressed_optim.integrations.fsdp import fully_shard
 from tests.helpers import error_from, flat
-from tests.integrations.checks import noticing
+from tests.integrations.checks import recording_warnings
 from tests.integrations.fsdp_runs import OPTIONS, STOP, Job, whole
 from tests.integrations.fsdp_world import (
     CLIP,
     END,
+    chosen,
     other_layouts,
     state_of,
     unsharded,
@@ -38,24 +39,26 @@ from tests.integrations.fsdp_world import (
 
 
 def go_on(job, load):
-    with noticing() as notices:
+    with recording_warnings() as warned:
         load(job)
         job.step, start = STOP, job.weights()
         job.train(END).optimizer.synchronize()
-    return start, job.weights(), job.optimizer.stats(), notices
+    return start, job.weights(), job.optimizer.stats(), warned
 
 
 def resharding(world):
     found = {}
-    for kind in (AdamW, OneBitLamb, ZeroOneAdam):
+    for kind in chosen(world, [AdamW, OneBitLamb, ZeroOneAdam]):
         jobs = other_layouts(world, kind)
         jobs["unsharded"] = Job(None, kind, max_grad_norm=CLIP, seed=1)
         for name, job in jobs.items():
             found[kind, name] = go_on(job, lambda j, k=kind: j.load(world.folder / k.__name__))
-    sliced = Job(None, max_grad_norm=CLIP, hierarchical=True).train(STOP)
-    saved = sliced.save(world.folder / "slices").weights()
-    sharded = go_on(Job(world.mesh, max_grad_norm=CLIP), lambda j: j.load(world.folder / "slices"))
-    return found, (saved, sliced.train(END).weights(), sharded)
+    hierarchical = Job(None, max_grad_norm=CLIP, hierarchical=True).train(STOP)
+    saved = hierarchical.save(world.folder / "hierarchical").weights()
+    sharded = go_on(
+        Job(world.mesh, max_grad_norm=CLIP), lambda j: j.load(world.folder / "hierarchical")
+    )
+    return found, (saved, hierarchical.train(END).weights(), sharded)
 
 
 def torch_checkpoints(world):
@@ -72,7 +75,7 @@ def torch_checkpoints(world):
         job.optimizer.load_state_dict(state)
 
     found = {}
-    for kind in (AdamW, OneBitAdam):
+    for kind in chosen(world, [AdamW, OneBitAdam]):
         path = world.folder / f"dcp-{kind.__name__}"
         job = Job(world.mesh, kind, max_grad_norm=CLIP).train(STOP)
         kept, gathered = map(copy.deepcopy, (state_of(job), state_of(job, full_state_dict=True)))
@@ -87,7 +90,7 @@ def torch_checkpoints(world):
         found[kind, "four shards"] = go_on(other_layouts(world, kind)["four shards"], from_files)
         found[kind, "whole"] = go_on(other_layouts(world, kind)["four shards"], from_whole)
         found[kind, "unsharded"] = go_on(Job(None, kind, max_grad_norm=CLIP, seed=1), from_whole)
-    with noticing():
+    with recording_warnings():
         optimizer = unsharded(OneBitAdam).optimizer
         found["own gathering"] = error_from(
             lambda: optimizer.load_state_dict(gathered["optim_state_dict"])
@@ -106,7 +109,7 @@ def overlap(world):
     path = world.folder / "overlap"
     job = build().train(STOP).save(path)
     dcp.save(state_of(job), checkpoint_id=path / "dcp")
-    with noticing():
+    with recording_warnings():
         one_replica = build(world.line, seed=1)
     return {
         "straight": go_on(job, lambda _: None),
@@ -163,7 +166,7 @@ def untrained_shards(world):
         path = world.folder / f"untrained-{sharded}"
         old, new = build(0, world.line, sharded=sharded), build(1, world.mesh, sharded=sharded)
         save_checkpoint(path, **old)
-        with noticing():
+        with recording_warnings():
             load_checkpoint(path, **new)
         found[sharded] = weights(old), weights(new)
 
@@ -219,7 +222,7 @@ def tied_and_recomputed(world):
         saving = dcp.async_save({"app": old}, checkpoint_id=path)
         end = old.train(END)
         saving.result()
-        with noticing():
+        with recording_warnings():
             dcp.load({"app": new}, checkpoint_id=path)
         found[kind] = start, end, new.train(END)
 
@@ -232,12 +235,5 @@ def tied_and_recomputed(world):
     return found | {"late": error_from(lambda: late.train(1))}
 
 
-SCENARIOS = [
-    resharding,
-    torch_checkpoints,
-    overlap,
-    switching,
-    first_format,
-    untrained_shards,
-    tied_and_recomputed,
-]
+SCENARIOS = [resharding, torch_checkpoints, switching, first_format]
+SLOW = [overlap, untrained_shards, tied_and_recomputed]

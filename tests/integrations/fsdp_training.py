@@ -30,13 +30,14 @@ from compressed_optim import (
 from compressed_optim.comm.hosts import OVERRIDE
 from compressed_optim.integrations.fsdp import fully_shard
 from tests.helpers import error_from, flat
-from tests.integrations.checks import noticing
+from tests.integrations.checks import recording_warnings
 from tests.integrations.fsdp_runs import STOP, Job, whole
 from tests.integrations.fsdp_world import (
     CLIP,
     END,
     KINDS,
     NAMES,
+    chosen,
     other_layouts,
     state_of,
     unsharded,
@@ -71,7 +72,7 @@ def against_torch(world):
 
 def family(world):
     found = {}
-    for kind in KINDS:
+    for kind in chosen(world, KINDS):
         job, plain = Job(world.mesh, kind, max_grad_norm=CLIP), unsharded(kind, max_grad_norm=CLIP)
         found[kind] = own = {"warm": [j.train(3).weights() for j in (job, plain)]}
         if kind is OneBitLamb:
@@ -119,7 +120,7 @@ def traffic(world):
     def measure(shard):
         torch.manual_seed(0)
         model = shard(nn.Linear(1024, 1024), mesh=world.mesh)
-        with noticing() as notices:
+        with recording_warnings() as warned:
             optimizer = OneBitAdam(model.parameters(), freeze_step=1, refresh_interval=8)
             torch.manual_seed(world.rank)
             for step in range(2 + 8):
@@ -129,7 +130,7 @@ def traffic(world):
                 optimizer.step()
                 optimizer.zero_grad()
         sent = bytes_to_the_other_host(world.rank) - before[0]
-        return sent, optimizer.stats()["bytes_sent"] - before[1], optimizer.stats(), notices
+        return sent, optimizer.stats()["bytes_sent"] - before[1], optimizer.stats(), warned
 
     return {"ours": measure(fully_shard), "torch's": measure(fsdp.fully_shard)}
 
@@ -141,9 +142,9 @@ def overflow(world):
 
     job = Job(world.mesh, max_skipped_steps=1).train(4)
     before = job.weights()
-    with noticing() as notices:
+    with recording_warnings() as warned:
         job.train(5, spoil)
-    found = {"weights": (before, job.weights()), "notices": notices, **job.optimizer.stats()}
+    found = {"weights": (before, job.weights()), "warned": warned, **job.optimizer.stats()}
     found["error"] = error_from(lambda: job.train(6, spoil))
 
     scaled, scaler = Job(world.mesh), GradScaler("cpu", init_scale=1024.0)
@@ -158,13 +159,13 @@ def overflow(world):
     return found | {"scale": scaler.get_scale(), "scaled": scaled.weights()}
 
 
-def drift(world):
+def divergence(world):
     job = Job(world.mesh, drift_check_interval=1).train(4)
     if world.rank == 3:
         job.params[3].detach().to_local()[0, 0] += 1
-    with noticing() as notices:
+    with recording_warnings() as warned:
         job.train(6)
-    return job.weights(), job.optimizer.stats()["repairs"], notices
+    return job.weights(), job.optimizer.stats()["repairs"], warned
 
 
 def variants(world):
@@ -242,7 +243,7 @@ def zero_gradients(world):
     for kind in OneBitAdam, OneBitLamb, ZeroOneAdam:
         job, resumed = build(world.mesh, kind), build(world.mesh, kind)
         start = whole(job.params[3]).detach().clone()
-        with noticing():
+        with recording_warnings():
             state = copy.deepcopy(job.train(STOP).optimizer.state_dict())
             job.optimizer.synchronize()
             # So that it goes on from the moments that replicas have in common.
@@ -262,9 +263,9 @@ def refusals(world):
     unnamed = SimpleNamespace(ndim=2, mesh_dim_names=None)
     calls = {
         "cannot train sharded": lambda: Job(mesh, rule="deepspeed"),
-        "the mesh sets the levels": lambda: Job(mesh, hierarchical=True),
+        "the mesh decides that": lambda: Job(mesh, hierarchical=True),
         "has lazy_mode": lambda: Job(mesh, Adam, lazy_mode=True),
-        "float64 parameter": lambda: Job(mesh, Adam, dtype=torch.float64),
+        "is torch.float64, but only": lambda: Job(mesh, Adam, dtype=torch.float64),
         "shards of one replica": lambda: Job(mesh, process_group=mesh["shard"].get_group()),
         "Tensor parallelism": lambda: Adam([split]),
         "one Shard": lambda: Adam([copied]),
@@ -273,10 +274,10 @@ def refusals(world):
         "another shard": lambda: columns.optimizer.load_state_dict(job.optimizer.state_dict()),
         "two named dimensions": lambda: fully_shard(nn.Linear(2, 2), mesh=unnamed),
     }
-    with noticing() as notices:
+    with recording_warnings() as warned:
         Job(world.line)
         OneBitAdam([*job.params, *fsdp.fully_shard(nn.Linear(2, 2), mesh=mesh).parameters()])
-    return {problem: error_from(call) for problem, call in calls.items()}, notices
+    return {problem: error_from(call) for problem, call in calls.items()}, warned
 
 
 class Container(torch.optim.Optimizer):
@@ -333,7 +334,7 @@ def habits(world):
     other = Job(world.mesh, plain=False, seed=5)
     if world.mesh["replicate"].get_local_rank() == 0:
         job.model.load_state_dict(other.model.state_dict())
-    with noticing():
+    with recording_warnings():
         job.optimizer.synchronize()
     return {"clipped": clipped, "norms": norms[:7], "loaded": (job.weights(), other.weights())}
 
@@ -354,13 +355,12 @@ SCENARIOS = [
     family,
     traffic,
     overflow,
-    drift,
+    divergence,
     variants,
-    narrow,
     groups,
-    zero_gradients,
     refusals,
     other_optimizers,
     habits,
     example,
 ]
+SLOW = [narrow, zero_gradients]

@@ -25,8 +25,13 @@ from compressed_optim.comm.hosts import OVERRIDE
 from tests.integrations.fsdp_runs import Job
 
 KINDS = Adam, AdamW, AdamScale, OneBitAdam, OneBitLamb, ZeroOneAdam
+FAST_KINDS = OneBitAdam, OneBitLamb
 END, CLIP = 10, 0.3
 NAMES = "replicate", "shard"
+
+
+def chosen(world, kinds):
+    return [kind for kind in kinds if world.slow or kind in FAST_KINDS]
 
 
 def unsharded(kind, **options):
@@ -47,10 +52,12 @@ def state_of(job, **options):
     return dict(zip(("model_state_dict", "optim_state_dict"), both, strict=True))
 
 
-def run_all(scenarios, folder):
+def run_all(scenarios, folder, slow):
     rank = dist.get_rank()
     warnings.filterwarnings("ignore", "Unlike in DeepSpeed")
     os.environ[OVERRIDE] = f"host {rank // 2}"
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=NAMES)
-    world = SimpleNamespace(rank=rank, folder=folder, mesh=mesh, line=init_device_mesh("cpu", (4,)))
+    world = SimpleNamespace(
+        rank=rank, folder=folder, slow=slow, mesh=mesh, line=init_device_mesh("cpu", (4,))
+    )
     return {work.__name__: work(world) for work in scenarios}

@@ -11,18 +11,19 @@ from functools import partial
 
 import torch.distributed as dist
 
-from compressed_optim.notices import Notice
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.conftest import ROOT
 from tests.helpers import on_gloo
 
 
-def launch(module, example, folder):
+def launch(module, example, folder, with_slow=False):
     """Each rank's results by name, from the scenarios that a module lists.
 
-    ``TOGETHER`` run on two ranks, then the example, then ``ALONE[rank]`` with no process group, and
-    then ``TOGETHER_AGAIN``. Only these processes import the library, whose state is global.
+    ``TOGETHER`` and perhaps ``SLOW`` run on two ranks, then the example, then ``ALONE[rank]`` with
+    no process group, and then ``TOGETHER_AGAIN``. Only these processes import the library, whose
+    state is global.
     """
-    return on_gloo(2, partial(_rank, module, example, folder))
+    return on_gloo(2, partial(_rank, module, example, folder, with_slow))
 
 
 def forget_accelerators():
@@ -32,16 +33,18 @@ def forget_accelerators():
     GradientState._reset_state()
 
 
-def _rank(module, example, folder):
+def _rank(module, example, folder, with_slow):
     rank = dist.get_rank()
     launched = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     launched = {key: str(value) for key, value in launched.items()}
     os.environ.update(launched, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
     scenarios = importlib.import_module(module)
     gc.freeze()  # each train() collects garbage, and would walk all that was imported
-    warnings.filterwarnings("ignore", ".*Unlike in DeepSpeed, var_freeze_step", Notice)
+    warnings.filterwarnings(
+        "ignore", ".*Unlike in DeepSpeed, var_freeze_step", CompressedOptimWarning
+    )
     os.chdir(folder)
-    results = _run(scenarios.TOGETHER)
+    results = _run(scenarios.TOGETHER + (scenarios.SLOW if with_slow else []))
 
     forget_accelerators()
     with contextlib.redirect_stdout(io.StringIO()) as printed:

@@ -29,10 +29,10 @@ from torch.utils.data import DataLoader
 from benchmarks.traffic import bytes_on_sockets
 from compressed_optim import AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam, from_config, schedules
 from compressed_optim.integrations.lightning import CompressedOptimCallback
-from compressed_optim.notices import Notice
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.checkpoints.crashes import crashes, flip, restored
 from tests.helpers import error_from, flat
-from tests.integrations.checks import noticing
+from tests.integrations.checks import recording_warnings
 
 ROOT = Path(__file__).parents[2]
 EARLY = {"lr": 3e-3, "freeze_step": 4, "refresh_interval": 8}
@@ -198,10 +198,10 @@ def fp16():
 
 def traffic(**options):
     module = Automatic(width=4096)
-    with noticing(EXPECTED) as notices:
+    with recording_warnings(EXPECTED) as warned:
         fit(module, 4, **options)
     sent = module.sent[3] - module.sent[1]
-    return {"sent": sent, "parameters": weights(module).numel()}, notices
+    return {"sent": sent, "parameters": weights(module).numel()}, warned
 
 
 def against_adamw(kind, **options):
@@ -211,7 +211,7 @@ def against_adamw(kind, **options):
 
 
 def exact(module, **options):
-    with noticing(EXPECTED):
+    with recording_warnings(EXPECTED):
         (optimizer,) = fit(module, 1, **options).optimizers
     return weights(module), flat(optimizer.state[p]["exp_avg"] for p in module.parameters())
 
@@ -253,9 +253,9 @@ def files(folder):
     result["not ours"] = listing(folder / "shared/last.ckpt.ranks")[0]
 
     def go_on(path):
-        with noticing(EXPECTED) as notices:
+        with recording_warnings(EXPECTED) as warned:
             fit(module := Automatic(zero_one), 4, ckpt_path=path)
-        return weights(module), notices
+        return weights(module), warned
 
     result["resumed"] = [go_on(folder / name / "last.ckpt") for name in ("copy", "link")]
     with contextlib.chdir(folder), mock.patch.dict(os.environ, HOME=str(folder / "home")):
@@ -293,9 +293,9 @@ def on_one_rank(checkpoint):
     group, _ = dist.new_subgroups(1)
     module = Automatic(lambda m: OneBitLamb(m.parameters(), **EARLY, process_group=group))
     alone = {"devices": 1, "strategy": "auto", "plugins": [LightningEnvironment()]}
-    with noticing(EXPECTED) as notices:
+    with recording_warnings(EXPECTED) as warned:
         trainer = fit(module, 3, ckpt_path=checkpoint, **alone)
-    return notices, trainer.optimizers[0].stats()["step"]
+    return warned, trainer.optimizers[0].stats()["step"]
 
 
 def after_an_exception(folder):
@@ -313,10 +313,10 @@ def after_an_exception(folder):
         def on_train_start(self, _, module):
             result.setdefault("loaded", weights(module))
 
-    with noticing(EXPECTED) as result["notices"]:
+    with recording_warnings(EXPECTED) as result["warned"]:
         fit(again, 3, Starting(), ckpt_path=folder / "on_exception.ckpt")
     on_rank_0(lambda: next(folder.glob("*.ranks/*/*/*rank1.pt")).unlink())
-    with noticing(EXPECTED) as result["one missing"]:
+    with recording_warnings(EXPECTED) as result["one missing"]:
         fit(partly := Automatic(zero_one), 3, ckpt_path=folder / "on_exception.ckpt")
     return result | {"resumed": weights(again), "from rank 0": weights(partly)}
 
@@ -325,9 +325,9 @@ def crashed(folder):
     """While last.ckpt is replaced. Returns how each moment's files resume."""
 
     def resume(path):
-        with noticing(EXPECTED) as notices:
+        with recording_warnings(EXPECTED) as warned:
             trainer = fit(module := Automatic(width=2), 2, ckpt_path=path)
-        return len(module.losses), trainer.optimizers[0].stats()["step"], notices
+        return len(module.losses), trainer.optimizers[0].stats()["step"], warned
 
     fit(Automatic(width=2), 1).save_checkpoint(path := folder / "run" / "last.ckpt")
     trainer = fit(Automatic(width=2), 2)
@@ -342,11 +342,11 @@ def crashed(folder):
 
 def released():
     path = Path(__file__).parent / "saved" / "lightning" / "last.ckpt"
-    with noticing(EXPECTED) as notices:
+    with recording_warnings(EXPECTED) as warned:
         (optimizer,) = fit(module := Automatic(width=2), 1, ckpt_path=path).optimizers
     file = next(path.parent.glob(f"*.ranks/*/*/*rank{dist.get_rank()}.pt"))
     states = [dict(optimizer.state[p]) for p in module.parameters()]
-    return states, list(torch.load(file)["state"].values()), notices
+    return states, list(torch.load(file)["state"].values()), warned
 
 
 def tuned(folder):
@@ -359,9 +359,9 @@ def tuned(folder):
     return weights(module), module.lr, trainer.optimizers[0].stats()["step"], listing(folder)
 
 
-def notices():
+def doubtful():
     def of(call):
-        with noticing(EXPECTED) as given:
+        with recording_warnings(EXPECTED) as given:
             call()
         return given
 
@@ -397,8 +397,8 @@ def example(folder):
     return weights(trainer.lightning_module), float(trainer.callback_metrics["loss"])
 
 
-def everything(folder):
-    warnings.filterwarnings("ignore", EXPECTED, Notice)
+def everything(folder, with_slow):
+    warnings.filterwarnings("ignore", EXPECTED, CompressedOptimWarning)
     rank = str(dist.get_rank())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, GROUP_RANK="0", TORCHELASTIC_RUN_ID="test")
     os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
@@ -418,27 +418,33 @@ def everything(folder):
         "manual": (Manual,),
         "pytorch_lightning": (OlderName,),
     }
-    return {
-        "runs": {name: resumed(folder / name, *run) for name, run in runs.items()},
+    names = runs if with_slow else ["from_config", "16-mixed"]
+    results = {
+        "runs": {name: resumed(folder / name, *runs[name]) for name in names},
         "traffic": traffic(),
-        "no callback": traffic(ours=False),
         "clipping": {
             "always": against_adamw(Automatic),
             "at times": against_adamw(SometimesClipping),
             "by value": against_adamw(Automatic, gradient_clip_algorithm="value"),
+            "to infinity": against_adamw(Automatic, gradient_clip_val=torch.inf),
             "in a hook": against_adamw(
                 ClippingInAHook, gradient_clip_val=None, plugins=[scaling()]
             ),
         },
         "files": files(folder / "files"),
-        "unfrozen": unfrozen(folder / "unfrozen"),
         "replaced": replaced_at_the_end(),
-        "one rank": on_one_rank(folder / "OneBitLamb" / "epoch=1.ckpt"),
         "exception": after_an_exception(folder / "exception"),
-        "crashed": crashed(folder / "crashed"),
         "released": released(),
-        "tuned": tuned(folder / "tuned"),
-        "notices": notices(),
+        "doubtful": doubtful(),
         "errors": errors(),
+    }
+    if not with_slow:
+        return results
+    return results | {
+        "no callback": traffic(ours=False),
+        "unfrozen": unfrozen(folder / "unfrozen"),
+        "one rank": on_one_rank(folder / "OneBitLamb" / "epoch=1.ckpt"),
+        "crashed": crashed(folder / "crashed"),
+        "tuned": tuned(folder / "tuned"),
         "example": example(folder),
     }

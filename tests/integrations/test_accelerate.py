@@ -79,17 +79,17 @@ def test_torchs_optimizer_takes_over_from_ours_only_with_a_new_wrapper(ranks):
 
 def test_a_run_resumes_on_one_rank(ranks):
     run = ranks[0]["shrunk"]
-    (notice,) = run["said"]
-    assert "from 2 ranks, and the run goes on with 1 rank." in notice
+    (warning,) = run["said"]
+    assert "from 2 ranks, and the run goes on with 1 rank." in warning
     assert (run["stats"]["step"], run["stats"]["phase"]) == (10, "exact")
     on_two = ranks[0]["resumes"]["OneBitAdam"][0]["losses"][6:]  # of the same batches
     assert run["losses"] == pytest.approx(on_two, rel=0.02)
 
 
-def test_a_save_by_the_main_process_alone_resumes_with_a_notice(ranks):
+def test_a_save_by_the_main_process_alone_resumes_with_a_warning(ranks):
     assert_identical([rank["saved_by_one"]["weights"] for rank in ranks])
-    (notice,) = ranks[1]["saved_by_one"]["said"]
-    assert "residuals restart from zero" in notice
+    (warning,) = ranks[1]["saved_by_one"]["said"]
+    assert "residuals restart from zero" in warning
     assert ranks[1]["saved_by_one"]["stats"]["step"] == 8
 
 
@@ -101,10 +101,10 @@ def test_the_main_process_alone_can_save_between_two_exchanges(ranks):
 
 
 def test_with_overlap_one_process_can_save_and_waiting_for_everyone_applies_the_last_update(ranks):
-    owing, applied, never_saved = zip(*(r["overlap_saved_by_one"] for r in ranks), strict=True)
-    assert_identical(owing + never_saved)
+    pending, applied, never_saved = zip(*(r["overlap_saved_by_one"] for r in ranks), strict=True)
+    assert_identical(pending + never_saved)
     assert_identical(applied)
-    assert not torch.equal(applied[0], owing[0])
+    assert not torch.equal(applied[0], pending[0])
 
 
 def test_files_left_by_an_earlier_save_are_passed_over(ranks):
@@ -133,9 +133,9 @@ def test_an_overflow_in_a_local_step_keeps_the_schedules_together_and_a_save_the
         ("without ours", "Nothing is compressed"),
     ],
 )
-def test_a_wrong_set_up_gets_a_notice(ranks, case, words):
-    (notice,) = ranks[0]["wrong_set_ups"][case]
-    assert words in notice
+def test_a_wrong_set_up_gets_a_warning(ranks, case, words):
+    (warning,) = ranks[0]["wrong_set_ups"][case]
+    assert words in warning
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import warnings
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -14,8 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.traffic import bytes_on_sockets
 from compressed_optim import AdamW, GradScaler, OneBitAdam, OneBitLamb, ZeroOneAdam
+from compressed_optim.comm.transports.torch_distributed import TorchTransport
+from compressed_optim.params.placement import Placement
+from tests.conftest import slow
 from tests.helpers import assert_identical, flat, gradient, on_gloo
-from tests.integrations.checks import assert_traffic
+from tests.integrations.checks import assert_traffic, wants_slow
 
 EXACT, STEPS, INTERVAL = 8, 20, 12
 
@@ -32,6 +36,17 @@ class Network(nn.Module):
 
     def forward(self, x, branch=0):
         return (self.branches[branch](self.middle(self.first(x))) - x).square().mean()
+
+
+def all_reduces(started):
+    """While it lasts, the bytes of each all-reduce that the transport starts go into the list."""
+    theirs = TorchTransport.all_reduce
+
+    def counted(transport, values):
+        started.append(values.nbytes)
+        return theirs(transport, values)
+
+    return mock.patch.object(TorchTransport, "all_reduce", counted)
 
 
 def train(
@@ -70,15 +85,15 @@ def train(
             state, optimizer = copy.deepcopy(optimizer.state_dict()), build()
             optimizer.load_state_dict(state)
         dist.barrier()
-        before = bytes_on_sockets()
+        before, started = bytes_on_sockets(), []
         for part in range(passes(step)):
             quiet = ddp is not None and no_sync and part < passes(step) - 1
             # The last branch is never taken, and the one before it only by rank 1.
             branch = (step + rank) % (branches - 2 + rank) if branches > 1 else 0
-            with model.no_sync() if quiet else contextlib.nullcontext():
+            with model.no_sync() if quiet else contextlib.nullcontext(), all_reduces(started):
                 loss = model(gradient((8, 16), part, step, rank), branch)
                 scaler.scale(loss * (torch.inf if rank and step in poisoned else 1)).backward()
-        result["early"].append(optimizer._run.share.peers.bytes_sent)
+        result["early"].append(sum(started))
         if edit:
             edit(network, step, rank)
         scaler.step(optimizer)
@@ -134,6 +149,12 @@ SCENARIOS = {
 SAME_AS_PLAIN = {"bucket views", "static graph", "compiled"}
 SAME_AS_PLAIN |= {"resumed in the warm-up", "resumed later"}
 OVERLAPPED = ["plain", "bucket views", "static graph", "compiled", "no_sync", "AdamW", "OneBitLamb"]
+FAST = {"plain", "bucket views", "unused parameters", "no_sync", "edited", "clipped", "scaled"}
+
+
+def for_scenarios(*names):
+    others = [name for name in names if name not in FAST]
+    return pytest.mark.parametrize("name", [name for name in names if name in FAST] + slow(others))
 
 
 def with_buffers():
@@ -180,7 +201,7 @@ def interrupted(wrap):
         if step == 5:
             optimizer.add_param_group({"params": [nn.Parameter(torch.ones(3))]})
         if step == 9:
-            failing = mock.patch.object(optimizer._run.share, "writing", side_effect=MemoryError)
+            failing = mock.patch.object(Placement, "writing", side_effect=MemoryError)
             with failing, contextlib.suppress(MemoryError):
                 optimizer.step()
         elif step != 7:
@@ -189,13 +210,17 @@ def interrupted(wrap):
     return flat(network.parameters())
 
 
-def everything():
+def everything(with_slow):
     warnings.filterwarnings("ignore", "Unlike in DeepSpeed")
     results = {"buffers": with_buffers(), "copied": copied()}
     results["interrupted"] = interrupted(wrap=True), interrupted(wrap=False)
     for name, (ddp, arguments) in SCENARIOS.items():
+        if not (with_slow or name in FAST):
+            continue
         bare = results["plain"][1] if name in SAME_AS_PLAIN else train(**arguments)
         results[name] = train(ddp, **arguments), bare
+    if not with_slow:
+        return results
     torch.compiler.reset()
     with torch._dynamo.config.patch(optimize_ddp="python_reducer", compiled_autograd=True):
         results["python reducer"] = train({}, compiled=True), results["plain"][1]
@@ -203,20 +228,19 @@ def everything():
 
 
 @pytest.fixture(scope="module")
-def ranks():
-    return on_gloo(2, everything)
+def ranks(request):
+    return on_gloo(2, partial(everything, wants_slow(request)))
 
 
-@pytest.mark.parametrize("name", [*SCENARIOS, "python reducer"])
+@for_scenarios(*SCENARIOS, "python reducer")
 def test_replicas_are_identical_to_those_of_a_model_that_is_not_wrapped(ranks, name):
     assert_identical([run["weights"] for rank in ranks for run in rank[name]])
     losses = ranks[0][name][0]["losses"]
     assert sum(losses[-4:]) < sum(losses[:4])
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["plain", "bucket views", "static graph", "compiled", "python reducer", "accumulating in sync"],
+@for_scenarios(
+    "plain", "bucket views", "static graph", "compiled", "python reducer", "accumulating in sync"
 )
 def test_compressed_steps_send_what_the_formula_says(ranks, name):
     for rank in ranks:
@@ -225,7 +249,7 @@ def test_compressed_steps_send_what_the_formula_says(ranks, name):
         assert_traffic(sent, parameters=size, steps=STEPS - EXACT, refresh_interval=INTERVAL)
 
 
-@pytest.mark.parametrize("name", [*OVERLAPPED, "accumulating in sync", "clipped"])
+@for_scenarios(*OVERLAPPED, "accumulating in sync", "clipped")
 def test_an_exact_step_sends_its_gradients_once_and_before_backward_returns(ranks, name):
     run = ranks[0][name][0]
     full = 4 * len(run["weights"])
@@ -239,6 +263,7 @@ def test_gradients_that_change_after_backward_are_sent_again_in_that_step_alone(
     assert times == [1, 1, 1, 1, 2, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_script_that_always_changes_its_gradients_soon_pays_no_more(ranks):
     run = ranks[0]["always edited"][0]
     assert run["sent"][EXACT - 1] == pytest.approx(4 * len(run["weights"]), rel=0.02)

@@ -12,7 +12,7 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 from compressed_optim import AdamW
 from tests.helpers import assert_identical, error_from, flat, gradient, on_gloo
-from tests.optim.kinds import KINDS
+from tests.kinds import KINDS
 
 COMPRESSED = ["OneBitAdam", "OneBitLamb", "ZeroOneAdam"]
 BAD_STEPS = 1, 5, 12, 13  # the last two are a local step and an exchange

@@ -3,21 +3,22 @@ from functools import partial
 import pytest
 import torch
 
+from tests.conftest import slow
 from tests.helpers import assert_identical, on_gloo
-from tests.integrations.checks import assert_traffic
+from tests.integrations.checks import assert_traffic, wants_slow
 
-RUNS = ["OneBitAdam", "ZeroOneAdam", "OneBitLamb", "overlap", "bf16", "fp16"]
+RUNS = ["ZeroOneAdam", "fp16", *slow(["OneBitAdam", "OneBitLamb", "overlap", "bf16"])]
 
 
-def work(folder):
+def work(folder, with_slow):
     from tests.integrations import deepspeed_runs
 
-    return deepspeed_runs.everything(folder)
+    return deepspeed_runs.everything(folder, with_slow)
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    return on_gloo(2, partial(work, tmp_path_factory.mktemp("deepspeed")))
+def ranks(request, tmp_path_factory):
+    return on_gloo(2, partial(work, tmp_path_factory.mktemp("deepspeed"), wants_slow(request)))
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -41,6 +42,7 @@ def test_a_resumed_run_is_the_run_that_never_stopped(ranks, name):
         assert run["scheduled"] == 30 - run["skipped"]
 
 
+@pytest.mark.slow
 def test_an_overflow_in_a_local_step_parts_no_schedules_and_resumes_exactly(ranks):
     runs = [rank["local overflow"] for rank in ranks]
     assert_identical([run[key] for run in runs for key in ("straight", "resumed")])
@@ -133,9 +135,9 @@ def test_traffic_goes_to_the_engines_monitors(ranks):
         ("plain", "All ranks have the same gradients"),
     ],
 )
-def test_a_doubtful_set_up_gets_one_notice(ranks, case, text):
-    (notice,) = ranks[0]["notices"][case]
-    assert text in notice
+def test_a_doubtful_set_up_gets_one_warning(ranks, case, text):
+    (warning,) = ranks[0]["doubtful"][case]
+    assert text in warning
 
 
 @pytest.mark.parametrize(
@@ -174,6 +176,7 @@ def test_configs_as_users_bring_them(ranks):
         assert text in results[name]
 
 
+@pytest.mark.slow
 def test_the_example_trains(ranks):
     assert_identical([rank["example"][0] for rank in ranks])
     _, loss, phase = ranks[0]["example"]

@@ -12,19 +12,28 @@ from compressed_optim import (
     OneBitLamb,
     ZeroOneAdam,
 )
+from tests.conftest import slow
 from tests.helpers import assert_identical, on_gloo
 from tests.integrations import fsdp_habits, fsdp_resuming, fsdp_training
-from tests.integrations.checks import assert_traffic, formula_bits
+from tests.integrations.checks import assert_traffic, formula_bits, wants_slow
 from tests.integrations.fsdp_runs import STOP
-from tests.integrations.fsdp_world import CLIP, END, KINDS, run_all
+from tests.integrations.fsdp_world import CLIP, END, FAST_KINDS, KINDS, run_all
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(request, tmp_path_factory):
     """By scenario, and then by rank."""
     scenarios = fsdp_training.SCENARIOS + fsdp_resuming.SCENARIOS + fsdp_habits.SCENARIOS
-    by_rank = on_gloo(4, functools.partial(run_all, scenarios, tmp_path_factory.mktemp("fsdp")))
+    if with_slow := wants_slow(request):
+        scenarios += fsdp_training.SLOW + fsdp_resuming.SLOW
+    folder = tmp_path_factory.mktemp("fsdp")
+    by_rank = on_gloo(4, functools.partial(run_all, scenarios, folder, with_slow))
     return {name: [found[name] for found in by_rank] for name in by_rank[0]}
+
+
+def for_kinds(*kinds):
+    others = [kind for kind in kinds if kind not in FAST_KINDS]
+    return pytest.mark.parametrize("kind", [k for k in kinds if k in FAST_KINDS] + slow(others))
 
 
 def assert_close(ours, theirs):
@@ -59,7 +68,7 @@ def test_one_replica_never_compresses(results):
     assert (stats["phase"], stats["bytes_sent"]) == ("exact", 0)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@for_kinds(*KINDS)
 def test_every_optimizer_trains_as_it_does_unsharded(results, kind):
     found = [own[kind] for own in results["family"]]
     assert_close(*found[0]["warm"])
@@ -69,6 +78,7 @@ def test_every_optimizer_trains_as_it_does_unsharded(results, kind):
     assert found[0]["phase"] == phases.get(kind, "exact")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [OneBitAdam, OneBitLamb, ZeroOneAdam])
 def test_weights_whose_gradient_is_always_zero_stand_still_also_after_a_resume(results, kind):
     for own in results["zero_gradients"]:
@@ -90,32 +100,32 @@ def test_lamb_ratios_are_those_of_whole_tensors(results):
     assert found[0]["late ratios"][0] == pytest.approx(found[0]["late ratios"][1], rel=0.3)
 
 
-@pytest.mark.parametrize("kind", [AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam])
+@for_kinds(AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam)
 def test_a_run_resumed_on_the_same_mesh_is_bit_identical(results, kind):
     for own in results["family"]:
         assert_identical([own[kind]["resumed"], own[kind]["end"][0]])
 
 
 @pytest.mark.parametrize("layout", ["four shards", "columns", "unsharded"])
-@pytest.mark.parametrize("kind", [AdamW, OneBitLamb, ZeroOneAdam])
-def test_a_run_goes_on_with_other_shards_and_one_notice(results, kind, layout):
+@for_kinds(AdamW, OneBitLamb, ZeroOneAdam)
+def test_a_run_goes_on_with_other_shards_and_one_warning(results, kind, layout):
     found = [own[kind, layout] for own, _ in results["resharding"]]
     family = [own[kind] for own in results["family"]]
-    start, end, stats, notices = found[0]
+    start, end, stats, warned = found[0]
     assert_identical([own[1] for own in found])
     assert_close(start, (family[0]["saved"] + family[2]["saved"]) / 2)
-    assert (stats["step"], len(notices)) == (END, 1)
+    assert (stats["step"], len(warned)) == (END, 1)
     if kind is AdamW:
         assert_close(end, family[0]["end"][0])
     assert_same_way(start, end, family[0]["end"][0])
 
 
-def test_a_run_with_two_levels_goes_on_sharded(results):
-    saved, expected, (start, end, stats, notices) = results["resharding"][3][1]
+def test_a_hierarchical_run_goes_on_sharded(results):
+    saved, expected, (start, end, stats, warned) = results["resharding"][3][1]
     assert torch.equal(start, saved)
     assert_same_way(start, end, expected)
     assert stats["phase"] == "compressed"
-    assert "from an unsharded model on 4 ranks, and the run goes on with 2 replicas" in notices[0]
+    assert "from an unsharded model on 4 ranks, and the run goes on with 2 replicas" in warned[0]
 
 
 def test_state_that_was_gathered_on_a_rank_with_an_empty_shard_is_refused(results):
@@ -126,7 +136,7 @@ def test_state_that_was_gathered_on_a_rank_with_an_empty_shard_is_refused(result
 @pytest.mark.parametrize(
     "way", ["memory", "files", "rollback", "four shards", "whole", "unsharded"]
 )
-@pytest.mark.parametrize("kind", [AdamW, OneBitAdam])
+@for_kinds(AdamW, OneBitAdam)
 def test_a_run_goes_on_through_torch_distributed_checkpoint(results, kind, way):
     found, family = [own[kind, way] for own in results["torch_checkpoints"]], results["family"][0]
     start, end, stats, _ = found[0]
@@ -142,6 +152,7 @@ def test_a_run_goes_on_through_torch_distributed_checkpoint(results, kind, way):
     assert_same_way(start, end, family[kind]["end"][0])
 
 
+@pytest.mark.slow
 def test_overlap_trains_as_usual_and_resumes_bit_for_bit_on_the_same_mesh(results):
     found = results["overlap"]
     assert_identical([own[way][1] for own in found for way in ("straight", "same mesh")])
@@ -150,12 +161,13 @@ def test_overlap_trains_as_usual_and_resumes_bit_for_bit_on_the_same_mesh(result
     assert_same_way(usual["warm"][0], found[0]["straight"][1], usual["end"][0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["one replica", "files"])
-def test_the_common_state_says_that_it_drops_what_overlap_owed(results, way):
+def test_the_common_state_says_that_it_drops_the_pending_update(results, way):
     assert_identical([own[way][1] for own in results["overlap"]])
     for own in results["overlap"]:
-        (notice,) = own[way][3]
-        assert "owed the weights is dropped" in notice
+        (warning,) = own[way][3]
+        assert "left pending is dropped" in warning
 
 
 def test_state_comes_from_and_goes_to_torchs_adamw(results):
@@ -165,32 +177,32 @@ def test_state_comes_from_and_goes_to_torchs_adamw(results):
         assert steps == STOP + 1
 
 
-def test_a_checkpoint_of_the_first_sharded_format_opens_without_a_notice(results):
+def test_a_checkpoint_of_the_first_sharded_format_opens_without_a_warning(results):
     assert all(torch.equal(saved, loaded) for saved, loaded, _ in results["first_format"])
     assert_identical([end for *_, end in results["first_format"]])
 
 
 def test_between_hosts_each_rank_sends_one_bit_per_parameter_of_its_shard(results):
     for own in results["traffic"]:
-        on_sockets, counted, stats, notices = own["ours"]
+        on_sockets, counted, stats, warned = own["ours"]
         for sent in (on_sockets, counted):
             assert_traffic(sent, parameters=1025 * 512, steps=8, refresh_interval=8)
         assert stats["bits_per_parameter"] == pytest.approx(formula_bits(2, 8), rel=0.1)
-        assert not notices
+        assert not warned
 
 
-def test_a_2d_mesh_sends_full_gradients_and_gets_one_notice_that_names_the_line(results):
+def test_a_2d_mesh_sends_full_gradients_and_gets_one_warning_that_names_the_line(results):
     for own in results["traffic"]:
-        on_sockets, _, _, (notice,) = own["torch's"]
+        on_sockets, _, _, (warning,) = own["torch's"]
         assert on_sockets > 4 * 1025 * 512 * 8
-        assert "Import fully_shard from compressed_optim.integrations.fsdp" in notice
+        assert "Import fully_shard from compressed_optim.integrations.fsdp" in warning
 
 
 def test_an_overflow_on_one_rank_skips_the_step_on_all(results):
     for own in results["overflow"]:
         assert torch.equal(*own["weights"])
         assert (own["step"], own["skipped_steps"]) == (4, 1)
-        assert "All ranks skipped step 5" in own["notices"][0]
+        assert "All ranks skipped step 5" in own["warned"][0]
         assert "on ranks [3]" in own["error"]
 
 
@@ -200,11 +212,11 @@ def test_all_ranks_share_one_loss_scale(results):
         assert_close(own["scaled"], own["weights"][0])
 
 
-def test_a_shard_that_drifts_is_repaired(results):
-    assert_identical([weights for weights, *_ in results["drift"]])
-    for _, repairs, (notice,) in results["drift"]:
+def test_a_shard_that_diverges_is_repaired(results):
+    assert_identical([weights for weights, *_ in results["divergence"]])
+    for _, repairs, (warning,) in results["divergence"]:
         assert repairs == 1
-        assert "in 1 tensor(s), the first of which is parameter 3" in notice
+        assert "in 1 tensor(s), the first of which is parameter 3" in warning
 
 
 @pytest.mark.parametrize("variant", ["reshard False", "reshard True", "accumulation", "config"])
@@ -219,6 +231,7 @@ def test_a_model_can_start_on_the_meta_device(results):
         assert "Call model.to_empty()" in own["too early"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what", ["policy", "weights"])
 def test_bfloat16_trains_as_float32_does(results, what):
     own = results["narrow"][0]
@@ -226,10 +239,12 @@ def test_bfloat16_trains_as_float32_does(results, what):
     assert_same_way(own["start"], own[what], results["family"][0][OneBitAdam]["end"][0])
 
 
+@pytest.mark.slow
 def test_masters_of_shards_resume_bit_for_bit(results):
     assert_identical([own[key] for own in results["narrow"] for key in ("weights", "resumed")])
 
 
+@pytest.mark.slow
 def test_all_replicas_start_from_the_first(results):
     assert_identical([results["narrow"][0]["start"], *(own[0] for own in results["groups"])])
 
@@ -244,7 +259,7 @@ def test_what_cannot_work_is_refused_on_every_rank(results):
         assert {problem: text for problem, text in errors.items() if problem not in text} == {}
 
 
-def test_shards_that_span_hosts_and_one_layer_on_a_2d_mesh_get_a_notice_each(results):
+def test_shards_that_span_hosts_and_one_layer_on_a_2d_mesh_get_a_warning_each(results):
     for _, (spanning, forgotten) in results["refusals"]:
         assert "shards span 2 hosts" in spanning
         assert "sharded on a 2-D mesh" in forgotten
@@ -268,17 +283,20 @@ def test_weights_that_one_replica_loads_between_exchanges_reach_all(results):
         assert torch.equal(*own["loaded"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharded", [False, True])
 def test_weights_with_more_shards_than_the_optimizers_load_on_another_mesh(results, sharded):
     for own in results["untrained_shards"]:
         assert torch.equal(*own[sharded])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_lacks_some_shards_is_refused_on_another_mesh(results):
     for own in results["untrained_shards"]:
         assert "some shards of 0.bias were on ranks outside" in own["half"]
 
 
+@pytest.mark.slow
 def test_tied_and_recomputed_weights_resume_from_an_async_save_after_an_evaluation(results):
     found = results["tied_and_recomputed"]
     assert_identical([weights for own in found for weights in own[AdamW][1:]])
@@ -286,6 +304,7 @@ def test_tied_and_recomputed_weights_resume_from_an_async_save_after_an_evaluati
     assert_same_way(*found[0][ZeroOneAdam])
 
 
+@pytest.mark.slow
 def test_flattened_state_and_an_optimizer_of_gathered_weights_are_refused(results):
     for own in results["tied_and_recomputed"]:
         assert "flatten_optimizer_state_dict" in own["flattened"]

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from compressed_optim import load_checkpoint
-from compressed_optim.comm.grid import Grid
-from compressed_optim.comm.hosts import two_levels
-from compressed_optim.comm.threads import simulate
-from compressed_optim.comm.transport import gather_json
-from compressed_optim.notices import Notice
-from compressed_optim.optim.shards import Box
+from compressed_optim.comm.hosts import hierarchy
+from compressed_optim.comm.transports.base import gather_json
+from compressed_optim.comm.transports.grid import Grid
+from compressed_optim.comm.transports.threads import simulate
+from compressed_optim.params.shards import Box
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.helpers import assert_identical
 from tests.integrations.fsdp_runs import Job
 
@@ -41,7 +41,7 @@ def test_any_shards_fill_any_others(old, new):
 
 def test_a_grid_acts_as_all_its_ranks():
     def work(transport):
-        grid = Grid(two_levels(transport, True, torch.device("cpu"))).limited(60)
+        grid = Grid(hierarchy(transport, True, torch.device("cpu"))).limited(60)
         total, first = (torch.tensor([transport.rank + 1.0]) for _ in range(2))
         grid.all_reduce(total).wait()
         grid.broadcast(first).wait()
@@ -59,7 +59,9 @@ def test_a_checkpoint_of_the_first_sharded_format_opens_on_an_unsharded_model():
         assert job.train(10).optimizer.stats()["phase"] == "compressed"
         return job.weights()
 
-    with pytest.warns(Notice, match="from 2 replicas of 2 shards.* unsharded model on 2 ranks"):
+    with pytest.warns(
+        CompressedOptimWarning, match="from 2 replicas of 2 shards.* unsharded model on 2 ranks"
+    ):
         assert_identical(simulate(2, work))
 
 

@@ -3,24 +3,26 @@ from functools import partial
 import pytest
 import torch
 
+from tests.conftest import slow
 from tests.helpers import assert_identical, on_gloo
-from tests.integrations.checks import assert_traffic
+from tests.integrations.checks import assert_traffic, wants_slow
 
 RUNS = [
-    *("from_config", "ZeroOneAdam", "OneBitLamb", "exact", "manual", "pytorch_lightning"),
-    *("bf16-mixed", "bf16-true", "16-mixed", "16-mixed, local", "overlap"),
+    *("from_config", "16-mixed"),
+    *slow(["ZeroOneAdam", "OneBitLamb", "exact", "manual", "pytorch_lightning"]),
+    *slow(["bf16-mixed", "bf16-true", "16-mixed, local", "overlap"]),
 ]
 
 
-def work(folder):
+def work(folder, with_slow):
     from tests.integrations import lightning_runs
 
-    return lightning_runs.everything(folder)
+    return lightning_runs.everything(folder, with_slow)
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    return on_gloo(2, partial(work, tmp_path_factory.mktemp("lightning")))
+def ranks(request, tmp_path_factory):
+    return on_gloo(2, partial(work, tmp_path_factory.mktemp("lightning"), wants_slow(request)))
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -37,7 +39,7 @@ def test_a_resumed_run_is_the_run_that_never_stopped(ranks, name):
         assert_identical([run["straight"], run["resumed"]])
 
 
-@pytest.mark.parametrize("name", ["16-mixed", "16-mixed, local"])
+@pytest.mark.parametrize("name", ["16-mixed", *slow(["16-mixed, local"])])
 def test_an_overflow_on_one_rank_lowers_the_scale_on_all(ranks, name):
     assert [rank["runs"][name]["scales"] for rank in ranks] == [[128, 128], [128, 128]]
 
@@ -47,26 +49,32 @@ def test_the_schedule_of_a_config_advances_once_per_step(ranks):
 
 
 def test_lightning_sends_nothing_beyond_the_formula(ranks):
-    for traffic, notices in (rank["traffic"] for rank in ranks):
+    for traffic, warned in (rank["traffic"] for rank in ranks):
         assert_traffic(**traffic, steps=14, refresh_interval=8)
-        assert not notices
+        assert not warned
 
 
-def test_without_the_callback_full_gradients_are_sent_and_a_notice_says_so(ranks):
-    traffic, notices = ranks[0]["no callback"]
+@pytest.mark.slow
+def test_without_the_callback_full_gradients_are_sent_and_a_warning_says_so(ranks):
+    traffic, warned = ranks[0]["no callback"]
     assert 8 * traffic["sent"] / traffic["parameters"] / 14 > 32
-    assert any("All ranks have the same gradients" in notice for notice in notices)
+    assert any("All ranks have the same gradients" in warning for warning in warned)
 
 
-@pytest.mark.parametrize("when", ["always", "at times", "by value", "in a hook"])
+@pytest.mark.parametrize("when", ["always", "at times", "by value", "to infinity", "in a hook"])
 def test_exact_steps_accumulate_and_clip_as_lightning_does_for_adamw(ranks, when):
     torch.testing.assert_close(*ranks[0]["clipping"][when], rtol=1e-3, atol=1e-5)
 
 
-def test_traffic_is_logged_for_each_optimizer(ranks):
-    one, several = (ranks[0]["runs"][name]["logged"] for name in ("16-mixed", "manual"))
+def test_traffic_is_logged(ranks):
+    one = ranks[0]["runs"]["16-mixed"]["logged"]
     assert 1 < one["compressed_optim/bits_per_parameter"] < 16
     assert one["compressed_optim/skipped_steps"] == 1
+
+
+@pytest.mark.slow
+def test_traffic_is_logged_for_each_optimizer(ranks):
+    several = ranks[0]["runs"]["manual"]["logged"]
     sent = [several.get(f"compressed_optim/{number}/bytes_sent") for number in range(3)]
     assert sent[0] is None
     assert sent[1] > sent[2] > 0
@@ -98,6 +106,7 @@ def test_a_tilde_means_the_home_folder_as_it_does_to_lightning(ranks):
     assert ranks[0]["files"]["home"] == (["last.ckpt", "last.ckpt.ranks"], 1)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_the_groups_that_a_finetuning_callback_added(ranks):
     assert_identical([each for rank in ranks for each in rank["unfrozen"]])
 
@@ -105,22 +114,24 @@ def test_a_run_resumes_with_the_groups_that_a_finetuning_callback_added(ranks):
 def test_a_link_and_a_renamed_checkpoint_find_each_ranks_state(ranks):
     resumed = [each for rank in ranks for each in rank["files"]["resumed"]]
     assert_identical([weights for weights, _ in resumed])
-    assert not any(notices for _, notices in resumed)
+    assert not any(warned for _, warned in resumed)
 
 
-def test_a_checkpoint_without_its_folder_resumes_with_a_notice(ranks):
+def test_a_checkpoint_without_its_folder_resumes_with_a_warning(ranks):
     assert_identical([rank["files"]["moved"][0] for rank in ranks])
-    weights, (notice,) = ranks[0]["files"]["moved"]
-    assert "final.ckpt.ranks is missing" in notice
+    weights, (warning,) = ranks[0]["files"]["moved"]
+    assert "final.ckpt.ranks is missing" in warning
     assert not torch.equal(weights, ranks[0]["files"]["resumed"][0][0])
 
 
-def test_another_number_of_ranks_resumes_with_one_notice(ranks):
-    (notice,), step = ranks[0]["one rank"]
-    assert "from 2 ranks, and the run goes on with 1 rank" in notice
+@pytest.mark.slow
+def test_another_number_of_ranks_resumes_with_one_warning(ranks):
+    (warning,), step = ranks[0]["one rank"]
+    assert "from 2 ranks, and the run goes on with 1 rank" in warning
     assert step == 21
 
 
+@pytest.mark.slow
 def test_training_goes_on_after_a_search_for_the_learning_rate(ranks):
     assert_identical([rank["tuned"][0] for rank in ranks])
     _, rate, steps, files = ranks[0]["tuned"]
@@ -133,7 +144,7 @@ def test_a_save_after_an_exception_exchanges_nothing_and_can_be_resumed(ranks):
     result = ranks[0]["exception"]
     assert (result["error"], result["phase"]) == ("bad batch", "local")
     assert result["files"] == (["on_exception.ckpt", "on_exception.ckpt.ranks"], 1)
-    assert not result["notices"]
+    assert not result["warned"]
     assert "Not every rank saved" in result["one missing"][0]
     for rank in ranks:
         assert_identical([rank["exception"][when] for when in ("stopped", "loaded")])
@@ -141,20 +152,22 @@ def test_a_save_after_an_exception_exchanges_nothing_and_can_be_resumed(ranks):
         assert_identical([rank["exception"][way] for rank in ranks])
 
 
+@pytest.mark.slow
 def test_a_crash_in_a_save_leaves_the_old_checkpoint_or_the_new_one(ranks):
     for resumes, _ in (rank["crashed"] for rank in ranks):
         assert {batches for batches, *_ in resumes} == {2 * 7, 0}
         assert all(rest == [14, []] for _, *rest in resumes)
 
 
+@pytest.mark.slow
 def test_a_damaged_file_of_one_rank_is_named_on_all(ranks):
     assert all("rank1.pt is truncated or corrupted" in rank["crashed"][1] for rank in ranks)
 
 
 def test_a_released_checkpoint_opens_whole(ranks):
-    for loaded, saved, notices in (rank["released"] for rank in ranks):
+    for loaded, saved, warned in (rank["released"] for rank in ranks):
         torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
-        assert not notices
+        assert not warned
 
 
 @pytest.mark.parametrize(
@@ -165,9 +178,9 @@ def test_a_released_checkpoint_opens_whole(ranks):
         ("url", "only rank 0's optimizer state"),
     ],
 )
-def test_a_doubtful_set_up_gets_one_notice(ranks, case, text):
-    (notice,) = ranks[0]["notices"][case]
-    assert text in notice
+def test_a_doubtful_set_up_gets_one_warning(ranks, case, text):
+    (warning,) = ranks[0]["doubtful"][case]
+    assert text in warning
 
 
 @pytest.mark.parametrize(
@@ -183,6 +196,7 @@ def test_what_cannot_work_gets_an_error(ranks, case, text):
     assert all(text in rank["errors"][case] for rank in ranks)
 
 
+@pytest.mark.slow
 def test_the_example_trains(ranks):
     assert_identical([rank["example"][0] for rank in ranks])
     assert ranks[0]["example"][1] < 0.2

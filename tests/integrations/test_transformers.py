@@ -1,15 +1,21 @@
 import pytest
 import torch
 
+from tests.conftest import slow
 from tests.helpers import assert_identical
-from tests.integrations.checks import assert_traffic, formula_bits
+from tests.integrations.checks import assert_traffic, formula_bits, wants_slow
 from tests.integrations.hugging_face import launch
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
+def ranks(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainer")
-    return launch("tests.integrations.trainer_scenarios", "transformers_trainer.py", folder)
+    return launch(
+        "tests.integrations.trainer_scenarios",
+        "transformers_trainer.py",
+        folder,
+        wants_slow(request),
+    )
 
 
 def logged(outcome, key):
@@ -66,16 +72,17 @@ def test_a_stock_trainers_checkpoint_resumes(ranks):
 
 
 @pytest.mark.parametrize(
-    "name", ["OneBitAdam", "ZeroOneAdam", "OneBitLamb", "AdamScale", "overlap"]
+    "name", ["OneBitAdam", "AdamScale", *slow(["ZeroOneAdam", "OneBitLamb", "overlap"])]
 )
 def test_a_resumed_run_is_bit_identical(ranks, name):
-    assert_identical([run["weights"] for rank in ranks for run in rank["resumes"][name]])
-    whole, resumed = ranks[0]["resumes"][name]
+    runs = [(rank["resumes"] | rank.get("more_resumes", {}))[name] for rank in ranks]
+    assert_identical([run["weights"] for own in runs for run in own])
+    whole, resumed = runs[0]
     assert logged(resumed, "loss") == logged(whole, "loss")
     assert resumed["stats"]["step"] == 10
 
 
-def test_the_configs_schedule_takes_its_length_and_rate_from_the_arguments(ranks):
+def test_the_configs_schedule_takes_its_length_and_lr_from_the_arguments(ranks):
     rates = logged(ranks[0]["resumes"]["OneBitAdam"][0], "learning_rate")
     assert rates[0] == 0
     assert rates[3:] == pytest.approx([1e-2 * left / 8 for left in range(8, 1, -1)])
@@ -83,10 +90,10 @@ def test_the_configs_schedule_takes_its_length_and_rate_from_the_arguments(ranks
 
 def test_a_run_resumes_on_fewer_ranks_and_on_more(ranks):
     before = logged(ranks[0]["resumes"]["OneBitAdam"][0], "loss")[5]
-    (notice,) = ranks[0]["shrunk"]["said"]
-    assert "from 2 ranks, and the run goes on with 1 rank." in notice
-    (notice,) = ranks[1]["grown"]["said"]
-    assert "from 1 rank, and the run goes on with 2 ranks." in notice
+    (warning,) = ranks[0]["shrunk"]["said"]
+    assert "from 2 ranks, and the run goes on with 1 rank." in warning
+    (warning,) = ranks[1]["grown"]["said"]
+    assert "from 1 rank, and the run goes on with 2 ranks." in warning
     assert_identical([rank["grown"]["weights"] for rank in ranks])
     for name, phase in (("shrunk", "exact"), ("grown", "compressed")):
         run = ranks[0][name]
@@ -98,20 +105,22 @@ def test_a_checkpoint_that_lacks_a_ranks_file_is_refused_on_all_ranks(ranks):
     assert all("compressed_optim_rank1.pt is missing" in rank["lost_file"] for rank in ranks)
 
 
-def test_a_checkpoint_without_the_trainers_state_gets_a_notice_or_on_some_ranks_an_error(ranks):
+def test_a_checkpoint_without_the_trainers_state_gets_a_warning_or_on_some_ranks_an_error(ranks):
     for run in (rank["lost_state"] for rank in ranks):
         assert "lacks optimizer.pt or scheduler.pt on rank 1" in run["refusal"]
-        (notice,) = run["said"]
-        assert "the optimizer starts afresh" in notice
+        (warning,) = run["said"]
+        assert "the optimizer starts afresh" in warning
         assert run["stats"]["step"] == 4
 
 
+@pytest.mark.slow
 def test_gradients_stay_local_when_the_trainer_starts_over_with_smaller_batches(ranks):
     first, second = (rank["out_of_memory"] for rank in ranks)
     assert list(map(torch.equal, first["grads"], second["grads"])) == [False] * (2 + 4)
     assert_identical([first["weights"], second["weights"]])
 
 
+@pytest.mark.slow
 def test_a_frozen_base_with_activation_checkpointing_trains_and_resumes(ranks):
     assert_identical([run["weights"] for rank in ranks for run in rank["adapter"]])
     assert ranks[0]["adapter"][1]["stats"]["phase"] == "compressed"
@@ -134,6 +143,7 @@ def test_an_optimizer_of_the_scripts_own_is_taken_over_and_can_train_twice(ranks
         assert (stats["step"], stats["phase"]) == (steps, "compressed")
 
 
+@pytest.mark.slow
 def test_each_trial_of_a_search_is_as_a_new_trainer(ranks):
     assert_identical([run["weights"] for rank in ranks for run in rank["search"]])
 
@@ -146,8 +156,8 @@ def test_rotation_keeps_whole_checkpoints_and_the_best_model_is_loaded(ranks):
     ]
 
 
-def test_every_rank_counts_as_having_saved_so_two_levels_give_no_notice(ranks):
-    assert [rank["best_model"]["saved"] for rank in ranks] == [[True] * 5] * 2
+def test_every_rank_saves_its_state_at_each_checkpoint(ranks):
+    assert [rank["best_model"]["saved"] for rank in ranks] == [{2, 4, 6, 8, 10}] * 2
 
 
 def test_an_overflow_on_one_rank_skips_the_step_and_the_schedule_on_all(ranks):
@@ -162,7 +172,7 @@ def test_a_fixed_loss_scale_outlasts_overflows(ranks):
     assert ranks[0]["fixed_scale"] == (2.0**100, 4)
 
 
-def test_a_missing_setup_gets_a_notice(ranks):
+def test_a_missing_setup_gets_a_warning(ranks):
     assert any("All ranks have the same gradients" in text for text in ranks[0]["without_setup"])
 
 
@@ -171,13 +181,13 @@ def test_the_arguments_fill_the_sample_config(ranks):
     assert [group["weight_decay"] for group in run["groups"]] == [0.1, 0]
     assert [group["initial_lr"] for group in run["groups"]] == [1e-2, 1e-2]
     assert run["top"]["warmup_max_lr"] == 1e-2
-    (notice,) = run["said"]
-    assert "freeze_step is 200, of 2 steps in all" in notice
+    (warning,) = run["said"]
+    assert "freeze_step is 200, of 2 steps in all" in warning
 
 
-def test_arguments_that_the_config_displaces_get_a_notice(ranks):
-    (notice,) = ranks[0]["displaced"]
-    assert notice.endswith("TrainingArguments: optim, lr_scheduler_type, warmup_steps.")
+def test_arguments_that_the_config_displaces_get_a_warning(ranks):
+    (warning,) = ranks[0]["displaced"]
+    assert warning.endswith("TrainingArguments: optim, lr_scheduler_type, warmup_steps.")
 
 
 @pytest.mark.parametrize(

@@ -21,11 +21,13 @@ from transformers import (
 
 from benchmarks.traffic import bytes_on_sockets
 from compressed_optim import OneBitAdam, OneBitLamb, from_config
+from compressed_optim.checkpoints.state import read_header
 from compressed_optim.integrations.transformers import setup
+from compressed_optim.rules.moments import PENDING_TENSORS
 from tests.config.helpers import config
 from tests.conftest import DATA
 from tests.helpers import error_from, flat
-from tests.integrations.checks import noticing
+from tests.integrations.checks import recording_warnings
 from tests.integrations.hugging_face import forget_accelerators
 
 TEXTS = [{"input_ids": t, "labels": t} for t in (torch.arange(64)[:, None] + torch.arange(8)) % 64]
@@ -150,14 +152,19 @@ def against_adamw():
     return results | {"switched": outcome(switched)}
 
 
-def resumes():
+def resumes(names=("OneBitAdam", "AdamScale")):
     results = {}
-    for name, (source, changes) in RESUMED.items():
+    for name in names:
+        source, changes = RESUMED[name]
         changes = changes | {"save_strategy": "steps", "save_steps": 6, "warmup_steps": 2}
         whole = outcome(trained(name, source, **changes))
         resumed = trained(f"{name}-2", source, resume=f"{name}/checkpoint-6", **changes)
         results[name] = whole, outcome(resumed)
     return results
+
+
+def more_resumes():
+    return resumes(["ZeroOneAdam", "OneBitLamb", "overlap"])
 
 
 def local_steps():
@@ -176,17 +183,17 @@ def local_steps():
 
 
 def overlap():
-    """Whether an update is owed after each step, and at the end."""
-    owed, trainer = [], new_trainer("owed", max_steps=6)
+    """Whether an update is pending after each step, and at the end."""
+    pending, trainer = [], new_trainer("pending", max_steps=6)
     setup(trainer, OVERLAP)
 
     def note(_):
-        owed.append(bool(trainer.optimizer.optimizer._run.progress.late_tensors))
+        pending.append(PENDING_TENSORS in read_header(trainer.optimizer.state_dict()))
 
     for event in ("on_log", "on_train_end"):
         trainer.add_callback(on(event, note))
     trainer.train()
-    return owed
+    return pending
 
 
 def own_optimizer():
@@ -217,14 +224,13 @@ def best_model():
             seen[self.state.global_step] = flat(self.model.parameters())
             return {"eval_loss": abs(self.state.global_step - 4)}
 
-    seen, saved = {}, []
+    seen, saved = {}, set()
     steps = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
     trainer = new_trainer(
         "best", kind=Pickiest, load_best_model_at_end=True, save_total_limit=2, **steps
     )
     setup(trainer, ONE_BIT)
-    run = lambda: trainer.optimizer.optimizer._run  # noqa: E731
-    trainer.add_callback(on("on_save", lambda _: saved.append(run().has_saved)))
+    trainer.create_optimizer().register_state_dict_pre_hook(lambda o: saved.add(o.stats()["step"]))
     trainer.train()
     dist.barrier()
     files = sorted(str(file) for file in Path("best").glob("*/compressed_optim*"))
@@ -256,7 +262,7 @@ def overflow():
 def without_setup():
     model = new_model()
     parts = {"optimizers": (OneBitAdam(model.parameters()), None)}
-    with noticing() as said:
+    with recording_warnings() as said:
         new_trainer("without", model, parts=parts, max_steps=2).train()
     return said
 
@@ -284,7 +290,7 @@ def lost_state():
     with pytest.raises(OSError, match="lacks") as refusal:
         resume()
     Path(own, "optimizer.pt").unlink(missing_ok=True)
-    with noticing() as said:
+    with recording_warnings() as said:
         return outcome(resume()) | {"refusal": str(refusal.value), "said": said}
 
 
@@ -324,7 +330,7 @@ def _resized(name, checkpoint):
     trainer.add_callback(
         on("on_step_end", lambda step: setattr(trainer.control, "should_save", step == 8))
     )
-    with noticing() as said:
+    with recording_warnings() as said:
         trainer.train(checkpoint)
     return outcome(trainer) | {"said": said}
 
@@ -340,14 +346,14 @@ def grown():
 def sample():
     file = DATA / "configs" / "auto.json"
     changes = {"weight_decay": 0.1, "adam_beta2": 0.99, "warmup_steps": 50, "max_steps": 2}
-    with noticing() as said:
+    with recording_warnings() as said:
         trainer = trained("sample", file, **changes)
     groups = [{k: v for k, v in g.items() if k != "params"} for g in trainer.optimizer.param_groups]
     return {"groups": groups, "top": trainer.lr_scheduler.state_dict(), "said": said}
 
 
 def displaced():
-    with noticing() as said:
+    with recording_warnings() as said:
         source = ONE_BIT | {"scheduler": {"type": "WarmupLR"}}
         changes = {"optim": "sgd", "lr_scheduler_type": "cosine", "warmup_steps": 2}
         trained("displaced", source, max_steps=4, **changes)
@@ -402,8 +408,9 @@ def of_example(names, _):
 
 
 TOGETHER = [
-    *(traffic, against_adamw, resumes, local_steps, own_optimizer, search, best_model, overflow),
-    *(without_setup, lost_file, lost_state, out_of_memory, adapter, overlap),
+    *(traffic, against_adamw, resumes, local_steps, own_optimizer, best_model, overflow),
+    *(without_setup, lost_file, lost_state, overlap),
 ]
+SLOW = [more_resumes, search, out_of_memory, adapter]
 ALONE = [shrunk, sample, displaced, fixed_scale], [refusals]
 TOGETHER_AGAIN = [grown]

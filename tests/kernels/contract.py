@@ -8,7 +8,7 @@ import torch
 from compressed_optim.kernels import wire
 from compressed_optim.kernels.interface import Received
 from compressed_optim.kernels.reference import ReferenceKernels, rounded
-from compressed_optim.kernels.tables import Coefficients, Column, Mirror, Scalars, Slices
+from compressed_optim.kernels.tables import Coefficients, Mirror, Scalars, Slices, TensorList
 
 CPU = torch.device("cpu")
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -24,7 +24,7 @@ EXTREMES = torch.cat([EXTREMES, -EXTREMES, torch.tensor([np.nan])])
 
 
 class Inputs:
-    """Random columns and messages. Remembers their memory, guards included.
+    """Random lists and messages. Remembers their memory, guards included.
 
     They are drawn on the CPU, so they are the same on any device. Each tensor starts ``shift``
     elements past an aligned address; None draws a shift for each.
@@ -79,9 +79,9 @@ class Inputs:
         return options[int(self.uniform(()) * len(options))]
 
     def gradients(self, **options):
-        return self.column(accepts=self.grad_dtypes, **options)
+        return self.tensors(accepts=self.grad_dtypes, **options)
 
-    def column(self, dtype=F32, *, positive=False, every=1, breakable=False, accepts=()):
+    def tensors(self, dtype=F32, *, positive=False, every=1, breakable=False, accepts=()):
         tensors = []
         for number, size in enumerate(self.sizes.tolist()):
             x, own = self.values(size), self.choose(accepts) if accepts else dtype
@@ -89,11 +89,11 @@ class Inputs:
             if breakable and self.kind == "broken" and size:
                 x[size // 2] = (np.nan, np.inf, -1e30)[number % 3]
             tensors.append(self.keep(x.to(own)) if every and number % every == 0 else None)
-        return Column(tensors, self.sizes, dtype, self.device, accepts)
+        return TensorList(tensors, self.sizes, dtype, self.device, accepts)
 
     def masters(self, *, extreme=False):
         """Parameters of every type. Here and there, a mirror differs from its master."""
-        param, mirrors = self.column(), []
+        param, mirrors = self.tensors(), []
         for master in param.tensors:
             if extreme:
                 some = EXTREMES[torch.randperm(len(EXTREMES), generator=self.random)]
@@ -111,9 +111,9 @@ class Inputs:
         negative = self.uniform((blocks, wire.BLOCK)) < 0.5
         return wire.encode(negative, self.values(blocks).abs(), count)
 
-    def packed_column(self):
+    def packed_tensors(self):
         tensors = [self.keep(self.payload(size)) for size in self.sizes.tolist()]
-        return Column(tensors, self.sizes, torch.uint8, self.device)
+        return TensorList(tensors, self.sizes, torch.uint8, self.device)
 
     def masks(self, every=1):
         """Some blocks have no bit set, some a few, and some all."""
@@ -125,15 +125,15 @@ class Inputs:
             bits.view(-1)[size:] = False
             mask = wire.encode(bits, torch.zeros(blocks), size) if size else self.payload(0)
             tensors.append(self.keep(mask) if number % every == 0 else None)
-        return Column(tensors, self.sizes, torch.uint8, self.device)
+        return TensorList(tensors, self.sizes, torch.uint8, self.device)
 
     def message(self):
         return torch.cat([self.payload(size) for size in self.sizes.tolist()]).to(self.device)
 
-    def roles(self, peers):
+    def roles(self, replicas):
         """Sending to owners, and owning."""
-        messages = torch.stack([self.message() for _ in range(peers)])
-        return None, Received(messages, int(self.uniform(()) * peers))
+        messages = torch.stack([self.message() for _ in range(replicas)])
+        return None, Received(messages, int(self.uniform(()) * replicas))
 
     def float_message(self, dtype=BF16):
         return self.keep(self.values(int(self.sizes.sum())).abs().to(dtype)).view(torch.uint8)
@@ -144,110 +144,114 @@ class Inputs:
         return self.keep(poison).view(torch.uint8)
 
 
-def survey(k, i, peers):
-    report = k.survey(i.gradients(every=1 + peers % 2, breakable=True), seed=2**33 + peers)
+def statistics(k, i, replicas):
+    report = k.statistics(
+        i.gradients(every=1 + replicas % 2, breakable=True), seed=2**33 + replicas
+    )
     i.memory.append(report.nan_to_num(nan=-1.0))  # a NaN's own bits are the processor's choice
 
 
-def adamw(k, i, peers):
-    variance, maximum = i.column(positive=True), i.column(positive=True, every=2)
-    k.adamw(i.bits, i.table, i.column(), i.gradients(), i.column(), variance, maximum)
+def adamw(k, i, replicas):
+    variance, maximum = i.tensors(positive=True), i.tensors(positive=True, every=2)
+    k.adamw(i.bits, i.table, i.tensors(), i.gradients(), i.tensors(), variance, maximum)
 
 
-def derived_surveys(k, i, peers):
-    variance, some = i.column(positive=True), 1 + peers % 2
+def derived_statistics(k, i, replicas):
+    variance, some = i.tensors(positive=True), 1 + replicas % 2
     reports = [
-        k.survey_adamw(i.table, i.column(), i.gradients(), i.column(every=some), variance, peers),
-        k.survey_update(
-            i.table, i.gradients(every=some), variance, i.column(BF16, positive=True), 1
+        k.adamw_statistics(
+            i.table, i.tensors(), i.gradients(), i.tensors(every=some), variance, replicas
+        ),
+        k.update_statistics(
+            i.table, i.gradients(every=some), variance, i.tensors(BF16, positive=True), 1
         ),
     ]
     i.memory += [report.cpu() for report in reports]
 
 
-def local_steps(k, i, peers):
-    state = i.column(positive=True), i.column(BF16, positive=True), i.column()
-    k.local_step(i.bits, i.table, i.column(), i.gradients(), *state)
-    for received in i.roles(peers):
-        state = i.column(), i.column(F16)
-        k.pack_drift(i.bits, i.table, i.column(), *state, i.out(i.bits), received)
+def local_steps(k, i, replicas):
+    state = i.tensors(positive=True), i.tensors(BF16, positive=True), i.tensors()
+    k.local_step(i.bits, i.table, i.tensors(), i.gradients(), *state)
+    for received in i.roles(replicas):
+        state = i.tensors(), i.tensors(F16)
+        k.pack_pseudo_gradient(i.bits, i.table, i.tensors(), *state, i.out(i.bits), received)
 
 
-def pack(k, i, peers):
-    for dtype, received in itertools.product((F32, F16), i.roles(peers)):
-        k.pack(i.bits, i.gradients(breakable=True), i.column(dtype), i.out(i.bits), received)
+def pack(k, i, replicas):
+    for dtype, received in itertools.product((F32, F16), i.roles(replicas)):
+        k.pack(i.bits, i.gradients(breakable=True), i.tensors(dtype), i.out(i.bits), received)
 
 
-def pack_update(k, i, peers):
-    for floats, received in itertools.product((i.column(), i.column(every=0)), i.roles(peers)):
-        state = i.column(positive=True), i.column(BF16, positive=True), i.packed_column(), floats
+def pack_update(k, i, replicas):
+    for floats, received in itertools.product((i.tensors(), i.tensors(every=0)), i.roles(replicas)):
+        state = i.tensors(positive=True), i.tensors(BF16, positive=True), i.packed_tensors(), floats
         for denominator in state[1].tensors:  # so that whole vectors also need no guard
             denominator[len(denominator) // 2 :] += 2
         grad = i.gradients()
-        k.pack_update(i.bits, i.table, grad, *state, i.column(F16), i.out(i.bits), received)
+        k.pack_update(i.bits, i.table, grad, *state, i.tensors(F16), i.out(i.bits), received)
 
 
-def average(k, i, peers):
-    for received in filter(None, i.roles(peers)):
-        k.average(i.bits, i.column(F16), i.out(i.bits), received)
+def average(k, i, replicas):
+    for received in filter(None, i.roles(replicas)):
+        k.average(i.bits, i.tensors(F16), i.out(i.bits), received)
 
 
-def unpack(k, i, peers):
-    k.unpack(i.bits, i.column(), i.message())
+def unpack(k, i, replicas):
+    k.unpack(i.bits, i.tensors(), i.message())
 
 
-def apply_update(k, i, peers):
-    for bits in i.packed_column(), i.column(torch.uint8, every=0):
-        k.apply_update(i.bits, i.table, i.column(), bits, i.message())
-    k.apply_update(i.bits, i.table, i.masters(), bits, i.message(), i.masks(every=1 + peers % 2))
+def apply_update(k, i, replicas):
+    for bits in i.packed_tensors(), i.tensors(torch.uint8, every=0):
+        k.apply_update(i.bits, i.table, i.tensors(), bits, i.message())
+    k.apply_update(i.bits, i.table, i.masters(), bits, i.message(), i.masks(every=1 + replicas % 2))
 
 
-def find_nonzero(k, i, peers):
+def find_nonzero(k, i, replicas):
     for grads, variances in (1, 0), (2, 1), (0, 2):
-        columns = i.gradients(every=grads, breakable=True), i.column(every=variances)
-        for values in (t for column in columns for t in column.tensors if t is not None):
+        lists = i.gradients(every=grads, breakable=True), i.tensors(every=variances)
+        for values in (t for each in lists for t in each.tensors if t is not None):
             values *= (i.uniform(len(values)) < i.choose([0, 0.002, 0.5])).to(i.device)
-        k.find_nonzero(i.bits, *columns, i.masks(), i.out(i.bits))
+        k.find_nonzero(i.bits, *lists, i.masks(), i.out(i.bits))
 
 
-def mirrored_steps(k, i, peers):
-    state = i.column(), i.column(positive=True), i.column(every=0)
+def mirrored_steps(k, i, replicas):
+    state = i.tensors(), i.tensors(positive=True), i.tensors(every=0)
     k.adamw(i.bits, i.table, i.masters(), i.gradients(), *state)
-    state = i.column(positive=True), i.column(BF16, positive=True), i.column()
+    state = i.tensors(positive=True), i.tensors(BF16, positive=True), i.tensors()
     k.local_step(i.bits, i.table, i.masters(), i.gradients(), *state)
-    k.apply_update(i.bits, i.table, i.masters(), i.packed_column(), i.message())
+    k.apply_update(i.bits, i.table, i.masters(), i.packed_tensors(), i.message())
 
 
-def mirrors(k, i, peers):
+def mirrors(k, i, replicas):
     k.follow(i.bits, i.masters(extreme=True))
     k.reflect(i.bits, i.masters(extreme=True))
 
 
-def pack_variance(k, i, peers):
-    grad, variance = i.gradients(every=2), i.column(positive=True)
+def pack_variance(k, i, replicas):
+    grad, variance = i.gradients(every=2), i.tensors(positive=True)
     k.pack_variance(i.floats, i.table, grad, variance, i.out(i.floats))
 
 
-def average_variance(k, i, peers):
-    received = torch.stack([i.float_message() for _ in range(peers)])
+def average_variance(k, i, replicas):
+    received = torch.stack([i.float_message() for _ in range(replicas)])
     k.average_variance(i.floats, i.table, received, i.out(i.floats))
 
 
-def collect(k, i, peers):
+def collect(k, i, replicas):
     for table in None, i.table:
-        k.collect(i.exact, i.gradients(every=1 + peers % 2), i.out(i.exact), table)
+        k.collect(i.exact, i.gradients(every=1 + replicas % 2), i.out(i.exact), table)
 
 
-def store(k, i, peers):
-    k.store(i.floats, i.column(BF16), i.float_message())
-    k.store(i.exact, i.column(), i.float_message(F32))
-    k.store(i.bits, i.packed_column(), i.message())
+def store(k, i, replicas):
+    k.store(i.floats, i.tensors(BF16), i.float_message())
+    k.store(i.exact, i.tensors(), i.float_message(F32))
+    k.store(i.bits, i.packed_tensors(), i.message())
 
 
 OPERATIONS = [
-    survey,
+    statistics,
     adamw,
-    derived_surveys,
+    derived_statistics,
     local_steps,
     pack,
     pack_update,
@@ -264,13 +268,15 @@ OPERATIONS = [
 ]
 
 
-def assert_matches_reference(kernels, operation, sizes, *, seed=0, kind="normal", peers=2, shift=1):
+def assert_matches_reference(
+    kernels, operation, sizes, *, seed=0, kind="normal", replicas=2, shift=1
+):
     expected, actual = (
         Inputs(sizes, seed, kind, device, kernels.grad_dtypes, shift)
         for device in (CPU, kernels.device)
     )
-    operation(ReferenceKernels(), expected, peers)
-    operation(kernels, actual, peers)
+    operation(ReferenceKernels(), expected, replicas)
+    operation(kernels, actual, replicas)
     for number, (want, got) in enumerate(zip(expected.memory, actual.memory, strict=True)):
         wrong = (want.view(torch.uint8) != got.cpu().view(torch.uint8)).flatten().nonzero()
         assert not len(wrong), f"buffer {number} ({want.dtype}) differs from byte {wrong[0]}"

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from compressed_optim.kernels import _native, wire
 from compressed_optim.kernels.cpu import CpuKernels
-from compressed_optim.kernels.tables import Column, Slices
+from compressed_optim.kernels.tables import Slices, TensorList
 from tests.conftest import slow
 from tests.kernels import contract
 from tests.kernels.contract import CPU, F16, F32, assert_matches_reference
@@ -38,10 +38,12 @@ def test_edge_sizes_match_the_reference_bit_for_bit(kernels, operation, kind):
     sizes=st.lists(st.integers(1, 5000), min_size=1, max_size=4),
     seed=st.integers(0, 2**31),
     kind=st.sampled_from(contract.KINDS),
-    peers=st.integers(1, 7),
+    replicas=st.integers(1, 7),
 )
-def test_any_shapes_match_the_reference_bit_for_bit(kernels, operation, sizes, seed, kind, peers):
-    assert_matches_reference(kernels, operation, sizes, seed=seed, kind=kind, peers=peers)
+def test_any_shapes_match_the_reference_bit_for_bit(
+    kernels, operation, sizes, seed, kind, replicas
+):
+    assert_matches_reference(kernels, operation, sizes, seed=seed, kind=kind, replicas=replicas)
 
 
 @pytest.mark.parametrize("operation", contract.OPERATIONS)
@@ -57,8 +59,8 @@ def test_every_finite_float16_residual_is_read_exactly(kernels):
     sizes = np.ones(len(every), np.int64)  # a block of one element sends that element
     slices = Slices.whole(sizes, sizes > 0)
     out = torch.empty(slices.message_bytes, dtype=torch.uint8)
-    zeros = Column(torch.zeros(len(every)).split(1), sizes, F32, CPU)
-    kernels.pack(slices, zeros, Column(every.clone().split(1), sizes, F16, CPU), out)
+    zeros = TensorList(torch.zeros(len(every)).split(1), sizes, F32, CPU)
+    kernels.pack(slices, zeros, TensorList(every.clone().split(1), sizes, F16, CPU), out)
     assert torch.equal(out.view(F32)[::2], every.float().abs())
 
 
@@ -78,9 +80,12 @@ def test_an_unknown_instruction_set_is_refused():
         ({"message": torch.zeros(264, dtype=torch.uint8)[::2]}, "contiguous bytes"),
         ({"message": torch.zeros(134, dtype=torch.uint8)[2:]}, "whole word"),
         ({"message": torch.zeros(132)}, "contiguous bytes"),
-        ({"values": Column([None], np.array([1024]), F32, CPU)}, "missing"),
-        ({"values": Column([torch.zeros(8)], np.array([8]), F32, CPU)}, "other sizes"),
-        ({"values": Column([torch.zeros(1024).half()], np.array([1024]), F16, CPU)}, "wrong type"),
+        ({"values": TensorList([None], np.array([1024]), F32, CPU)}, "missing"),
+        ({"values": TensorList([torch.zeros(8)], np.array([8]), F32, CPU)}, "other sizes"),
+        (
+            {"values": TensorList([torch.zeros(1024).half()], np.array([1024]), F16, CPU)},
+            "wrong type",
+        ),
         ({"slices": Slices.whole(np.array([1024]), np.array([True]), wire.BFLOAT16)}, "format"),
     ],
 )
@@ -88,7 +93,7 @@ def test_a_call_that_would_leave_its_memory_is_refused(kernels, change, problem)
     sizes = np.array([1024])
     call = {
         "slices": Slices.whole(sizes, np.array([True])),
-        "values": Column([torch.zeros(1024)], sizes, F32, CPU),
+        "values": TensorList([torch.zeros(1024)], sizes, F32, CPU),
         "message": torch.zeros(132, dtype=torch.uint8),
     }
     kernels.unpack(**call)

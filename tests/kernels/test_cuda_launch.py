@@ -11,8 +11,8 @@ import torch
 from compressed_optim import kernels
 from compressed_optim.kernels import driver, nvrtc
 from compressed_optim.kernels.nvrtc import CudaError
-from compressed_optim.kernels.tables import Column, Slices
-from compressed_optim.notices import Notice
+from compressed_optim.kernels.tables import Slices, TensorList
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.kernels import contract
 from tests.kernels.contract import BF16, CPU, F32, Inputs, assert_matches_reference
 from tests.kernels.cuda_emulator import Emulator, compiler
@@ -23,7 +23,7 @@ GPU = torch.device("cuda", 1)
 @pytest.fixture
 def emulator(monkeypatch):
     monkeypatch.delenv(kernels.OVERRIDE, raising=False)
-    monkeypatch.setattr(kernels, "_notify_once", functools.cache(kernels.notify))
+    monkeypatch.setattr(kernels, "_warn_once", functools.cache(kernels.warn))
     return Emulator(monkeypatch)
 
 
@@ -47,7 +47,7 @@ def test_a_table_goes_up_once_for_each_stream_and_not_with_a_copy(emulator, monk
     cuda, i, uploads = emulator.kernels(), Inputs([3000, 5], 0, "normal"), []
     upload = kernels.cuda.upload
     monkeypatch.setattr(kernels.cuda, "upload", lambda *args: uploads.append(1) or upload(*args))
-    arguments = i.bits, i.table, i.column(), i.packed_column(), i.message()
+    arguments = i.bits, i.table, i.tensors(), i.packed_tensors(), i.message()
     counts, launches = [], emulator.read("launches")
     for emulator.streams[0] in (0, 0, 64, 0, 64):
         cuda.apply_update(*arguments)
@@ -74,9 +74,9 @@ def test_aligned_blocks_take_the_wide_path(emulator, operation):
     "barrier", ["  // the last blocks have been read", "  // the next have been written"]
 )
 def test_the_emulator_catches_a_missing_barrier(monkeypatch, barrier):
-    cuda = Emulator(monkeypatch, ("survey.h", f"__syncthreads();{barrier}", "")).kernels()
+    cuda = Emulator(monkeypatch, ("statistics.h", f"__syncthreads();{barrier}", "")).kernels()
     with pytest.raises(AssertionError, match="differs"):
-        assert_matches_reference(cuda, contract.survey, [70_000])
+        assert_matches_reference(cuda, contract.statistics, [70_000])
 
 
 @pytest.mark.parametrize(
@@ -103,21 +103,21 @@ def test_a_gpu_gets_the_cuda_kernels_which_a_copy_keeps(emulator):
 def test_tensors_on_the_cpu_never_reach_a_gpu(emulator):
     cuda, i = kernels.select(GPU), Inputs([8], 0, "normal")
     with pytest.raises(ValueError, match="on another device"):
-        cuda.unpack(i.bits, i.column(), i.message())
+        cuda.unpack(i.bits, i.tensors(), i.message())
     with pytest.raises(ValueError, match="contiguous bytes on cuda:1"):
         cuda.average_variance(i.floats, i.table, i.float_message()[None], i.out(i.floats))
 
 
 def test_only_gradients_may_mix_types(emulator):
     sizes = np.array([8])
-    mixed = Column([torch.zeros(8, dtype=BF16)], sizes, F32, CPU, [F32, BF16])
+    mixed = TensorList([torch.zeros(8, dtype=BF16)], sizes, F32, CPU, [F32, BF16])
     slices, message = Slices.whole(sizes, sizes > 0), torch.zeros(8, dtype=torch.uint8)
     with pytest.raises(ValueError, match="wrong type"):
         emulator.kernels().unpack(slices, mixed, message)
     with pytest.raises(ValueError, match="wrong type"):
         kernels.select(CPU).unpack(slices, mixed, message)
     with pytest.raises(ValueError, match=r"but got 8 torch\.bfloat16"):
-        Column(mixed.tensors, sizes, F32, CPU, [F32])
+        TensorList(mixed.tensors, sizes, F32, CPU, [F32])
 
 
 @pytest.mark.parametrize(("version", "wheel"), [("12.8", "nvrtc-cu12"), ("13.0", "nvrtc==13")])
@@ -125,7 +125,7 @@ def test_without_nvrtc_one_warning_names_the_install_command(emulator, monkeypat
     monkeypatch.setattr(nvrtc, "_places", lambda major: ["/absent/libnvrtc.so"])
     monkeypatch.setattr(torch.version, "cuda", version)
     command = f'pip install "nvidia-cuda-{wheel}'
-    with pytest.warns(Notice, match=f"reference.*not found.*{command}") as notices:
+    with pytest.warns(CompressedOptimWarning, match=f"reference.*not found.*{command}") as notices:
         assert {kernels.select(GPU).name for _ in range(2)} == {"reference"}
     assert len(notices) == 1
     monkeypatch.setenv(kernels.OVERRIDE, "cuda")
@@ -149,8 +149,8 @@ def test_an_image_that_the_driver_refuses_gives_way_to_the_next_compilers(emulat
 
 def test_without_a_driver_or_on_rocm_it_is_the_reference(emulator, monkeypatch):
     monkeypatch.setattr(driver, "LIBRARY", "/absent/libcuda.so.1")
-    with pytest.warns(Notice, match="driver could not be loaded"):
+    with pytest.warns(CompressedOptimWarning, match="driver could not be loaded"):
         assert kernels.select(GPU).name == "reference"
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    with pytest.warns(Notice, match="no native kernels for ROCm"):
+    with pytest.warns(CompressedOptimWarning, match="no native kernels for ROCm"):
         assert kernels.select(GPU).name == "reference"

@@ -44,13 +44,16 @@ def test_edge_sizes_match_the_reference_bit_for_bit(kernels, operation, kind):
     assert_matches_reference(kernels, operation, contract.EDGE_SIZES, kind=kind)
 
 
-# The first two use the count to choose which tensors a column leaves out.
+# The first two use the count to choose which tensors a list leaves out.
 @pytest.mark.parametrize(
-    "operation", [contract.survey, contract.pack_update, contract.pack, contract.average_variance]
+    "operation",
+    [contract.statistics, contract.pack_update, contract.pack, contract.average_variance],
 )
-@pytest.mark.parametrize("peers", [1, 3, 4, 7])
-def test_odd_and_even_peer_counts_match_the_reference_bit_for_bit(kernels, operation, peers):
-    assert_matches_reference(kernels, operation, contract.EDGE_SIZES, seed=peers, peers=peers)
+@pytest.mark.parametrize("replicas", [1, 3, 4, 7])
+def test_odd_and_even_peer_counts_match_the_reference_bit_for_bit(kernels, operation, replicas):
+    assert_matches_reference(
+        kernels, operation, contract.EDGE_SIZES, seed=replicas, replicas=replicas
+    )
 
 
 def test_the_extension_module_compiles_for_aarch64(tmp_path):

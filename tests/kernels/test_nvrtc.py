@@ -7,14 +7,14 @@ import shutil
 import pytest
 
 from compressed_optim.kernels import nvrtc
-from compressed_optim.kernels.cuda import KERNELS, SURVEY_TOTALS
+from compressed_optim.kernels.cuda import KERNELS, STATISTICS_TOTALS
 from tests.kernels.cuda_emulator import compiler
 
-NAMES = {*KERNELS.values(), SURVEY_TOTALS}
+NAMES = {*KERNELS.values(), STATISTICS_TOTALS}
 
 # Each kernel's streams of 32-bit and of 16-bit elements: (loads, stores). Gradients count as both.
 STREAMS = {
-    "survey": ((1, 1), (0, 0)),
+    "statistics": ((1, 1), (0, 0)),
     "adamw": ((4, 2), (3, 1)),
     "pack_float": ((2, 1), (1, 0)),
     "pack_half": ((1, 2), (0, 1)),

@@ -11,19 +11,19 @@ from hypothesis import strategies as st
 from compressed_optim.kernels import wire
 from compressed_optim.kernels.interface import SKETCH
 from compressed_optim.kernels.reference import ReferenceKernels
-from compressed_optim.kernels.tables import Column, Slices
+from compressed_optim.kernels.tables import Slices, TensorList
 from tests.kernels.contract import CPU, F16, F32
 
 
-def column(*tensors):
-    return Column(tensors, np.array([t.numel() for t in tensors]), tensors[0].dtype, CPU)
+def tensors(*tensors):
+    return TensorList(tensors, np.array([t.numel() for t in tensors]), tensors[0].dtype, CPU)
 
 
 def pack(values, dtype=F32):
     residual = torch.zeros(len(values), dtype=dtype)
     slices = Slices.whole(np.array([len(values)]), np.array([True]))
     out = torch.empty(slices.message_bytes, dtype=torch.uint8)
-    ReferenceKernels().pack(slices, column(values), column(residual), out)
+    ReferenceKernels().pack(slices, tensors(values), tensors(residual), out)
     return out, residual
 
 
@@ -49,9 +49,9 @@ def test_a_float16_residual_saturates():
 
 def test_the_sketch_estimates_the_squared_norm_without_bias():
     # Constant and periodic gradients are the ones that poor signs would get wrong.
-    grads = column(torch.ones(3000), torch.arange(70_000.0) % 32, torch.ones(40))
+    grads = tensors(torch.ones(3000), torch.arange(70_000.0) % 32, torch.ones(40))
     reports = torch.tensor(
-        np.stack([ReferenceKernels().survey(grads, seed) for seed in range(200)])
+        np.stack([ReferenceKernels().statistics(grads, seed) for seed in range(200)])
     )
     exact = torch.stack([g.square().sum() for g in grads.tensors])
     torch.testing.assert_close(reports[0, :, SKETCH], exact)
@@ -62,7 +62,7 @@ def test_the_sketch_estimates_the_squared_norm_without_bias():
 
 def test_the_sketch_is_linear():
     a, b = torch.randn(2, 5000, generator=torch.Generator().manual_seed(0))
-    sa, sb, both = (ReferenceKernels().survey(column(g), 3)[0, :SKETCH] for g in (a, b, a + b))
+    sa, sb, both = (ReferenceKernels().statistics(tensors(g), 3)[0, :SKETCH] for g in (a, b, a + b))
     torch.testing.assert_close(sa + sb, both, atol=1e-3, rtol=0)
 
 
@@ -75,6 +75,6 @@ def test_a_slice_outside_its_tensor_or_off_a_block_is_refused(row):
 
 
 @pytest.mark.parametrize("tensor", [torch.zeros(7), torch.zeros(8).half(), torch.zeros(16)[::2]])
-def test_a_column_refuses_a_tensor_of_another_size_type_or_stride(tensor):
+def test_a_tensor_list_refuses_a_tensor_of_another_size_type_or_stride(tensor):
     with pytest.raises(ValueError, match="expected 8 contiguous"):
-        Column([tensor], np.array([8]), F32, CPU)
+        TensorList([tensor], np.array([8]), F32, CPU)

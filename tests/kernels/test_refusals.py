@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from compressed_optim.comm import slicing
+from compressed_optim.comm import sharding
 from compressed_optim.kernels import wire
 from compressed_optim.kernels.cpu import CpuKernels
 from compressed_optim.kernels.interface import Received
 from compressed_optim.kernels.reference import ReferenceKernels
-from compressed_optim.kernels.tables import Coefficients, Column, Mirror, Scalars, Slices
+from compressed_optim.kernels.tables import Coefficients, Mirror, Scalars, Slices, TensorList
 from tests.kernels import contract
 from tests.kernels.contract import BF16, CPU, F32, Inputs
 
@@ -38,12 +38,12 @@ def spoiled_messages(message):
 
 def spoiled(argument):
     """Each way in which an argument can be wrong."""
-    if isinstance(argument, Column):
+    if isinstance(argument, TensorList):
         sizes, dtype = argument.sizes, argument.dtype
-        yield Column([None] * len(sizes), sizes - 1, dtype, CPU)
-        yield Column([None] * (len(sizes) - 1), sizes[1:], dtype, CPU)
-        yield Column([None] * len(sizes), sizes, dtype, torch.device("cuda", 0))
-        yield Column([torch.zeros(n).double() for n in sizes], sizes, torch.float64, CPU)
+        yield TensorList([None] * len(sizes), sizes - 1, dtype, CPU)
+        yield TensorList([None] * (len(sizes) - 1), sizes[1:], dtype, CPU)
+        yield TensorList([None] * len(sizes), sizes, dtype, torch.device("cuda", 0))
+        yield TensorList([torch.zeros(n).double() for n in sizes], sizes, torch.float64, CPU)
     elif isinstance(argument, Coefficients):
         yield Coefficients(Scalars(lr=np.ones(len(argument.rows) - 1)))
     elif isinstance(argument, Slices):
@@ -65,8 +65,8 @@ def test_every_wrong_argument_of_every_operation_is_refused(operation):
         getattr(kernels, name)(*args, **named)
         jobs.pop()
         for place, argument in enumerate(args):
-            # A plain survey's one column says what the sizes are.
-            for bad in list(spoiled(argument))[2 if name == "survey" else 0 :]:
+            # The one tensor list of plain statistics says what the sizes are.
+            for bad in list(spoiled(argument))[2 if name == "statistics" else 0 :]:
                 with pytest.raises(ValueError, match=r"refused a kernel call|a message is too"):
                     getattr(kernels, name)(*args[:place], bad, *args[place + 1 :], **named)
     assert not jobs
@@ -92,9 +92,9 @@ def freed():
     ],
     ids=["short", "long", "gaps", "repeats", "type", "device", "freed", "misaligned"],
 )
-def test_a_tensor_that_is_not_what_its_column_says_is_refused(make, problem):
+def test_a_tensor_that_is_not_what_its_list_says_is_refused(make, problem):
     with pytest.raises(ValueError, match=problem):
-        Column([make()], SIZES, F32, CPU)
+        TensorList([make()], SIZES, F32, CPU)
 
 
 @pytest.mark.parametrize(
@@ -107,16 +107,19 @@ def test_a_slice_of_no_tensor_or_whose_sums_would_wrap_round_is_refused(row):
 
 def test_a_mirror_must_have_16_bits_and_masters_and_an_operation_that_keeps_it():
     masters, mirror = (
-        Column([torch.zeros(8)], SIZES, F32, CPU),
+        TensorList([torch.zeros(8)], SIZES, F32, CPU),
         Mirror([torch.zeros(8, dtype=BF16)], SIZES, CPU),
     )
     with pytest.raises(ValueError, match=r"but got 8 torch\.float32"):
         Mirror(masters.tensors, SIZES, CPU)
-    for unfit in Column([None], SIZES, F32, CPU), Column([torch.zeros(9)], SIZES + 1, F32, CPU):
+    for unfit in (
+        TensorList([None], SIZES, F32, CPU),
+        TensorList([torch.zeros(9)], SIZES + 1, F32, CPU),
+    ):
         with pytest.raises(ValueError, match="needs a master"):
             unfit.mirrored(mirror)
     slices, message = Slices.whole(SIZES, SIZES > 0), torch.zeros(8, dtype=torch.uint8)
-    with pytest.raises(ValueError, match="ignore a column's mirror"):
+    with pytest.raises(ValueError, match="ignore a tensor list's mirror"):
         CpuKernels("portable", None).unpack(slices, masters.mirrored(mirror), message)
 
 
@@ -125,8 +128,8 @@ def test_a_mirror_must_have_16_bits_and_masters_and_an_operation_that_keeps_it()
 )
 @pytest.mark.parametrize(("change", "problem"), [(-4, "short"), (4, "long")])
 def test_a_payload_of_the_wrong_size_is_refused_even_if_the_slices_fit(kernels, change, problem):
-    bucket = slicing.plan(SIZES, SIZES > 0, wire.ONE_BIT, rank=0, ranks=2)
-    values = Column([torch.ones(8)], SIZES, F32, CPU)
+    bucket = sharding.plan(SIZES, SIZES > 0, wire.ONE_BIT, rank=0, ranks=2)
+    values = TensorList([torch.ones(8)], SIZES, F32, CPU)
     message = torch.zeros(2 * bucket.chunk_bytes + change, dtype=torch.uint8)
     with pytest.raises(ValueError, match=f"too {problem}: it has {512 + change} bytes.* 512"):
         kernels.unpack(bucket.everything, values, message)

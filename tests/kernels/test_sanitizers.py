@@ -37,11 +37,11 @@ def faulty_program(tmp_path_factory):
     sizes=st.lists(st.integers(1, 70) | st.integers(1, 3100), min_size=1, max_size=4),
     seed=st.integers(0, 2**31),
     kind=st.sampled_from(contract.KINDS),
-    peers=st.integers(1, 4),
+    replicas=st.integers(1, 4),
 )
-@example(sizes=[0, 1, 33, 1024, 1024 + 65536 + 9], seed=0, kind="broken", peers=3)
-def test_any_shapes_and_alignments_are_clean(kernels, operation, sizes, seed, kind, peers):
-    options = {"seed": seed, "kind": kind, "peers": peers, "shift": None}
+@example(sizes=[0, 1, 33, 1024, 1024 + 65536 + 9], seed=0, kind="broken", replicas=3)
+def test_any_shapes_and_alignments_are_clean(kernels, operation, sizes, seed, kind, replicas):
+    options = {"seed": seed, "kind": kind, "replicas": replicas, "shift": None}
     assert_matches_reference(kernels, operation, sizes, **options)
 
 

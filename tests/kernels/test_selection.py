@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from compressed_optim import OneBitAdam, kernels
-from compressed_optim.comm.threads import simulate
+from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.kernels import _native
 from tests.helpers import assert_identical, flat, parameters, take_steps
 from tests.kernels.contract import CPU

@@ -37,7 +37,7 @@ def bound(ranks, launcher="torchrun", device="auto", backend="auto", mpi=False):
 def test_each_rank_gets_a_gpu_of_its_own_and_nccl(ranks, indices, launcher):
     binding = bound(ranks, launcher)
     assert [str(device) for device in binding.devices] == [f"cuda:{n}" for n in indices]
-    assert (binding.backend, binding.notice) == ("nccl", None)
+    assert (binding.backend, binding.warning) == ("nccl", None)
 
 
 @pytest.mark.parametrize(
@@ -57,17 +57,17 @@ def test_each_rank_gets_a_gpu_of_its_own_and_nccl(ranks, indices, launcher):
 def test_the_transport_follows_the_launcher_and_the_options(ranks, options, device, backend):
     binding = bound(ranks, **options)
     assert {each.type for each in binding.devices} == {device}
-    assert (binding.backend, binding.notice) == (backend, None)
+    assert (binding.backend, binding.warning) == (backend, None)
 
 
 @pytest.mark.parametrize(
     ("ranks", "why"),
     [(resources("a", "a"), "0 and 1 would share"), (resources("a", ""), "1 sees no GPU")],
 )
-def test_too_few_gpus_mean_cpus_with_a_notice_or_for_nccl_an_error(ranks, why):
+def test_too_few_gpus_mean_cpus_with_a_warning_or_for_nccl_an_error(ranks, why):
     binding = bound(ranks)
     assert {each.type for each in binding.devices} == {"cpu"}
-    assert why in binding.notice
+    assert why in binding.warning
     with pytest.raises(ValueError, match=f"NCCL.*{why}"):
         bound(ranks, backend="nccl")
 

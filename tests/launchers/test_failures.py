@@ -5,8 +5,8 @@ import torch
 
 from compressed_optim.cli.train import job
 from compressed_optim.cli.train.command import Training
-from compressed_optim.comm.threads import simulate
-from compressed_optim.comm.transport import require_agreement
+from compressed_optim.comm.group import Group
+from compressed_optim.comm.transports.threads import simulate
 from tests.launchers.running import mpiexec, patched
 from tests.train.runs import SHORT, TEXT, call_main, write_config
 
@@ -68,8 +68,9 @@ def test_ranks_that_differ_are_told_in_what(tmp_path, monkeypatch, change, named
         Training(job.prepare(data=TEXT, world_size=2, **given), "cpu", given["out"]).facts()
         for given in (usual, usual | change)
     ]
+    cpu = torch.device("cpu")
     with pytest.raises(ValueError, match=f"ranks differ in {named}"):
-        simulate(2, lambda link: require_agreement(link, facts[link.rank], torch.device("cpu")))
+        simulate(2, lambda link: Group(link, cpu).require_agreement(facts[link.rank]))
 
 
 ALONE = {"RANK": "0", "WORLD_SIZE": "1"}

@@ -6,7 +6,7 @@ import torch
 from torch.optim.lr_scheduler import ExponentialLR, LRScheduler, SequentialLR
 
 from compressed_optim import schedules
-from compressed_optim.notices import Notice
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.helpers import parameters
 from tests.schedules.helpers import optimizer, rates, with_betas
 
@@ -58,7 +58,7 @@ def test_it_resumes_exactly_whatever_is_loaded_first(name, order):
 
 
 @pytest.mark.parametrize("stop", [2, 9, 14])
-def test_loading_leaves_the_rate_alone_while_another_scheduler_has_its_turn(stop):
+def test_loading_leaves_the_learning_rate_alone_while_another_scheduler_has_its_turn(stop):
     def chain(adam):
         parts = [build("WarmupLR", adam), ExponentialLR(adam, 0.9), build("CosineDecay", adam)]
         return adam, SequentialLR(adam, parts, milestones=[5, 12])
@@ -70,7 +70,7 @@ def test_loading_leaves_the_rate_alone_while_another_scheduler_has_its_turn(stop
     assert torch.equal(rates(*second, 12), rates(*first, 12))
 
 
-def test_a_rate_that_is_a_tensor_is_changed_in_place():
+def test_a_learning_rate_that_is_a_tensor_is_changed_in_place():
     adam = torch.optim.Adam(parameters([(1,)]), lr=(rate := torch.tensor(1.0)))
     scheduler = schedules.ExponentialDecay(adam, gamma=0.5)
     rates(adam, scheduler, 1)
@@ -90,29 +90,29 @@ def test_the_state_of_another_schedule_is_refused():
 @pytest.mark.parametrize(
     ("name", "changes", "problem"),
     [
-        ("WarmupLR", {"warmup_type": "cubic"}, "warmup_type must be 'log' or"),
-        ("WarmupLR", {"warmup_num_steps": 0}, "warmup_num_steps must be finite and at least 1"),
+        ("WarmupLR", {"warmup_type": "cubic"}, "warmup_type should be 'log' or"),
+        ("WarmupLR", {"warmup_num_steps": 0}, "warmup_num_steps should be .* equal to 1"),
         ("WarmupLR", {"warmup_max_lr": [1]}, "warmup_max_lr has 1 values, but there are 2"),
-        ("WarmupLR", {"warmup_min_lr": -1}, "warmup_min_lr must be finite and at least 0"),
-        ("WarmupLR", {"warmup_max_lr": "auto"}, "warmup_max_lr must be a number, not 'auto'"),
-        ("WarmupLR", {"last_batch_iteration": -2}, "last_batch_iteration must be"),
+        ("WarmupLR", {"warmup_min_lr": -1}, "warmup_min_lr should be .* equal to 0, but is -1"),
+        ("WarmupLR", {"warmup_max_lr": "auto"}, "warmup_max_lr should be a number, but is 'auto'"),
+        ("WarmupLR", {"last_batch_iteration": -2}, "last_batch_iteration should be"),
         ("WarmupDecayLR", {"warmup_num_steps": 16}, r"\(16\) is more than total_num_steps \(15\)"),
         ("WarmupCosineLR", {"total_num_steps": 3}, "is more than total_num_steps"),
-        ("WarmupCosineLR", {"cos_min_ratio": 10}, "cos_min_ratio must be from 0 to 1"),
+        ("WarmupCosineLR", {"cos_min_ratio": 10}, "cos_min_ratio should be less .* to 1"),
         ("Pow2DecayWithLinearWarmup", {"warmup_steps": 16}, "is more than total_steps"),
         ("Pow2DecayWithLinearWarmup", {"end_lr": 0.6}, "end_lr .* parameter group 1"),
-        ("NoamDecay", {"d_model": 1.5}, "d_model must be a whole number"),
+        ("NoamDecay", {"d_model": 1.5}, "d_model should be a valid integer"),
         ("PiecewiseDecay", {"boundaries": [9, 3]}, "boundaries must increase"),
-        ("PiecewiseDecay", {"boundaries": 3}, "boundaries must be a list"),
+        ("PiecewiseDecay", {"boundaries": 3}, "boundaries should be a valid list"),
         ("PiecewiseDecay", {"values": [1, 2]}, "one entry more than boundaries"),
-        ("ExponentialDecay", {"gamma": 1.1}, "gamma must be from 0 to 1"),
+        ("ExponentialDecay", {"gamma": 1.1}, "gamma should be at most 1"),
         ("ExponentialDecay", {"decay_rate": 0.5}, "either gamma or decay_rate"),
         ("NaturalExpDecay", {"gamma": None}, "either gamma or decay_rate"),
-        ("InverseTimeDecay", {"staircase": "false"}, "staircase must be True or False"),
-        ("PolynomialDecay", {"power": 0}, "power must be more than 0"),
-        ("CosineDecay", {"learning_rate": float("nan")}, "learning_rate must be finite"),
-        ("OneCycle", {"cycle_max_mom": [0.9, 1]}, "cycle_max_mom must be less than 1"),
-        ("LRRangeTest", {"lr_range_test_step_size": True}, "step_size must be a number"),
+        ("InverseTimeDecay", {"staircase": "false"}, "staircase should be True or False"),
+        ("PolynomialDecay", {"power": 0}, "power should be greater than 0"),
+        ("CosineDecay", {"learning_rate": float("nan")}, "learning_rate should be a finite"),
+        ("OneCycle", {"cycle_max_mom": [0.9, 1]}, "cycle_max_mom should be less than 1"),
+        ("LRRangeTest", {"lr_range_test_step_size": True}, "step_size should be a number"),
     ],
 )
 def test_a_bad_argument_is_named_and_the_optimizer_is_untouched(name, changes, problem):
@@ -131,7 +131,7 @@ def test_a_bad_argument_is_named_and_the_optimizer_is_untouched(name, changes, p
     ],
 )
 def test_one_cycle_names_the_arguments_that_do_nothing(kind, changes, remark):
-    with pytest.warns(Notice, match=remark):
+    with pytest.warns(CompressedOptimWarning, match=remark):
         build("OneCycle", optimizer(kind), **changes)
 
 

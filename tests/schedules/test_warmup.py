@@ -16,7 +16,7 @@ from tests.schedules.helpers import optimizer, rates
         ({"warmup_num_steps": 4, "warmup_type": "linear", "last_batch_iteration": 2}, [0.5, 0.75]),
     ],
 )
-def test_each_group_rises_to_its_own_rate(options, expected):
+def test_each_group_rises_to_its_own_learning_rate(options, expected):
     adam = optimizer()
     seen = rates(adam, WarmupLR(adam, **options), len(expected))
     assert seen.tolist() == [pytest.approx([rate, rate / 2]) for rate in expected]
@@ -30,6 +30,6 @@ def test_a_group_that_is_added_later_joins_the_schedule(peak, expected):
     assert rates(adam, scheduler, 6)[[2, 5], 2].tolist() == pytest.approx([expected / 2, expected])
 
 
-def test_the_length_may_be_a_share_of_the_run():
+def test_the_length_may_be_a_fraction_of_the_run():
     scheduler = WarmupLR(adam := optimizer(), warmup_num_steps=0.25 * 10, warmup_type="linear")
     assert rates(adam, scheduler, 5)[:, 0].tolist() == [0, 0, 0.4, 0.8, 1]

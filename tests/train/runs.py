@@ -18,7 +18,7 @@ import torch
 from compressed_optim import cli
 from compressed_optim.cli.launch.task import World
 from compressed_optim.cli.train import job, loop
-from compressed_optim.comm.threads import simulate
+from compressed_optim.comm.transports.threads import simulate
 from tests.conftest import ROOT
 
 TEXT = ROOT / "LICENSE"
@@ -56,7 +56,7 @@ def call_main(folder, *arguments):
         warnings.catch_warnings(),
         mock.patch.object(warnings, "formatwarning"),
     ):
-        warnings.showwarning = lambda message, *_: print(f"notice: {message}", file=sys.stderr)
+        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
         status = cli.main(list(arguments))
     return subprocess.CompletedProcess(arguments, status, stderr=stderr.getvalue())
 

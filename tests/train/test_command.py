@@ -36,7 +36,7 @@ def compared(tmp_path_factory):
     return folder, result
 
 
-def test_a_comparison_shows_both_runs_and_each_notice_once(compared):
+def test_a_comparison_shows_both_runs_and_each_warning_once(compared):
     _, result = compared
     assert "2 rank(s) on cpu over gloo" in result.stdout
     assert "reference" not in result.stdout
@@ -46,7 +46,7 @@ def test_a_comparison_shows_both_runs_and_each_notice_once(compared):
         "AdamW",
         "Against",
     ]
-    assert result.stderr.count("notice:") == result.stderr.count("steps_per_print") == 1
+    assert result.stderr.count("warning:") == result.stderr.count("steps_per_print") == 1
     assert "24/24" in result.stderr
     assert "compressed, " in result.stderr
 
@@ -180,7 +180,7 @@ def test_however_it_is_stopped_no_process_is_left(tmp_path, stop, status, messag
 def test_the_ddp_example_learns(tmp_path):
     result = python(tmp_path, *TORCHRUN, str(ROOT / "examples" / "ddp.py"))
     assert result.returncode == 0, result.stderr
-    assert "Notice" not in result.stderr
+    assert "CompressedOptimWarning" not in result.stderr
     lines = result.stdout.splitlines()
     assert float(lines[-1].split()[1]) < 0.2 * float(lines[0].split()[1])
     assert "'compressed'" in lines[-1]

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compressed_optim.cli.train import data
-from compressed_optim.cli.train.data import DataError, load_corpus
-from compressed_optim.notices import Notice
+from compressed_optim.cli.train.data import load_corpus
+from compressed_optim.warnings import CompressedOptimWarning
 
 TEXT = "".join(f"Zeile {number}: größer als {number % 7}.\n" for number in range(200))
 
@@ -45,7 +45,7 @@ def test_a_folder_gives_its_text_files_and_says_what_it_left_out(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content)
     os.truncate(tmp_path / "c.png", data.MAX_BYTES + 1)  # which does not count
-    with pytest.warns(Notice, match=r"Left out 1 file.*c\.png"):
+    with pytest.warns(CompressedOptimWarning, match=r"Left out 1 file.*c\.png"):
         corpus = load_corpus(tmp_path, 8)
     assert torch.equal(corpus.train, load_corpus(tmp_path / "a" / "b.md", 8).train)
 
@@ -57,7 +57,7 @@ def test_a_folder_gives_its_text_files_and_says_what_it_left_out(tmp_path):
 )
 def test_text_that_cannot_be_used_is_named(tmp_path, content, problem):
     (tmp_path / "text").write_bytes(content)
-    with pytest.raises(DataError, match=f"text: .*{problem}"):
+    with pytest.raises(ValueError, match=f"text: .*{problem}"):
         load_corpus(tmp_path / "text", 8)
 
 
@@ -65,5 +65,5 @@ def test_too_much_text_is_refused_unread(tmp_path):
     with (tmp_path / "huge").open("wb") as file:
         file.write(TEXT.encode())
         file.truncate(data.MAX_BYTES + 1)
-    with pytest.raises(DataError, match="limit of 100 MiB"):
+    with pytest.raises(ValueError, match="limit of 100 MiB"):
         load_corpus(tmp_path, 8)

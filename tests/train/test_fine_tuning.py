@@ -27,7 +27,7 @@ from compressed_optim.cli.train.board import Board
 from compressed_optim.cli.train.command import Training
 from compressed_optim.cli.train.learner import Learner
 from compressed_optim.comm.connect import connect
-from compressed_optim.notices import Notice
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.conftest import ROOT
 from tests.helpers import on_gloo
 from tests.train.runs import TEXT, call_main, events, metrics, on_threads, write_config
@@ -111,7 +111,7 @@ def prepare(out="unused", steps=STEPS, config="fp32.json", model="tiny", compare
 def make_runs(home):
     os.chdir(home)
     cpu = torch.device("cpu")
-    world = World("test", connect(None, "gloo", cpu).inner, cpu)
+    world = World("test", connect(None, "gloo", cpu), cpu)
 
     def run(out, terminated_in=None, **flags):
         def step(self, number, real=Learner.step):
@@ -121,7 +121,11 @@ def make_runs(home):
 
         prepared = prepare(out, **flags)
         if dist.get_rank() == 0:
-            with pytest.warns(Notice) if flags.get("resume") else contextlib.nullcontext():
+            with (
+                pytest.warns(CompressedOptimWarning)
+                if flags.get("resume")
+                else contextlib.nullcontext()
+            ):
                 prepared = folder.claim(prepared)
         task = pickle.loads(pickle.dumps(Training(replace(prepared, plot=False), "cpu", None)))
         torch.seed()  # as in a new process

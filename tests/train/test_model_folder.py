@@ -8,7 +8,7 @@ import pytest
 
 from compressed_optim.cli.train import folder, job
 from compressed_optim.cli.train.model_folder import saving_into
-from compressed_optim.notices import Notice
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.train.runs import TEXT
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -104,7 +104,7 @@ def test_files_come_back_from_a_folder_that_a_killed_save_had_renamed(tmp_path, 
 def test_of_two_files_of_the_users_with_one_name_both_are_kept(tmp_path):
     write(tmp_path / ".model.old", {"README.md": "first"})
     write(tmp_path / "model", {"README.md": "second"})
-    with pytest.warns(Notice, match="stay there"):
+    with pytest.warns(CompressedOptimWarning, match="stay there"):
         save(tmp_path / "model", model(1, "new"))
     assert read(tmp_path / ".model.old") == {"README.md": "first"}
     assert read(tmp_path / "model")["README.md"] == "second"

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from compressed_optim.cli.train import folder, job, learner, loop
 from compressed_optim.cli.train.learner import ResumeError
 from compressed_optim.cli.train.model import GPT
-from compressed_optim.notices import Notice
+from compressed_optim.warnings import CompressedOptimWarning
 from tests.checkpoints.crashes import crashes, restored, truncate
 from tests.helpers import flat
 from tests.train.runs import TEXT, events, metrics, on_threads
@@ -40,9 +40,11 @@ def train(tmp_path, monkeypatch):
         (path := tmp_path / "config.json").write_text(json.dumps(source))
         flags = {"data": TEXT, "seed": 0, "compare": False} | flags
         prepared = job.prepare(path, out=tmp_path / out, steps=steps, world_size=ranks, **flags)
-        with warnings.catch_warnings(record=True, action="always", category=Notice) as seen:
+        with warnings.catch_warnings(
+            record=True, action="always", category=CompressedOptimWarning
+        ) as seen:
             prepared = folder.claim(prepared)
-            run.notices = " ".join(str(notice.message) for notice in seen)
+            run.warnings = " ".join(str(warning.message) for warning in seen)
             on_threads(prepared, "a" * ranks, stop_after)
         # After a load, the optimizer spends a few bytes on checking that the ranks agree.
         unsettled = dict.fromkeys(["seconds", "bytes_sent", "bits_per_parameter"])
@@ -76,7 +78,7 @@ def test_a_run_that_is_stopped_finished_and_extended_is_the_run_that_never_stopp
     assert len(train("parts", 9, stop_after=2, **case)) == 2
     train("parts", 9, resume=True, **case)
     assert train("parts", 12, resume=True, **case) == whole
-    assert train.notices == "The run goes on with changes: --steps was 9, and is now 12."
+    assert train.warnings == "The run goes on with changes: --steps was 9, and is now 12."
     assert same_weights("whole/model.pt", "parts/model.pt")
 
 
@@ -103,7 +105,7 @@ def test_a_run_that_the_release_stopped_goes_on_as_it_would_have(train, tmp_path
     monkeypatch.setattr(loop, "WIDTH", 4)
     case = {"data": tmp_path / "text.txt", "window": 4, "top": {"gradient_clipping": 1}}
     records, expected = train("out", 12, resume=True, **case), torch.load("outcome.pt")
-    assert not train.notices
+    assert not train.warnings
     assert [r["loss"] for r in records] == pytest.approx(expected["losses"], rel=1e-5)
     tokens, *others = torch.load("out/model.pt", weights_only=True)["model"].values()
     # The release also moved the embeddings of tokens that the text lacks.
@@ -160,20 +162,20 @@ def test_other_ranks_share_the_same_batch(train, ranks):
     whole = train("whole", 6, **case)
     train("out", 6, stop_after=2, **case)
     resized = train("out", 6, ranks=ranks, resume=True, **case)
-    assert f"{ranks} rank(s) share the batch of 4" in train.notices
+    assert f"{ranks} rank(s) share the batch of 4" in train.warnings
     assert [r["loss"] for r in resized] == pytest.approx([r["loss"] for r in whole], rel=1e-5)
 
 
 def test_the_batch_grows_if_it_has_fewer_windows_than_ranks(train):
     train("out", 4)
     assert math.isfinite(train("out", 6, ranks=5, resume=True)[-1]["validation_loss"])
-    assert "The batch grows from 4 to 5" in train.notices
+    assert "The batch grows from 4 to 5" in train.warnings
 
 
-def test_a_changed_learning_rate_takes_effect_with_a_notice(train):
+def test_a_changed_learning_rate_takes_effect_with_a_warning(train):
     train("out", 3)
     records = train("out", 5, resume=True, params={"lr": 0.5}, top={"scheduler": None})
-    assert "lr was 0.01, and is now 0.5" in train.notices
+    assert "lr was 0.01, and is now 0.5" in train.warnings
     assert [r["lr"] == 0.5 for r in records] == [False] * 3 + [True] * 2
 
 
@@ -213,7 +215,7 @@ def test_two_runs_cannot_share_a_folder(train, tmp_path):
 
 def test_resume_takes_the_newest_run_or_starts_one(train):
     train("runs/b", 1, resume=True)
-    assert "holds no checkpoint, so the run starts at step 1" in train.notices
+    assert "holds no checkpoint, so the run starts at step 1" in train.warnings
     train("runs/a", 1)
     assert folder.newest().name == "a"
 
@@ -222,7 +224,7 @@ def test_without_a_shared_folder_it_trains_and_says_that_it_cannot_save(
     train, tmp_path, monkeypatch
 ):
     said = []
-    monkeypatch.setattr(loop, "notify", said.append)
+    monkeypatch.setattr(loop, "warn", said.append)
     monkeypatch.setattr(os, "access", lambda *_: False)
     assert len(train("out", 2)) == 2
     assert "There will be no checkpoints" in said[0]

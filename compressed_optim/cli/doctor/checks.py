@@ -5,7 +5,7 @@ import hashlib
 import torch
 
 from compressed_optim.comm.all_reduce import CompressedAllReduce
-from compressed_optim.comm.transport import Transport, gather_json
+from compressed_optim.comm.group import Group
 from compressed_optim.kernels.wire import BLOCK
 
 CALLS = 16
@@ -14,18 +14,18 @@ ROUNDING = 1e-3  # one wrong sign would be worth about 1
 LARGEST_ERROR = 0.35
 
 
-def check_all_reduce(transport: Transport, device: torch.device) -> list[str]:
+def check_all_reduce(group: Group) -> list[str]:
     """What is wrong, the same on every rank."""
-    numel = BLOCK * (transport.world_size + 8) + 37  # a chunk for every rank, and a short block
-    all_reduce = CompressedAllReduce(numel, process_group=transport, device=device)
+    numel = BLOCK * (group.world_size + 8) + 37  # a chunk for every rank, and a short block
+    all_reduce = CompressedAllReduce(numel, process_group=group, device=group.device)
     shared, own = (
-        torch.randn(numel, generator=torch.Generator().manual_seed(seed)).to(device)
-        for seed in (0, 1 + transport.rank)
+        torch.randn(numel, generator=torch.Generator().manual_seed(seed)).to(group.device)
+        for seed in (0, 1 + group.rank)
     )
     values = shared + own
     outputs = torch.stack([all_reduce(values) for _ in range(CALLS)])
-    means = torch.stack([values, all_reduce.residual]) / transport.world_size
-    transport.all_reduce(means).wait()
+    means = torch.stack([values, all_reduce.residual]) / group.world_size
+    group.all_reduce(means).wait()
     exact, residual = means
 
     missing = CALLS * exact - outputs.sum(dim=0)
@@ -34,7 +34,7 @@ def check_all_reduce(transport: Transport, device: torch.device) -> list[str]:
         "conserved": bool((missing - residual).abs().max() <= ROUNDING),
         "close": bool(missing.norm() <= LARGEST_ERROR * CALLS * exact.norm()),
     }
-    reports = gather_json(transport, report, device)
+    reports = group.gather(report)
     faults = {
         "the result differs from rank 0's": [r["digest"] != reports[0]["digest"] for r in reports],
         "results and residuals do not add up to the inputs": [not r["conserved"] for r in reports],

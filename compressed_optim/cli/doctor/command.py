@@ -12,8 +12,7 @@ from compressed_optim.cli.doctor.link import measure_link
 from compressed_optim.cli.doctor.model import Link, StepCosts, forecast
 from compressed_optim.cli.doctor.step_cost import measure_step_costs
 from compressed_optim.cli.launch.task import LaunchOptions, World
-from compressed_optim.comm.hosts import host_name, ranks_by_host, two_levels
-from compressed_optim.comm.transport import gather_json
+from compressed_optim.comm.hosts import hierarchy, host_name, ranks_by_host
 
 CHECK_FAILED = 1
 
@@ -48,21 +47,21 @@ class Doctor:
         """It writes no files."""
 
     def run(self, world: World) -> int:
-        transport, device = world.transport, world.device
-        ranks = report.table(gather_json(transport, _describe(world), device))
-        _say(world, f"{transport.world_size} rank(s), started by {world.launcher}\n{ranks}\n")
-        if faults := check_all_reduce(transport, device):
+        group = world.group()
+        ranks = report.table(group.gather(_describe(world)))
+        _say(world, f"{group.world_size} rank(s), started by {world.launcher}\n{ranks}\n")
+        if faults := check_all_reduce(group):
             _say(world, f"Compressed all-reduce: FAILED: {'; '.join(faults)}")
             return CHECK_FAILED
         _say(world, "Compressed all-reduce: passed")
-        if transport.world_size == 1:
+        if group.world_size == 1:
             _say(world, "With one rank there is no link to measure.")
             return 0
         link, within_host = _measure_links(world)
         if self.workload:
             parameters, compute = self.workload
-            own = measure_step_costs(parameters, link.replicas, device)
-            costs = StepCosts(*map(max, *gather_json(transport, own, device)))  # all wait for one
+            own = measure_step_costs(parameters, link.replicas, world.device)
+            costs = StepCosts(*map(max, *group.gather(own)))  # all wait for one
             times = forecast(parameters, compute, costs, link, within_host)
             _say(world, f"\n{report.verdict(parameters, compute, costs, link.replicas, times)}")
         else:
@@ -87,17 +86,17 @@ def _describe(world: World) -> dict[str, str]:
 
 def _measure_links(world: World) -> tuple[Link, Link | None]:
     """The link that the bits would cross, and in a hierarchical run the one within a host."""
-    transport, device = world.transport, world.device
+    transport, device, everyone = world.transport, world.device, world.group()
     hosts = len(ranks_by_host(transport, device))
-    if (levels := two_levels(transport, "auto", device)) is None:
-        link = measure_link(transport, transport, device)
+    if (levels := hierarchy(transport, "auto", device)) is None:
+        link = measure_link(transport, everyone)
         title = f"Link between {hosts} hosts" if hosts > 1 else "Link within the only host"
         _say(world, report.link_line(title, link, "rank"))
         return link, None
     _say(world, f"Hierarchical: {hosts} hosts of {levels.within.world_size} ranks")
-    link = measure_link(levels.between, transport, device, ranks_per_host=levels.within.world_size)
+    link = measure_link(levels.between, everyone, ranks_per_host=levels.within.world_size)
     _say(world, report.link_line(f"Link between {hosts} hosts", link, "host"))
-    within_host = measure_link(levels.within, transport, device)
+    within_host = measure_link(levels.within, everyone)
     _say(world, report.link_line("Link within a host", within_host, "rank"))
     return link, within_host
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 import torch
 
 from compressed_optim.cli.doctor.model import Link
-from compressed_optim.comm.transport import Transport, gather_json
+from compressed_optim.comm.group import Group
+from compressed_optim.comm.transports.base import Transport
 
 PINGS, PING_BUDGET = 40, 0.5
 FEWEST_BYTES, MOST_BYTES = 2**14, 2**26
@@ -15,9 +16,7 @@ LONG_ENOUGH = 0.2  # seconds, beyond the latency, for one transfer to show the b
 REPEATS = 3
 
 
-def measure_link(
-    link: Transport, everyone: Transport, device: torch.device, ranks_per_host: int = 1
-) -> Link:
+def measure_link(link: Transport, everyone: Group, ranks_per_host: int = 1) -> Link:
     """Every rank of ``everyone`` calls it, each with its own ``link``, and gets the same result.
 
     In a hierarchical run, ``ranks_per_host`` ranks of each host send over the same wire at once.
@@ -25,7 +24,7 @@ def measure_link(
 
     def slowest(seconds: float) -> float:
         # All ranks must choose alike whether to go on. It also lines them up for the next timing.
-        return float(max(gather_json(everyone, seconds, device)))
+        return float(max(everyone.gather(seconds)))
 
     def all_to_all(size: int) -> float:
         """Of about so many bytes to the others. Unlike a ring, it takes one round trip."""
@@ -33,7 +32,7 @@ def measure_link(
         received = torch.zeros_like(sent)
         return seconds_taken(lambda: link.all_to_all(received, sent).wait(), device)
 
-    others = link.world_size - 1
+    others, device = link.world_size - 1, everyone.device
     all_to_all(0)  # the first call may set up connections
     pings = min(max(int(PING_BUDGET / slowest(all_to_all(0))), REPEATS), PINGS)
     latency = slowest(statistics.median(all_to_all(0) for _ in range(pings)))

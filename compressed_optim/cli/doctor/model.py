@@ -6,7 +6,7 @@ A replica is a rank, or in a hierarchical run a host. Times are in seconds.
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from compressed_optim.comm.layout import bucket_count
+from compressed_optim.comm.buckets import bucket_count
 
 EXACT_BITS = 32
 SIGN_BITS = 1 + 32 / 1024  # a sign, and its part of its block's float32 scale

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from compressed_optim.cli.doctor.link import seconds_taken
 from compressed_optim.cli.doctor.model import STEADY_INTERVAL, StepCosts
-from compressed_optim.comm.transport import Done, Pending, Transport
-from compressed_optim.notices import Notice
-from compressed_optim.optim.compressed import OneBitAdam
+from compressed_optim.comm.transports.base import Done, Pending, Solo
+from compressed_optim.optimizers.compressed import OneBitAdam
+from compressed_optim.warnings import CompressedOptimWarning
 
 TENSORS = 16
 SMALL = 2**16
@@ -21,23 +21,14 @@ UNTIMED, TIMED = 4, 7
 Build = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 
-class _Echo(Transport):
+class _Echo(Solo):
     """Replicas that hold what this rank does, and answer at once."""
 
     def __init__(self, replicas: int) -> None:
-        self.name, self.rank, self.world_size = "echo", 0, replicas
+        self.name, self.world_size = "echo", replicas
 
     def all_reduce(self, values: Tensor) -> Pending:
         values *= self.world_size
-        return Done()
-
-    def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
-        received.copy_(sent)
-        return Done()
-
-    all_to_all = all_gather
-
-    def broadcast(self, values: Tensor) -> Pending:
         return Done()
 
 
@@ -54,7 +45,8 @@ def measure_step_costs(parameters: int, replicas: int, device: torch.device) -> 
             hierarchical=False,
         )
 
-    with warnings.catch_warnings(action="ignore", category=Notice):  # of identical gradients
+    # It would warn that the replicas' gradients are identical.
+    with warnings.catch_warnings(action="ignore", category=CompressedOptimWarning):
         return StepCosts(*(_scaled(build, parameters, device) for build in (exact, compressed)))
 
 

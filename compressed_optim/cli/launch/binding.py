@@ -34,7 +34,7 @@ class Resources:
 class Binding:
     devices: list[torch.device]  # by rank
     backend: str
-    notice: str | None = None
+    warning: str | None = None
 
 
 def bind(resources: list[Resources], options: LaunchOptions, launch: Launch) -> Binding:
@@ -67,9 +67,9 @@ def bind(resources: list[Resources], options: LaunchOptions, launch: Launch) -> 
     if indices is None and options.device == "cuda":
         raise ValueError(f"--device is cuda, but {obstacle}")
     if indices is None or (obstacle and options.device == "auto"):
-        notice = f"Running on CPUs: GPUs are used when each rank has its own, but {obstacle}."
+        warning = f"Running on CPUs: GPUs are used when each rank has its own, but {obstacle}."
         some = any(own.gpus for own in resources)
-        return Binding(on_cpus, insisted or portable, notice if some else None)
+        return Binding(on_cpus, insisted or portable, warning if some else None)
     devices = [torch.device("cuda", index) for index in indices]
     return Binding(devices, insisted or (portable if obstacle else "nccl"))
 

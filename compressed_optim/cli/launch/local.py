@@ -17,7 +17,7 @@ from compressed_optim.cli.launch.rank import TERMINATED, USAGE_ERROR, run_rank
 from compressed_optim.cli.launch.rendezvous import TIMEOUT, StoreRendezvous
 from compressed_optim.cli.launch.task import Task
 from compressed_optim.comm.launchers import Launch
-from compressed_optim.notices import show_as_lines
+from compressed_optim.warnings import show_as_lines
 
 
 def run_locally(task: Task, world_size: int) -> int:

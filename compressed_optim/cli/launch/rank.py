@@ -19,8 +19,7 @@ from compressed_optim.cli.launch.rendezvous import Rendezvous, over_mpi
 from compressed_optim.cli.launch.task import LaunchOptions, Task, World
 from compressed_optim.comm.connect import connect
 from compressed_optim.comm.launchers import Launch
-from compressed_optim.comm.transport import require_agreement
-from compressed_optim.notices import Notice, notify
+from compressed_optim.warnings import CompressedOptimWarning, warn
 
 USAGE_ERROR, INTERRUPTED, TERMINATED = 2, 130, 143
 FORWARDING_SECONDS = 1.0
@@ -104,15 +103,15 @@ def _run(prepared: _Attempt[Task], rendezvous: Rendezvous, begun: bool) -> int:
         own = together(lambda: Resources.here(launch.local_rank, options))
         resources = [Resources(**other) for other in rendezvous.gather(asdict(own))]
         binding = together(lambda: bind(resources, options, launch))
-        if binding.notice:
-            notify(binding.notice)
+        if binding.warning:
+            warn(binding.warning)
         if not os.environ.get("OMP_NUM_THREADS"):
             torch.set_num_threads(threads(resources, launch.rank, torch.get_num_threads()))
         device = binding.devices[launch.rank]
         together(lambda: _take(device, told=begun and device.type == "cpu"))
         world = together(lambda: _connect(rendezvous, binding.backend, device, options.cuda_aware))
         facts = task.facts() | asdict(task.options)
-        together(lambda: require_agreement(world.transport, facts, device))
+        together(lambda: world.group().require_agreement(facts))
         together(lambda: task.check(world))
         together(lambda: task.begin() if launch.rank == 0 and not begun else None)
     except _RefusedError:
@@ -121,11 +120,15 @@ def _run(prepared: _Attempt[Task], rendezvous: Rendezvous, begun: bool) -> int:
 
 
 def _take(device: torch.device, *, told: bool) -> None:
-    """``told`` says that the process that started this one has given the kernels' notices."""
+    """``told`` says that the process that started this one has given the kernels' warnings."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    with warnings.catch_warnings(action="ignore", category=Notice) if told else nullcontext():
-        kernels.select(device)  # for its errors and its notices
+    with (
+        warnings.catch_warnings(action="ignore", category=CompressedOptimWarning)
+        if told
+        else nullcontext()
+    ):
+        kernels.select(device)  # for its errors and its warnings
 
 
 def _connect(rendezvous: Rendezvous, backend: str, device: torch.device, cuda_aware: bool) -> World:
@@ -139,5 +142,5 @@ def _connect(rendezvous: Rendezvous, backend: str, device: torch.device, cuda_aw
         world_size=launch.world_size,
         device_id=device if backend == "nccl" else None,
     )
-    transport = connect(None, backend, device, cuda_aware=cuda_aware).inner
+    transport = connect(None, backend, device, cuda_aware=cuda_aware)
     return World(launch.name, transport, device, rendezvous.restart_store)

@@ -26,7 +26,7 @@ from torch.distributed import (  # type: ignore[attr-defined]
 from compressed_optim.cli.launch import slurm
 from compressed_optim.comm.connect import connect
 from compressed_optim.comm.launchers import Launch
-from compressed_optim.comm.transport import Transport, gather_json
+from compressed_optim.comm.transports.base import Transport, gather_json
 
 TIMEOUT = timedelta(minutes=10)
 _CPU = torch.device("cpu")
@@ -143,7 +143,7 @@ def name_attempt(launch: Launch, store: Store) -> str:
 
 def over_mpi(device: torch.device, cuda_aware: bool = False) -> Transport:
     try:
-        return connect(None, "mpi", device, cuda_aware=cuda_aware).inner
+        return connect(None, "mpi", device, cuda_aware=cuda_aware)
     except RuntimeError as error:  # no MPI library, or not the launcher's
         raise OSError(str(error)) from None
 

@@ -9,7 +9,7 @@ from compressed_optim.cli.launch.rank import run_rank
 from compressed_optim.cli.launch.rendezvous import join_rendezvous
 from compressed_optim.cli.launch.task import Task
 from compressed_optim.comm.launchers import Launch, detect
-from compressed_optim.notices import show_as_lines
+from compressed_optim.warnings import show_as_lines
 
 DEFAULT_RANKS = 2
 

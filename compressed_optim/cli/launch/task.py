@@ -6,7 +6,8 @@ from typing import Protocol
 import torch
 from torch.distributed import Store  # type: ignore[attr-defined]
 
-from compressed_optim.comm.transport import Transport
+from compressed_optim.comm.group import Group
+from compressed_optim.comm.transports.base import Transport
 
 DEVICES = ("auto", "cpu", "cuda")
 
@@ -24,6 +25,9 @@ class World:
     transport: Transport
     device: torch.device
     restart_store: Store | None = None  # it outlives these ranks, if the launcher restarts them
+
+    def group(self, timeout: float | None = None) -> Group:
+        return Group(self.transport, self.device, timeout)
 
 
 class Task(Protocol):

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from compressed_optim.integrations._extras import needing
+from compressed_optim.integrations._frameworks import needing
 
 with needing("tensorboard"):
     from torch.utils.tensorboard import SummaryWriter

@@ -10,11 +10,10 @@ from compressed_optim.cli.launch.task import LaunchOptions, World
 from compressed_optim.cli.train import folder, loop
 from compressed_optim.cli.train.job import Job
 from compressed_optim.cli.train.learner import ResumeError
-from compressed_optim.comm.hosts import two_levels
-from compressed_optim.comm.transport import gather_json
+from compressed_optim.comm.hosts import hierarchy
 from compressed_optim.config.constructors import options
 from compressed_optim.config.remarks import announce, remarks
-from compressed_optim.notices import notify
+from compressed_optim.warnings import warn
 
 _REMEMBERED = "folder"
 
@@ -46,7 +45,7 @@ class Training:
 
     def check(self, world: World) -> None:
         if wanted := options(self.job.config).values.get("hierarchical"):
-            two_levels(world.transport, wanted, world.device)  # for its errors and its notices
+            hierarchy(world.transport, wanted, world.device)  # for its errors and its warnings
         # Only what earlier ranks of this launch began: a restart is no licence for another's run.
         if world.restart_store and world.restart_store.check([_REMEMBERED]):
             self.given_out = Path(os.fsdecode(world.restart_store.get(_REMEMBERED)))
@@ -61,14 +60,14 @@ class Training:
             notes.append(f"The trainer uses {job.precision}.")
         announce(job.config, notes)
         if not job.plot:
-            notify("There will be no plot: it needs matplotlib (pip install matplotlib).")
+            warn("There will be no plot: it needs matplotlib (pip install matplotlib).")
 
     def run(self, world: World) -> int:
         signals: list[int] = []
         signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
         job = self.job  # under a launcher, only rank 0 has looked into the folder
         own = os.fspath(job.out), job.batch_size, job.micro_batch_size, job.resume
-        out, total, micro, resume = gather_json(world.transport, own, world.device)[0]
+        out, total, micro, resume = world.group().gather(own)[0]
         job = replace(job, out=Path(out), batch_size=total, micro_batch_size=micro, resume=resume)
         if world.restart_store and world.transport.rank == 0:
             world.restart_store.set(_REMEMBERED, os.fsencode(out))  # type: ignore[arg-type]

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from compressed_optim.notices import notify
+from compressed_optim.warnings import warn
 
 VOCABULARY = 2048
 MAX_BYTES = 100 * 2**20  # every rank holds all the text in memory
@@ -25,10 +25,6 @@ SEGMENT = 4096  # tokens, if there is enough text
 _PIECE = re.compile(r" ?[^\W\d_]{1,24}| ?[^\w\s]{1,4}|\s{1,24}|.", re.DOTALL)
 # A tokenizer needs hundreds of bytes for each token of its input. This ends with a line, if it can.
 _PASSAGE = re.compile(r".{1,65536}[^\n]{0,65536}\n?", re.DOTALL)
-
-
-class DataError(ValueError):
-    """The text cannot be trained on."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +84,7 @@ def _divided(
 ) -> tuple[Tensor, Tensor]:
     """Those to train on, and those held out."""
     if len(tokens) < (least := HOLD_OUT_EVERY * (context + 1)):
-        raise DataError(
+        raise ValueError(
             f"{source or 'the standard library'}: has {len(tokens)} tokens, and training needs at "
             f"least {least}; give more text, or a --window below {context}"
         )
@@ -107,20 +103,20 @@ def _read(source: Path | None) -> list[str]:
             binary = b"\0" in file.read(4096)
         (skipped if binary else candidates).append(path)
         if (size := size + (0 if binary else path.stat().st_size)) > MAX_BYTES:
-            raise DataError(f"{source}: has more text than the limit of {MAX_BYTES // 2**20} MiB")
+            raise ValueError(f"{source}: has more text than the limit of {MAX_BYTES // 2**20} MiB")
     for path in sorted(candidates):
         try:
             texts.append(path.read_text(encoding="utf-8-sig"))
         except UnicodeDecodeError:
             skipped.append(path)
     if skipped and not texts:
-        raise DataError(f"{skipped[0]}: is not UTF-8 text; save it as UTF-8")
+        raise ValueError(f"{skipped[0]}: is not UTF-8 text; save it as UTF-8")
     if not texts:
-        raise DataError(
+        raise ValueError(
             f"{source or 'the standard library'}: has no text files; pass some with --data"
         )
     if skipped:
-        notify(f"Left out {len(skipped)} file(s) that are not UTF-8 text, such as {skipped[0]}.")
+        warn(f"Left out {len(skipped)} file(s) that are not UTF-8 text, such as {skipped[0]}.")
     return texts
 
 
@@ -138,4 +134,4 @@ def _files(source: Path | None) -> Iterator[Path]:
         yield source
     else:
         problem = "is not a plain file or folder" if source.exists() else "no such file or folder"
-        raise DataError(f"{source}: {problem}")
+        raise ValueError(f"{source}: {problem}")

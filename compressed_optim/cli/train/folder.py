@@ -13,7 +13,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from compressed_optim.checkpoints.folder import MANIFEST
 from compressed_optim.checkpoints.store import Store, make_folder, write
 from compressed_optim.cli.train.job import BATCH_KEYS, DEFAULT_PARENT, MODEL_FILE, Job, batch_sizes
-from compressed_optim.notices import notify
+from compressed_optim.warnings import warn
 
 METRICS_FILE = "metrics.jsonl"
 PLOT_FILE = "plot.png"
@@ -63,7 +63,7 @@ def claim(job: Job) -> Job:
     except OSError as error:
         raise ValueError(f"{out}: cannot be used as the output folder ({error.strerror})") from None
     if notes:
-        notify(" ".join(notes))
+        warn(" ".join(notes))
     return job
 
 

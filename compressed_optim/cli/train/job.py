@@ -11,7 +11,7 @@ import torch
 
 from compressed_optim import kernels
 from compressed_optim.cli.train.data import Corpus, load_corpus
-from compressed_optim.comm.transport import Solo
+from compressed_optim.comm.transports.base import Solo
 from compressed_optim.config.baseline import baseline
 from compressed_optim.config.constructors import build, options
 from compressed_optim.config.loading import Config, load_config
@@ -73,6 +73,10 @@ class Job:
         """Of a config that enables both, bf16."""
         return ["fp32", *self.config.precisions()][-1]
 
+    @property
+    def timeout(self) -> float | None:
+        return self.config.params.arguments().get("timeout")
+
     def settings(self) -> dict[str, Any]:
         """What decides the course of the run, under the names that messages use."""
         document, scheduler = self.config.document, self.config.document.scheduler
@@ -86,7 +90,7 @@ class Job:
             "--window": self.corpus.context,
             "the text's checksum": self.corpus.digest(),
             "the optimizer": self.config.optimizer,
-            **{key: values.get(key) for key in type(self.config.params).model_fields},
+            **values,
             "the scheduler": scheduler and {"type": scheduler.type, **scheduler.params.arguments()},
             "the precision": self.precision,
             "the loss scaling": document.fp16.in_use(),
@@ -164,7 +168,7 @@ def batch_sizes(config: Config, world_size: int | None) -> tuple[int, int]:
 
 
 def _try_out(config: Config) -> None:
-    """Build the optimizer for its errors and its notices. Those of the transport come later."""
+    """Build the optimizer for its errors and its warnings. Those of the transport come later."""
     kept = config.params.model_dump(exclude={"comm_backend_name", "cuda_aware", "hierarchical"})
     # A CPU tensor would be refused where the environment insists on the CUDA kernels.
     on_gpu = os.environ.get(kernels.OVERRIDE) == "cuda" and torch.cuda.is_available()

@@ -13,11 +13,10 @@ from compressed_optim.cli.launch.task import World
 from compressed_optim.cli.train.job import Job
 from compressed_optim.cli.train.model import GPT
 from compressed_optim.cli.train.report import Record
-from compressed_optim.comm.watched import Watched
 from compressed_optim.config.constructors import build
 from compressed_optim.config.loading import DATA_TYPES, Config
-from compressed_optim.notices import Notice
-from compressed_optim.optim.scaler import GradScaler
+from compressed_optim.optimizers.scaler import GradScaler
+from compressed_optim.warnings import CompressedOptimWarning
 
 if TYPE_CHECKING:
     from compressed_optim.cli.train.pretrained import CausalLM
@@ -30,9 +29,10 @@ class ResumeError(ValueError):
 class Learner:
     def __init__(self, model: "GPT | CausalLM", config: Config, job: Job, world: World) -> None:
         self.model, self._job, self._world = model, job, world
-        link = Watched(world.transport, config.params.timeout)  # for checkpoints, as well as steps
-        with warnings.catch_warnings(action="ignore", category=Notice):  # the job has given them
-            self.optimizer, self._scheduler = build(model.parameters(), config, link)
+        group = world.group(job.timeout)  # which limits the waits of checkpoints, as well as steps
+        # The job has given the warnings already.
+        with warnings.catch_warnings(action="ignore", category=CompressedOptimWarning):
+            self.optimizer, self._scheduler = build(model.parameters(), config, group)
         self._fp16 = config.document.fp16
         self._scaler = GradScaler(
             world.device.type, enabled=job.precision == "fp16", **self._fp16.scaler_arguments()
@@ -45,7 +45,7 @@ class Learner:
         record = {"lr": float(optimizer.param_groups[0]["lr"]), "loss": 0.0}
         if scaler.is_enabled():
             record["loss_scale"] = scaler.get_scale()
-        # All ranks draw the whole batch, so that it does not depend on how it is shared out.
+        # All ranks draw the whole batch, so that it does not depend on the number of ranks.
         batch = job.corpus.batch(job.batch_size, self._random)
         own = torch.arange(job.batch_size).tensor_split(job.world_size)[world.transport.rank]
         dtype = DATA_TYPES[job.precision]

@@ -20,9 +20,8 @@ from compressed_optim.cli.train.learner import Learner, ResumeError
 from compressed_optim.cli.train.model import GPT, checksum
 from compressed_optim.cli.train.model_folder import saving_into
 from compressed_optim.cli.train.report import Record, Report
-from compressed_optim.comm.transport import gather_json
-from compressed_optim.comm.watched import LostRankError, Watched
-from compressed_optim.notices import notify
+from compressed_optim.comm.group import LostRankError
+from compressed_optim.warnings import warn
 
 VALIDATE_EVERY = 100
 VALIDATION_TOKENS = 2**15
@@ -33,17 +32,16 @@ def run(job: Job, world: World, told_to_stop: Callable[[], bool] = lambda: False
     loop = _Loop(job, world, told_to_stop)
     try:
         return loop.run()
-    except LostRankError as error:  # the optimizer says the same of its own collectives
-        raise RuntimeError(
-            f"rank {world.transport.rank} lost touch with the others in step {loop.step}: one of "
-            f"them has died or stalled. --resume goes on from the last checkpoint. ({error})"
-        ) from None
+    except LostRankError as error:
+        error.step = loop.step
+        error.add_note("--resume goes on from the last checkpoint.")
+        raise
 
 
 class _Loop:
     def __init__(self, job: Job, world: World, told_to_stop: Callable[[], bool]) -> None:
         self._job, self._world, self._told_to_stop = job, world, told_to_stop
-        self._link = Watched(world.transport, job.config.params.timeout)
+        self._group = world.group(job.timeout)
         self._report = Report(job) if world.transport.rank == 0 else None
         rank, ranks = world.transport.rank, job.world_size
         count = min(VALIDATION_TOKENS, len(job.corpus.held_out)) // job.corpus.context
@@ -116,13 +114,13 @@ class _Loop:
 
     def _shared_folder(self) -> Path | None:
         """Where checkpoints go, if every rank can see a file that rank 0 makes there."""
-        folder, first = self._job.out / CHECKPOINTS, self._link.rank == 0
+        folder, first = self._job.out / CHECKPOINTS, self._group.rank == 0
         probe = folder.absolute() / f".probe-{secrets.token_hex(8)}"
         if first:
             folder.mkdir(exist_ok=True)
             probe.touch()
-        probe = Path(gather_json(self._link, str(probe), self._world.device)[0])
-        seen = gather_json(self._link, os.access(probe, os.F_OK), self._world.device)
+        probe = Path(self._group.gather(str(probe))[0])
+        seen = self._group.gather(os.access(probe, os.F_OK))
         if first:
             probe.unlink()
         if all(seen):
@@ -130,17 +128,15 @@ class _Loop:
         problem = f"rank {seen.index(False)} cannot see {probe.parent}"
         if self._job.resume:
             raise ResumeError(f"{problem}; put the run on a file system that all ranks share")
-        notify(f"There will be no checkpoints: {problem}. Give an --out that all ranks share.")
+        warn(f"There will be no checkpoints: {problem}. Give an --out that all ranks share.")
         return None
 
     def _sums(self, *values: float) -> list[Any]:
         own = torch.tensor(values, dtype=torch.float64, device=self._world.device)
-        everyone = own.new_empty(self._link.world_size, len(values))
-        self._link.all_gather(everyone, own).wait()
-        return everyone.cpu().sum(dim=0).tolist()
+        return self._group.stack(own).cpu().sum(dim=0).tolist()
 
     def _require_identical_replicas(self, model: nn.Module) -> None:
-        digests = gather_json(self._link, checksum(model), self._world.device)
+        digests = self._group.gather(checksum(model))
         if differing := [rank for rank, other in enumerate(digests) if other != digests[0]]:
             raise RuntimeError(f"the weights on ranks {differing} differ from rank 0's")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from compressed_optim.checkpoints.store import sync, write
 from compressed_optim.cli.train.folder import CHECKPOINTS
-from compressed_optim.notices import notify
+from compressed_optim.warnings import warn
 
 # transformers reads weights through one of these.
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -72,7 +72,7 @@ def _bring_back(aside: Path, path: Path, new: set[str]) -> None:
             with suppress(OSError):
                 entry.rmdir()
     if any(aside.iterdir()):
-        notify(f"{aside} holds files of yours whose names are taken in {path}, so they stay there.")
+        warn(f"{aside} holds files of yours whose names are taken in {path}, so they stay there.")
     else:
         aside.rmdir()
 

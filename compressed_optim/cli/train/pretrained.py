@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from compressed_optim.cli.train.data import Corpus, DataError, tokenized
+from compressed_optim.cli.train.data import Corpus, tokenized
 from compressed_optim.cli.train.model import checksum
-from compressed_optim.integrations._extras import needing
-from compressed_optim.notices import notify
+from compressed_optim.integrations._frameworks import needing
+from compressed_optim.warnings import warn
 
 with needing("transformers"):
     import transformers
@@ -85,7 +85,7 @@ def examine(name: str, data: Path | None, window: int | None) -> tuple[Pretraine
     network, found = _network(name)
     highest = max(int(corpus.train.max()), int(corpus.held_out.max()))
     if highest >= (rows := len(network.get_input_embeddings().weight)):
-        raise DataError(
+        raise ValueError(
             f"{name}: its tokenizer gives token {highest}, but the model has only {rows} tokens; "
             "save the model with its own tokenizer"
         )
@@ -97,7 +97,7 @@ def examine(name: str, data: Path | None, window: int | None) -> tuple[Pretraine
     if missing := found["missing_keys"]:
         raise _not_causal(name, f"its weights lack {min(missing)}")
     if unused := found["unexpected_keys"]:
-        notify(f"Left out {len(unused)} tensor(s) that {name} does not use, such as {min(unused)}.")
+        warn(f"Left out {len(unused)} tensor(s) that {name} does not use, such as {min(unused)}.")
     return Pretrained(name, checksum(model)[:12]), corpus
 
 

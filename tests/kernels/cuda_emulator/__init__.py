@@ -96,8 +96,8 @@ class EmulatedKernels(CudaKernels):
 
     def _launch(self, name, blocks, job):
         with self._turn:
-            columns = filter(None, [*job.columns, job.mirror])
-            for tensor in (job.input, job.output, *(t for c in columns for t in c.tensors)):
+            lists = filter(None, [*job.lists, job.mirror])
+            for tensor in (job.input, job.output, *(t for c in lists for t in c.tensors)):
                 if tensor is not None:
                     self._library.allow(tensor.data_ptr(), tensor.nbytes)
             super()._launch(name, blocks, job)

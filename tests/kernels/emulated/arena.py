@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from compressed_optim.kernels import cpu
-from compressed_optim.kernels.native import MAX_COLUMNS
+from compressed_optim.kernels.native import MAX_LISTS
 
 ADDRESS = 0x1000000  # where the emulated processor sees the image; the job comes first
 CAPACITY = 0x1000000
@@ -14,15 +14,15 @@ CACHE_LINE = 64
 class Arena:
     def __init__(self, job):
         counts = cpu.counts(job)
-        self.image = bytearray(8 * (len(counts) + 6 + MAX_COLUMNS))
+        self.image = bytearray(8 * (len(counts) + 6 + MAX_LISTS))
         self.storages = {}  # by their address in this process: (bytes, offset in the image)
         pointers = [
             self.add_array(job.slices.rows),
             self.add_array(job.table and job.table.rows),
             self.add_tensor(job.input),
             self.add_tensor(job.output),
-            *(self.add_entries(column) for column in cpu.narrow(job)),
-            *(self.add_column(column) for column in job.columns),
+            *(self.add_entries(each) for each in cpu.narrow(job)),
+            *(self.add_list(each) for each in job.lists),
         ]
         fields = np.array([*counts, *pointers], np.uint64).tobytes()
         self.image[: len(fields)] = fields
@@ -49,14 +49,14 @@ class Arena:
         _, offset = self.storages[start]
         return ADDRESS + offset + tensor.data_ptr() - start
 
-    def add_column(self, column):
-        return self.add_array(np.array([self.add_tensor(t) for t in column.tensors], np.uint64))
+    def add_list(self, each):
+        return self.add_array(np.array([self.add_tensor(t) for t in each.tensors], np.uint64))
 
-    def add_entries(self, column):
-        if column is None:
+    def add_entries(self, each):
+        if each is None:
             return 0
-        entries = column.entries.copy()
-        entries[:, 0] = [self.add_tensor(t) for t in column.tensors]
+        entries = each.entries.copy()
+        entries[:, 0] = [self.add_tensor(t) for t in each.tensors]
         return self.add_array(entries)
 
     def copy_back(self, image):

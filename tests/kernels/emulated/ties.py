@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from compressed_optim.kernels.reference import _compress, rounded
-from compressed_optim.kernels.tables import Column, Slices
+from compressed_optim.kernels.tables import Slices, TensorList
 from tests.kernels.contract import CPU, F16, F32
 
 
@@ -16,7 +16,7 @@ def round_away(kernels):
     residual = torch.zeros(4, dtype=F16)
     out = torch.empty(slices.message_bytes, dtype=torch.uint8)
     kernels.pack(
-        slices, Column([values], sizes, F32, CPU), Column([residual], sizes, F16, CPU), out
+        slices, TensorList([values], sizes, F32, CPU), TensorList([residual], sizes, F16, CPU), out
     )
     return residual[0].item() == 2050
 

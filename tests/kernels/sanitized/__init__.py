@@ -11,7 +11,7 @@ import torch
 
 import setup
 from compressed_optim.kernels import cpu
-from compressed_optim.kernels.native import MAX_COLUMNS
+from compressed_optim.kernels.native import MAX_LISTS
 from tests.kernels.emulated.arena import CACHE_LINE
 from tests.kernels.emulated.machines import SOURCES, require
 
@@ -81,10 +81,10 @@ class _Request:
             self.add(job.table and job.table.rows),
             self.add_tensor(job.input),
             self.add_tensor(job.output),
-            *(c and self.add_column(c, c.entries) for c in cpu.narrow(job)),
-            *(self.add_column(column, column.rows[:, None]) for column in job.columns),
+            *(c and self.add_list(c, c.entries) for c in cpu.narrow(job)),
+            *(self.add_list(each, each.rows[:, None]) for each in job.lists),
         ]
-        fields = np.array([*counts, *[0] * (6 + MAX_COLUMNS)], np.uint64)
+        fields = np.array([*counts, *[0] * (6 + MAX_LISTS)], np.uint64)
         self.add(fields, enumerate(pointers, start=len(counts)))
 
     def add(self, array, links=(), *, written=False):
@@ -99,10 +99,10 @@ class _Request:
             return None
         return self.add(tensor.view(-1).view(torch.uint8).numpy(), written=True)
 
-    def add_column(self, column, table):
+    def add_list(self, each, table):
         width = table.shape[1]
         return self.add(
-            table, [(width * n, self.add_tensor(t)) for n, t in enumerate(column.tensors)]
+            table, [(width * n, self.add_tensor(t)) for n, t in enumerate(each.tensors)]
         )
 
     def encode(self):

@@ -1,0 +1,1 @@
+"""Collectives over Gloo and NCCL, over MPI, and between threads."""

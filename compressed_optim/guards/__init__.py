@@ -1,0 +1,1 @@
+"""The gradient statistics, and the guards that act on them."""

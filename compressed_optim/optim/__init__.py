@@ -1,1 +1,0 @@
-"""The optimizers, their update rules and their state."""

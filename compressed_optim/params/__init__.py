@@ -1,0 +1,1 @@
+"""The parameters as flat, numbered tensors, and how ranks share them out."""

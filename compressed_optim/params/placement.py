@@ -1,0 +1,170 @@
+"""Which rank keeps which shard of the optimizer's state, and how values get there and back."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compressed_optim.comm.group import Group
+from compressed_optim.comm.transports.base import Solo
+from compressed_optim.kernels.tables import Flags, Floats, Scalars, TensorList, upload
+from compressed_optim.kernels.wire import Ints
+from compressed_optim.params import flat, modules
+from compressed_optim.params.checksums import sums_of_bits
+from compressed_optim.params.flat import Order
+from compressed_optim.params.parameters import Groups, Parameters, Weights
+
+
+class Placement:
+    """A *replica* is the ranks that share out one copy of the state, a *shard* to each.
+
+    A rule sees only this rank's shards, as numbered tensors. ``scatter`` brings it their gradients,
+    and ``gather`` takes its changes back to the parameters. This class is the flat placement, in
+    which each rank is a replica and its shards are whole tensors.
+
+    Attributes:
+        world: All ranks.
+        replicas: The ranks that keep the same shards as this one. Rules exchange with them.
+        shards: The ranks of this replica.
+        weight_replicas: The ranks that hold the same weights: all, unless FSDP has sharded them.
+    """
+
+    def __init__(self, parameters: Parameters, world: Group) -> None:
+        self.parameters, self.kernels, self.device = parameters, parameters.kernels, world.device
+        self.world, self.shards = world, world.like(Solo())
+        self.replicas = self.weight_replicas = world.like(world.transport)
+
+    @property
+    def sizes(self) -> Ints:
+        """Of this rank's shards."""
+        return self.parameters.sizes
+
+    @property
+    def shard(self) -> tuple[int, int]:
+        """Which of how many this rank keeps."""
+        return self.shards.rank, self.shards.world_size
+
+    def fresh(self) -> "Placement":
+        """For a load: the placement that a new optimizer on these ranks would have."""
+        return self
+
+    def add(self, groups: Groups) -> None:
+        """Take on more groups, and give them rank 0's values. Every rank must call it."""
+        added = self.parameters.labelled(groups)
+        facts: dict[str, object] = {"the number of parameters": len(added)}
+        facts |= {label: f"{tuple(p.shape)} {p.dtype}" for p, (_, label) in added.items()}
+        self.world.require_agreement(facts)
+        self.parameters.prepare(groups)
+        self.parameters.add(groups, self._broadcast(list(added)))
+
+    def gradients(self, without: Collection[int] = (), scale: float | None = None) -> TensorList:
+        """This rank's own, less any loss scale: by default, the one that they are known to have."""
+        grads = self._grads()
+        for number in chain(without, self.parameters.ignored):
+            grads[number] = None
+        return self.parameters.as_gradients(
+            grads, self.parameters.grad_scale if scale is None else scale
+        )
+
+    def scatter(self, own: TensorList) -> TensorList:
+        """Given this rank's gradients, its shards of the replica's."""
+        return own
+
+    def scatterer(self, numbers: list[int]) -> Callable[[TensorList], TensorList]:
+        """A ``scatter`` for these tensors alone."""
+        return lambda own: own
+
+    def has_scattered(self, stepping: Flags, *, local: bool) -> bool:
+        """Whether the last ``scatter`` covered these tensors. If not, the next one will."""
+        return True
+
+    def gather(self, weights: Weights) -> None:
+        """Give the parameters every rank's changes to its shards of ``weights``."""
+        self.parameters.store(weights)
+
+    def reading(self, chosen: Flags) -> TensorList:
+        """This rank's shards of the chosen parameters, in float32."""
+        return self._own_shards(self.parameters.weights(chosen).values)
+
+    @contextmanager
+    def writing(self, chosen: Flags, *, fused: bool = False) -> Iterator[TensorList]:
+        """The same, to be changed and then gathered. A replica's ranks must choose the same."""
+        weights = self._weights(chosen, fused=fused)
+        yield self._own_shards(weights.values)
+        self.gather(weights)
+
+    def applying(
+        self, chosen: Flags, bits: TensorList, masks: TensorList | None, scalars: Scalars[Floats]
+    ) -> AbstractContextManager[TensorList]:
+        """The same, where the only change is ``apply_update`` with these arguments."""
+        return self.writing(chosen, fused=True)
+
+    def masks_changing(self, chosen: Flags) -> None:
+        """Hear that on some rank of this replica, these masks will differ at the next step."""
+
+    def zeros(self, number: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """New state for this rank's shard of a tensor."""
+        return self.parameters.zeros(number, dtype)
+
+    def order(self, number: int) -> Order:
+        """That in which ``zeros`` lies in memory."""
+        return self.parameters.orders[number]
+
+    def arranged(self, tensors: list[Tensor | None]) -> list[Tensor | None]:
+        """Contiguous views of what ``zeros`` has made for each tensor."""
+        if not any(self.parameters.orders):
+            return tensors
+        return [t if t is None else flat.arranged(t, self.order(n)) for n, t in enumerate(tensors)]
+
+    def shard_of(self, number: int, whole: Tensor) -> Tensor:
+        """This rank's elements of a tensor of a parameter's whole shape, flat."""
+        return self.parameters.arranged(number, whole).reshape(-1)
+
+    def on_any_shard(self, own: Flags) -> Flags:
+        """The flags that are set on any rank of this replica."""
+        stacked = self.shards.stack(upload(own.astype("uint8"), self.device))
+        return np.asarray(stacked.cpu().numpy().any(axis=0))
+
+    def summed_over_weight_shards(self, values: Tensor) -> Tensor:
+        """Given integers that describe this rank's weights, those that describe whole ones."""
+        return values
+
+    def gather_by_replica(self, value: object) -> list[list[Any]]:
+        """Every rank's ``value``, in a list for each copy of the weights."""
+        values = self.world.gather(value)
+        size = len(values) // self.weight_replicas.world_size
+        return [values[first : first + size] for first in range(0, len(values), size)]
+
+    def take_bytes_sent(self) -> int:
+        """To other replicas, by this rank, since the last call."""
+        sent = sum(group.bytes_sent for group in {self.replicas, self.weight_replicas})
+        self.replicas.bytes_sent = self.weight_replicas.bytes_sent = 0
+        return sent
+
+    def _broadcast(self, added: list[Tensor]) -> list[Order]:
+        """Give new parameters rank 0's values, but for ignored ones. Returns their orders."""
+        parameters, world = self.parameters, self.world.without_timeout()
+        sums = sums_of_bits(added) if world.world_size > 1 else []
+        reports = world.gather([[flat.memory_order(parameters.local_of(p)) for p in added], sums])
+        (orders, first), others = reports[0], [sums for _, sums in reports[1:]]
+        differing = {
+            p for own in others for p, a, b in zip(added, first, own, strict=True) if a != b
+        }
+        ignored = modules.ignored() if differing else set()
+        parameters.ignored |= {n for n, p in enumerate(added, len(parameters)) if p in ignored}
+        parameters.overwritten |= differing - ignored
+        world.broadcast_tensors([p for p in added if p not in ignored])
+        return [order and tuple(order) for order in orders]
+
+    def _grads(self) -> list[Tensor | None]:
+        return [tensor.grad for tensor in self.parameters.tensors]
+
+    def _weights(self, chosen: Flags, *, fused: bool) -> Weights:
+        return self.parameters.weights(chosen, fused=fused)
+
+    def _own_shards(self, whole: TensorList) -> TensorList:
+        return whole

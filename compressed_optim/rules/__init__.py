@@ -1,0 +1,1 @@
+"""The update rules, a file each. CONTRIBUTING.md shows how to add one."""

@@ -1,0 +1,154 @@
+"""The exact sum of the replicas' gradients."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compressed_optim.comm import fusing
+from compressed_optim.comm.group import Group
+from compressed_optim.comm.pipeline import Collectives, Pipeline, Returning, sum_in_parts
+from compressed_optim.kernels.interface import SKETCH
+from compressed_optim.kernels.tables import Flags, Floats, Slices, TensorList, indices
+from compressed_optim.kernels.wire import Ints
+from compressed_optim.params.flat import make_room
+from compressed_optim.params.placement import Placement
+
+FLOAT16_EXPONENT = 15  # sums stay below 2^15, half of where float16 ends
+BUCKETS = 16  # their edges are not DDP's, and small ones wait less for its next
+SMALLEST_BUCKET = 2**20
+
+
+def batches_of(sizes: Ints, chosen: Flags) -> list[list[int]]:
+    """The tensors that share each bucket, in the order in which a backward pass finishes them."""
+    nbytes = {number: 4 * int(sizes[number]) for number in reversed(indices(chosen))}
+    limit = min(max(sum(nbytes.values()) // BUCKETS, SMALLEST_BUCKET), fusing.FUSED_BYTES)
+    return list(fusing.fuse(nbytes, limit))
+
+
+class Mean(NamedTuple):
+    """The mean gradient is ``total`` times ``scale``."""
+
+    total: TensorList
+    scale: float
+    buckets: list[tuple[Pipeline, Slices]]  # a bucket's slices may be read once it has finished
+    clip: Tensor | float = 1.0  # what clipping has multiplied it by
+    norm: Tensor | None = None  # before that, if it was taken. A step need not wait for a GPU's.
+
+    def arrive(self) -> Collectives:
+        for travelling, _ in self.buckets:
+            yield from travelling
+
+
+class _Bucket(NamedTuple):
+    buffer: Tensor
+    placed: Slices  # in the buffer
+    slices: Slices
+    numbers: list[int]
+    views: list[Tensor]
+
+
+class GradientSum:
+    """Room for the sum of the present gradients. Each rank's own are left alone.
+
+    They travel as ``dtype``, and are added in float32. ``batches`` says which share a bucket.
+    """
+
+    def __init__(
+        self,
+        placement: Placement,
+        present: Flags,
+        dtype: torch.dtype | None,
+        batches: list[list[int]] | None = None,
+    ) -> None:
+        self.present, self._placement, self._replicas = present, placement, placement.replicas
+        self._dtype = dtype if dtype and self._replicas.world_size > 1 else torch.float32
+        sizes, device = placement.sizes, placement.device
+        self._buckets: list[_Bucket] = []
+        self._sent: list[tuple[Pipeline, _Bucket]] = []
+        self._gains: Floats | None = None
+        views: list[Tensor | None] = [None] * len(sizes)
+        for batch in batches or batches_of(placement.parameters.sizes, present):
+            numbers = sorted(number for number in batch if present[number])
+            buffer, placed = make_room(sizes, numbers, views, device)
+            slices = Slices.whole(sizes, np.isin(np.arange(len(sizes)), numbers))
+            own = [view for number in numbers if (view := views[number]) is not None]
+            self._buckets.append(_Bucket(buffer, placed, slices, numbers, own))
+        self._total = TensorList(views, sizes, torch.float32, device)
+
+    def start(self, grads: TensorList, sum_of_squares: Floats) -> Collectives:
+        """Send all buckets. ``sum_of_squares`` is that of the gradient statistics."""
+        yield from self.discard()  # what a step that raised has left behind
+        self.fit_to_float16(sum_of_squares)
+        for index in range(len(self._buckets)):
+            self.send(index, grads)
+
+    def fit_to_float16(self, sum_of_squares: Floats) -> None:
+        """Send each tensor times the largest power of two that cannot make its sum overflow."""
+        if self._dtype is torch.float16:
+            unseen = self._placement.sizes * float(np.finfo(np.float32).tiny)  # squares underflow
+            _, exponents = np.frexp(self._replicas.world_size * np.sqrt(sum_of_squares + unseen))
+            self._gains = np.ldexp(1.0, FLOAT16_EXPONENT - exponents)
+
+    def send(self, index: int, grads: TensorList) -> None:
+        """Start on one bucket."""
+        if (bucket := self._buckets[index]).numbers:  # or this rank has no shard of them
+            self._placement.kernels.collect(bucket.placed, grads, bucket.buffer.view(torch.uint8))
+            travelling = _travel(bucket, self._replicas, self._dtype, self._gains)
+            self._sent.append((Pipeline([travelling]), bucket))
+
+    def mean(self, max_norm: float = 0.0, others: Tensor | float = 0.0) -> Returning[Mean]:
+        """Once every bucket has been sent. ``others`` is the squared norm of any other sum."""
+        if self._dtype is not torch.float32:  # all start their second stage before any is used
+            for travelling, _ in self._sent:
+                yield from travelling.advance()
+        buckets = [(travelling, bucket.slices) for travelling, bucket in self._sent]
+        mean = Mean(self._total, 1 / self._replicas.world_size, buckets)
+        if not max_norm:
+            return mean
+        yield from mean.arrive()  # nothing can move until the whole norm is known
+        norm = (self._squares().sum() + others).sqrt_().view(1) / self._replicas.world_size
+        clip: Tensor = (max_norm / (norm + 1e-6)).clamp_(max=1)
+        yield self._replicas.broadcast(clip)  # torch rounds differently on other processors
+        for _, bucket in self._sent:
+            bucket.buffer.mul_(clip.float())
+        return mean._replace(clip=clip, norm=norm)
+
+    def discard(self) -> Collectives:
+        """Let what was sent arrive, and forget it."""
+        yield from (yield from self.mean()).arrive()
+        self._sent = []
+
+    def squared_norms(self) -> Returning[Tensor]:
+        """Of each whole tensor's mean."""
+        yield from (yield from self.mean()).arrive()
+        squares = self._squares().sum(dim=0) / self._replicas.world_size**2
+        yield self._replicas.broadcast(squares)  # as for the clip factor
+        return squares
+
+    def scale(self, factors: Floats) -> None:
+        """Multiply each tensor's sum, which must have arrived."""
+        for _, bucket in self._sent:
+            _multiply(bucket, factors)
+
+    def _squares(self) -> Tensor:
+        own = self._placement.kernels.statistics(self._total, seed=0)
+        return self._placement.shards.stack(own)[:, :, SKETCH].double()
+
+
+def _travel(
+    bucket: _Bucket, replicas: Group, dtype: torch.dtype, gains: Floats | None
+) -> Collectives:
+    if gains is not None:
+        _multiply(bucket, gains)
+    if dtype is torch.float32:
+        yield replicas.all_reduce(bucket.buffer)
+    else:
+        yield from sum_in_parts(replicas, bucket.buffer, dtype)
+    if gains is not None:
+        _multiply(bucket, 1 / gains)
+
+
+def _multiply(bucket: _Bucket, factors: Floats) -> None:
+    torch._foreach_mul_(bucket.views, factors[bucket.numbers].tolist())
