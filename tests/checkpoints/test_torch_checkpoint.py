@@ -104,6 +104,7 @@ def save_and_resume(folder):
     return results
 
 
+@pytest.mark.slow
 def test_an_unsharded_model_resumes_in_every_phase_on_any_ranks(tmp_path):
     ranks = on_gloo(4, partial(save_and_resume, tmp_path))
     for case, (begin, expected, final, phase) in ranks[0].items():

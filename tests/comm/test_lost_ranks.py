@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.conftest import ROOT
 
 RANK = [sys.executable, "-m", "tests.comm.losing_a_rank"]
@@ -27,6 +29,7 @@ def test_over_gloo_a_rank_that_stalls_or_dies_makes_the_other_raise_and_exit(tmp
     assert ["Timed out" in error for error in errors] == [True] * 6 + [False]
 
 
+@pytest.mark.slow
 def test_over_mpi_a_rank_that_stalls_makes_the_other_raise_and_ends_the_job(tmp_path):
     mpiexec = [Path(sys.executable).with_name("mpiexec"), "-n", "2"]
     result = subprocess.run([*mpiexec, *RANK, tmp_path, "mpi"], cwd=ROOT, timeout=120)

@@ -169,6 +169,7 @@ def test_a_launcher_whose_ranks_each_make_a_world_of_one_is_an_error(monkeypatch
         dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_a_launcher_that_mpi_does_not_understand_is_an_error():
     """As when Open MPI's mpiexec starts an mpi4py that loads MPICH."""
     script = "import compressed_optim; compressed_optim.CompressedAllReduce(1)"

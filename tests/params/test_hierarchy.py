@@ -173,6 +173,7 @@ def test_false_stays_flat_on_several_hosts():
     assert_identical([flat_run, simulate(4, train)[0][0]])
 
 
+@pytest.mark.slow
 def test_hosts_in_network_namespaces_are_found_and_their_link_carries_a_bit_per_parameter():
     if not network.available() and not os.environ.get("CI"):
         pytest.skip("network namespaces need root and iproute2")

@@ -82,6 +82,7 @@ def every_kind_of_sum(rank, **options):
     return flat(finals)
 
 
+@pytest.mark.slow
 def test_gloo_and_mpi_give_the_bits_that_threads_do(tmp_path):
     command = [Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable]
     command += ["-m", "mpi4py", "-m", __name__, tmp_path]

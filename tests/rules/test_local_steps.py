@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from compressed_optim import OneBitAdam, ZeroOneAdam
 from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.warnings import CompressedOptimWarning
+from tests.conftest import slow
 from tests.helpers import assert_identical, flat, parameters, set_gradients, take_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unlike in DeepSpeed")
@@ -68,7 +69,7 @@ def test_with_one_step_per_exchange_it_is_one_bit_adam(hosts):
 
 
 @HOSTS
-@pytest.mark.parametrize("window", [4, 16])
+@pytest.mark.parametrize("window", [4, *slow([16])])
 def test_it_finds_the_minimum_of_the_mean_of_losses_that_differ_by_rank(hosts, window):
     targets = torch.randn(len(hosts), 3000, generator=torch.Generator().manual_seed(0)) * 0.3 + 1
 
