@@ -10,7 +10,8 @@ import torch
 
 from benchmarks.harness import milliseconds, ratio
 from compressed_optim import kernels
-from compressed_optim.kernels.native import Job, NativeKernels, Operation
+from compressed_optim.kernels.jobs import Job, Operation
+from compressed_optim.kernels.native import NativeKernels
 
 REPEATS = 4  # in one timing, so that a call's Python can overlap the last one's kernels
 BITS = 132 / 1024  # bytes per element of a one-bit message

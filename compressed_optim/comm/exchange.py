@@ -9,7 +9,7 @@ from torch import Tensor
 from compressed_optim.comm.buckets import Bucket
 from compressed_optim.comm.pipeline import Collectives, Pipeline
 from compressed_optim.comm.transports.base import Transport
-from compressed_optim.kernels.interface import Received
+from compressed_optim.kernels.jobs import Received
 from compressed_optim.kernels.tables import Flags
 
 

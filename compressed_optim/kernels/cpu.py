@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from compressed_optim.kernels.interface import SKETCH
-from compressed_optim.kernels.native import MAX_LISTS, REPORTS, Job, NativeKernels
+from compressed_optim.kernels.jobs import Job
+from compressed_optim.kernels.native import MAX_LISTS, REPORTS, NativeKernels
 from compressed_optim.kernels.tables import TensorList
 
 _JOB = struct.Struct(f"={13 + MAX_LISTS}Q")
@@ -17,7 +18,7 @@ _JOB = struct.Struct(f"={13 + MAX_LISTS}Q")
 def counts(job: Job) -> tuple[int, ...]:
     """The fields of the Job in csrc/cpu/job.h that come before its pointers."""
     threads, slices = torch.get_num_threads(), len(job.slices.rows)
-    return job.operation, threads, slices, job.replicas, job.stride, job.rank, job.seed
+    return job.operation, threads, slices, *job.senders, job.seed
 
 
 def narrow(job: Job) -> tuple[TensorList | None, TensorList | None]:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from compressed_optim.kernels import driver
 from compressed_optim.kernels.interface import SKETCH
-from compressed_optim.kernels.native import MAX_LISTS, REPORTS, Job, NativeKernels, Operation
+from compressed_optim.kernels.jobs import Job, Operation
+from compressed_optim.kernels.native import MAX_LISTS, REPORTS, NativeKernels
 from compressed_optim.kernels.tables import Slices, Table, TensorList, upload
 
 T = TypeVar("T", bound=Table)
@@ -44,7 +45,7 @@ class CudaKernels(NativeKernels):
         totals = torch.zeros(len(tiles.sizes), SKETCH + 1, dtype=torch.float32, device=self.device)
         if tiles.needs:
             blocks = -(-len(tiles.rows) * (SKETCH + 1) // WARPS)
-            job = Job(Operation.STATISTICS, tiles, [], input=reports, output=totals)
+            job = Job(Operation.STATISTICS, tiles, [], message=reports, output=totals)
             self._launch(STATISTICS_TOTALS, blocks, job)
         return totals
 
@@ -57,9 +58,7 @@ class CudaKernels(NativeKernels):
             len(slices.rows),
             slices.units.total,
             slices.units.nbytes,
-            job.replicas,
-            job.stride,
-            job.rank,
+            *job.senders,
             job.seed,
             rows,
             rows + slices.rows.nbytes,

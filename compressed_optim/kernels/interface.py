@@ -1,22 +1,21 @@
-"""The operations that every back end provides."""
+"""The operations that every back end provides.
+
+A new one needs a method here, a member of ``Operation``, a function in reference.py, a signature
+in native.py, a function in csrc/cpu/kernels.h (listed in job.h and run.h), and a kernel of its name
+in csrc/cuda/kernels.cu.
+"""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from compressed_optim.kernels.jobs import Job, Operation, Received
 from compressed_optim.kernels.tables import GRAD_DTYPES, Coefficients, Slices, TensorList
 
 SKETCH = 16  # floats in a count sketch
 TILE = 65536  # elements whose sums the statistics take in float32
-
-
-class Received(NamedTuple):
-    """What the other ranks sent for the slices that this rank owns."""
-
-    messages: Tensor  # a row per rank
-    rank: int  # this rank's own row, which only ``average`` reads
+_STORES = {torch.bfloat16: Operation.STORE_BFLOAT16, torch.uint8: Operation.STORE_BITS}
 
 
 class Kernels(ABC):
@@ -39,14 +38,22 @@ class Kernels(ABC):
     grad_dtypes: tuple[torch.dtype, ...] = GRAD_DTYPES
 
     @abstractmethod
+    def run(self, job: Job) -> None:
+        """What a back end provides, for all operations but the statistics."""
+
+    @abstractmethod
+    def run_statistics(
+        self, operation: Operation, lists: list[TensorList], table: Coefficients | None, seed: int
+    ) -> Tensor: ...
+
     def statistics(self, grad: TensorList, seed: int) -> Tensor:
         """Return a row per tensor, on their device: its count sketch, then its sum of squares.
 
         Element ``i`` joins bin ``i % SKETCH`` with a sign that is a hash of ``seed``, the tensor's
         number and ``i``. A missing tensor's row is zero.
         """
+        return self.run_statistics(Operation.STATISTICS, [grad], None, seed)
 
-    @abstractmethod
     def adamw_statistics(
         self,
         table: Coefficients,
@@ -60,8 +67,9 @@ class Kernels(ABC):
 
         Nothing is changed. A tensor that is missing from any list has a row of zeros.
         """
+        lists = [param, grad, momentum, variance]
+        return self.run_statistics(Operation.ADAMW_STATISTICS, lists, table, seed)
 
-    @abstractmethod
     def update_statistics(
         self,
         table: Coefficients,
@@ -71,8 +79,9 @@ class Kernels(ABC):
         seed: int,
     ) -> Tensor:
         """Likewise, of what ``pack_update`` would take as ``grad / guarded``."""
+        lists = [grad, variance, denominator]
+        return self.run_statistics(Operation.UPDATE_STATISTICS, lists, table, seed)
 
-    @abstractmethod
     def adamw(
         self,
         slices: Slices,
@@ -94,8 +103,8 @@ class Kernels(ABC):
         Where a tensor has a ``maximum``, that keeps the largest variance, and takes its place in
         the denominator.
         """
+        self.run(Job(Operation.ADAMW, slices, [param, grad, momentum, variance, maximum], table))
 
-    @abstractmethod
     def pack(
         self,
         slices: Slices,
@@ -105,8 +114,9 @@ class Kernels(ABC):
         received: Received | None = None,
     ) -> None:
         """Compress ``values + residual``."""
+        operation = Operation.PACK_HALF if residual.dtype is torch.half else Operation.PACK_FLOAT
+        self.run(Job(operation, slices, [values, residual], None, out, received))
 
-    @abstractmethod
     def pack_update(
         self,
         slices: Slices,
@@ -129,8 +139,9 @@ class Kernels(ABC):
         The update is read as floats where a tensor has them, and as bits elsewhere. The
         denominator is bfloat16 and the residual is float16.
         """
+        lists = [grad, variance, denominator, update_bits, update_floats, residual]
+        self.run(Job(Operation.PACK_UPDATE, slices, lists, table, out, received))
 
-    @abstractmethod
     def local_step(
         self,
         slices: Slices,
@@ -142,8 +153,9 @@ class Kernels(ABC):
         update: TensorList,
     ) -> None:
         """As ``pack_update``, but keep the update as floats, and apply it to ``param``."""
+        lists = [param, grad, variance, denominator, update]
+        self.run(Job(Operation.LOCAL_STEP, slices, lists, table))
 
-    @abstractmethod
     def pack_pseudo_gradient(
         self,
         slices: Slices,
@@ -158,18 +170,19 @@ class Kernels(ABC):
 
         compress(momentum_gain * (decay * anchor - param) + residual)
         """
+        lists = [param, anchor, residual]
+        self.run(Job(Operation.PACK_PSEUDO_GRADIENT, slices, lists, table, out, received))
 
-    @abstractmethod
     def average(
         self, slices: Slices, residual: TensorList, out: Tensor, received: Received
     ) -> None:
         """``pack`` what this rank's own row stands for. The residual is float16."""
+        self.run(Job(Operation.AVERAGE, slices, [residual], None, out, received))
 
-    @abstractmethod
     def unpack(self, slices: Slices, values: TensorList, message: Tensor) -> None:
         """Decode a message into ``values``."""
+        self.run(Job(Operation.UNPACK, slices, [values], message=message))
 
-    @abstractmethod
     def apply_update(
         self,
         slices: Slices,
@@ -184,8 +197,9 @@ class Kernels(ABC):
         A tensor that is missing from ``update_bits`` keeps nothing. Where a tensor has a ``mask``,
         the elements whose bits are set only decay.
         """
+        lists = [param, update_bits] if mask is None else [param, update_bits, mask]
+        self.run(Job(Operation.APPLY_UPDATE, slices, lists, table, message=message))
 
-    @abstractmethod
     def find_nonzero(
         self, slices: Slices, grad: TensorList, variance: TensorList, mask: TensorList, out: Tensor
     ) -> None:
@@ -194,8 +208,8 @@ class Kernels(ABC):
         A missing tensor is zero. In place of a block's scale come four bytes: whether its mask has
         any bit set, whether any was written, and two zeros.
         """
+        self.run(Job(Operation.FIND_NONZERO, slices, [grad, variance, mask], output=out))
 
-    @abstractmethod
     def pack_variance(
         self,
         slices: Slices,
@@ -205,27 +219,29 @@ class Kernels(ABC):
         out: Tensor,
     ) -> None:
         """Write, as bfloat16, the variance that this step will leave. A missing grad is zero."""
+        self.run(Job(Operation.PACK_VARIANCE, slices, [grad, variance], table, out))
 
-    @abstractmethod
     def average_variance(
         self, slices: Slices, table: Coefficients, messages: Tensor, out: Tensor
     ) -> None:
         """Write ``adamw``'s denominator for the mean of the rows, as bfloat16."""
+        self.run(Job(Operation.AVERAGE_VARIANCE, slices, [], table, out, Received(messages, 0)))
 
-    @abstractmethod
     def collect(
         self, slices: Slices, values: TensorList, out: Tensor, table: Coefficients | None = None
     ) -> None:
         """Write ``values`` as float32, times any ``momentum_gain``. A missing tensor is zero."""
+        self.run(Job(Operation.COLLECT, slices, [values], table, out))
 
-    @abstractmethod
     def follow(self, slices: Slices, param: TensorList) -> None:
         """Where ``reflect`` would change the mirror's value, take that value instead."""
+        self.run(Job(Operation.FOLLOW, slices, [param]))
 
-    @abstractmethod
     def reflect(self, slices: Slices, param: TensorList) -> None:
         """Round ``param`` into its mirror, ties to even. What is finite saturates."""
+        self.run(Job(Operation.REFLECT, slices, [param]))
 
-    @abstractmethod
     def store(self, slices: Slices, values: TensorList, message: Tensor) -> None:
         """Copy a message into ``values``. Both are float32, bfloat16, or in the one-bit format."""
+        operation = _STORES.get(values.dtype, Operation.STORE_FLOAT)
+        self.run(Job(operation, slices, [values], message=message))

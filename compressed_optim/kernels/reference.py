@@ -1,8 +1,8 @@
 """The kernels in plain PyTorch: the specification of the native ones, down to the last bit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import reduce
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compressed_optim.kernels import wire
-from compressed_optim.kernels.interface import SKETCH, TILE, Kernels, Received
-from compressed_optim.kernels.tables import Coefficients, Scalars, Slices, TensorList
+from compressed_optim.kernels.interface import SKETCH, TILE, Kernels
+from compressed_optim.kernels.jobs import Job, Operation
+from compressed_optim.kernels.tables import Coefficients, Scalars, TensorList
 from compressed_optim.kernels.wire import BLOCK
 
 Word = TypeVar("Word", int, Tensor)
@@ -28,228 +29,30 @@ WORD = 0xFFFFFFFF
 class ReferenceKernels(Kernels):
     name = "reference"
 
-    def statistics(self, grad: TensorList, seed: int) -> Tensor:
-        report = torch.zeros(len(grad.tensors), SKETCH + 1, dtype=torch.float32, device=grad.device)
-        for number, tensor in enumerate(grad.tensors):
-            if tensor is None or not tensor.numel():
-                continue
-            values = tensor.detach().view(-1).float()
-            parts = _rows(values, TILE).view(-1, TILE_PARTS, TILE // TILE_PARTS)
-            used = min(-(-tensor.numel() // BLOCK) * BLOCK, parts.shape[2])
-            rows = (
-                parts[:, :, :used]
-                .unflatten(2, (-1, STATISTICS_COLUMNS))
-                .transpose(1, 2)
-                .flatten(1, 2)
-            )
-            signs = _random_signs(seed, number, rows.numel(), rows.device).view_as(rows)
-            sums = torch.cat([_sum(rows * signs, SKETCH), _sum(rows * rows, 1)], dim=1)
-            report[number] = sums.sum(0, dtype=torch.float64)
-        return report
+    def run(self, job: Job) -> None:
+        for row in job.slices.rows.tolist():
+            run = _Run(job, *row)
+            mirror = None if job.mirror is None else run.of(job.mirror)
+            values = [run.of(tensors) for tensors in job.lists]
+            if mirror is not None and job.operation is not Operation.REFLECT:
+                _follow(values[0], mirror)
+            if function := _FUNCTIONS[job.operation]:
+                function(run, *values)
+            if mirror is not None and job.operation is not Operation.FOLLOW:
+                mirror.copy_(rounded(values[0], mirror.dtype))
 
-    def adamw_statistics(
-        self,
-        table: Coefficients,
-        param: TensorList,
-        grad: TensorList,
-        momentum: TensorList,
-        variance: TensorList,
-        seed: int,
+    def run_statistics(
+        self, operation: Operation, lists: list[TensorList], table: Coefficients | None, seed: int
     ) -> Tensor:
-        def direction(c: Scalars[float], p: Tensor, g: Tensor, m: Tensor, v: Tensor) -> Tensor:
-            denominator = _adam_denominator(_next_variance(v, g, c), c)
-            return (_next_momentum(m, g, c) / denominator).mul(c.lr) + p.mul(c.l2)
-
-        return self.statistics(_derived(direction, table, param, grad, momentum, variance), seed)
-
-    def update_statistics(
-        self,
-        table: Coefficients,
-        grad: TensorList,
-        variance: TensorList,
-        denominator: TensorList,
-        seed: int,
-    ) -> Tensor:
-        def normalised(c: Scalars[float], g: Tensor, v: Tensor, shared: Tensor) -> Tensor:
-            return g / _guarded(shared, _next_variance(v, g, c), c).add(2.0**-126)
-
-        return self.statistics(_derived(normalised, table, grad, variance, denominator), seed)
-
-    def adamw(
-        self,
-        slices: Slices,
-        table: Coefficients,
-        param: TensorList,
-        grad: TensorList,
-        momentum: TensorList,
-        variance: TensorList,
-        maximum: TensorList,
-    ) -> None:
-        for run in _stepping(slices, param):
-            c, p, m, v = table[run.tensor], run.of(param), run.of(momentum), run.of(variance)
-            g = run.of(grad).float()
-            g = g + p.mul(c.l2)
-            m.copy_(_next_momentum(m, g, c))
-            v.copy_(_next_variance(v, g, c))
-            if maximum.tensors[run.tensor] is not None:
-                v = run.of(maximum).clamp_(min=v)
-            p.copy_(_next_parameter(p, m / _adam_denominator(v, c), c))
-
-    def pack(
-        self,
-        slices: Slices,
-        values: TensorList,
-        residual: TensorList,
-        out: Tensor,
-        received: Received | None = None,
-    ) -> None:
-        for run in _runs(slices):
-            _send(run, run.of(values).float(), run.of(residual), out, received)
-
-    def pack_update(
-        self,
-        slices: Slices,
-        table: Coefficients,
-        grad: TensorList,
-        variance: TensorList,
-        denominator: TensorList,
-        update_bits: TensorList,
-        update_floats: TensorList,
-        residual: TensorList,
-        out: Tensor,
-        received: Received | None = None,
-    ) -> None:
-        for run in _runs(slices):
-            c, v = table[run.tensor], run.of(variance)
-            g = run.of(grad).float()
-            v.copy_(_next_variance(v, g, c))
-            guarded = _guarded(run.of(denominator), v, c)
-            if update_floats.tensors[run.tensor] is None:
-                last = wire.decode(run.of(update_bits), run.count)
-            else:
-                last = run.of(update_floats)
-            update = _next_momentum(last, g / guarded, c)
-            _send(run, update, run.of(residual), out, received)
-
-    def local_step(
-        self,
-        slices: Slices,
-        table: Coefficients,
-        param: TensorList,
-        grad: TensorList,
-        variance: TensorList,
-        denominator: TensorList,
-        update: TensorList,
-    ) -> None:
-        for run in _stepping(slices, param):
-            c, p, v, u = table[run.tensor], run.of(param), run.of(variance), run.of(update)
-            g = run.of(grad).float()
-            v.copy_(_next_variance(v, g, c))
-            u.copy_(_next_momentum(u, g / _guarded(run.of(denominator), v, c), c))
-            p.copy_(_next_parameter(p, u, c))
-
-    def pack_pseudo_gradient(
-        self,
-        slices: Slices,
-        table: Coefficients,
-        param: TensorList,
-        anchor: TensorList,
-        residual: TensorList,
-        out: Tensor,
-        received: Received | None = None,
-    ) -> None:
-        for run in _runs(slices):
-            c = table[run.tensor]
-            moved = run.of(anchor).mul(c.decay) - run.of(param)
-            _send(run, moved.mul(c.momentum_gain), run.of(residual), out, received)
-
-    def average(
-        self, slices: Slices, residual: TensorList, out: Tensor, received: Received
-    ) -> None:
-        for run in _runs(slices):
-            own = wire.decode(run.within(received.messages[received.rank]), run.count)
-            _send(run, own, run.of(residual), out, received)
-
-    def unpack(self, slices: Slices, values: TensorList, message: Tensor) -> None:
-        for run in _runs(slices):
-            run.of(values).copy_(wire.decode(run.within(message), run.count))
-
-    def apply_update(
-        self,
-        slices: Slices,
-        table: Coefficients,
-        param: TensorList,
-        update_bits: TensorList,
-        message: Tensor,
-        mask: TensorList | None = None,
-    ) -> None:
-        for run in _stepping(slices, param):
-            c, p = table[run.tensor], run.of(param)
-            moved = _next_parameter(p, wire.decode(run.within(message), run.count), c)
-            if mask is not None and mask.held[run.tensor]:
-                moved = p.mul(c.decay).where(wire.decode_mask(run.of(mask), run.count), moved)
-            p.copy_(moved)
-            if update_bits.tensors[run.tensor] is not None:
-                run.of(update_bits).copy_(run.within(message))
-
-    def find_nonzero(
-        self, slices: Slices, grad: TensorList, variance: TensorList, mask: TensorList, out: Tensor
-    ) -> None:
-        for run in _runs(slices):
-            nonzero = torch.zeros(run.count, dtype=torch.bool, device=out.device)
-            for tensors in grad, variance:
-                if tensors.held[run.tensor]:
-                    nonzero |= run.of(tensors) != 0
-            found = _rows(nonzero & wire.decode_mask(run.of(mask), run.count), BLOCK)
-            masked = wire.records(run.of(mask), run.count)[:, wire.ONE_BIT.header_bytes :] != 0
-            flags = masked.any(dim=1).int() | found.any(dim=1).int() << 8
-            run.within(out).copy_(wire.encode(found, flags, run.count))
-
-    def pack_variance(
-        self,
-        slices: Slices,
-        table: Coefficients,
-        grad: TensorList,
-        variance: TensorList,
-        out: Tensor,
-    ) -> None:
-        for run in _runs(slices):
-            c, v = table[run.tensor], run.of(variance)
-            missing = grad.tensors[run.tensor] is None
-            g = torch.zeros_like(v) if missing else run.of(grad).float()
-            run.within(out).view(torch.bfloat16).copy_(_next_variance(v, g, c))
-
-    def average_variance(
-        self, slices: Slices, table: Coefficients, messages: Tensor, out: Tensor
-    ) -> None:
-        for run in _runs(slices):
-            mean = torch.zeros(run.count, dtype=torch.float32, device=out.device)
-            for message in messages:
-                mean += run.within(message).view(torch.bfloat16).float() * (1 / len(messages))
-            run.within(out).view(torch.bfloat16).copy_(_adam_denominator(mean, table[run.tensor]))
-
-    def collect(
-        self, slices: Slices, values: TensorList, out: Tensor, table: Coefficients | None = None
-    ) -> None:
-        for run in _runs(slices):
-            if values.tensors[run.tensor] is None:
-                run.within(out).zero_()
-            else:
-                floats = run.within(out).view(torch.float32).copy_(run.of(values))
+        count, device = len(lists[0].tensors), lists[0].device
+        report = torch.zeros(count, SKETCH + 1, dtype=torch.float32, device=device)
+        for number in range(count):
+            if lists[0].sizes[number] and all(tensors.held[number] for tensors in lists):
+                values = [tensors[number].detach().view(-1).float() for tensors in lists]
                 if table is not None:
-                    floats.mul_(table[run.tensor].momentum_gain)
-
-    def follow(self, slices: Slices, param: TensorList) -> None:
-        for run in _runs(slices):
-            run.follow(param)
-
-    def reflect(self, slices: Slices, param: TensorList) -> None:
-        for run in _runs(slices):
-            run.reflect(param)
-
-    def store(self, slices: Slices, values: TensorList, message: Tensor) -> None:
-        for run in _runs(slices):
-            run.of(values).copy_(run.within(message).view(values.dtype))
+                    values = [_MEASURED[operation](table[number], *values)]
+                report[number] = _statistics(values[0], seed, number)
+        return report
 
 
 def rounded(master: Tensor, dtype: torch.dtype) -> Tensor:
@@ -259,55 +62,190 @@ def rounded(master: Tensor, dtype: torch.dtype) -> Tensor:
     return nearest.masked_fill_(master.isnan(), np.nan)  # casts differ in which NaN they give
 
 
-class _Run:
-    """One slice, and views of it."""
+class _Run(NamedTuple):
+    """One slice of a job, and views of it."""
 
-    def __init__(self, row: list[int], slices: Slices) -> None:
-        self.tensor, self.start, self.count, self.offset = row
-        self.slices, self.bytes = slices, slices.wire.size(self.count)
+    job: Job
+    tensor: int
+    start: int
+    size: int
+    offset: int
 
-    def of(self, tensors: TensorList) -> Tensor:
-        tensor = tensors[self.tensor]
+    @property
+    def c(self) -> Scalars[float]:
+        assert self.job.table is not None
+        return self.job.table[self.tensor]
+
+    @property
+    def message(self) -> Tensor:
+        return self.within(self.job.message)
+
+    @property
+    def messages(self) -> list[Tensor]:
+        return [] if self.job.received is None else [*map(self.within, self.job.received.messages)]
+
+    @property
+    def out(self) -> Tensor:
+        return self.within(self.job.output)
+
+    def of(self, tensors: TensorList) -> Any:
+        """None if the tensor is missing."""
+        if (tensor := tensors.tensors[self.tensor]) is None:
+            return None
         if tensors.dtype is torch.uint8:
-            return tensor.narrow(0, wire.ONE_BIT.size(self.start), self.bytes)
-        return tensor.detach().view(-1).narrow(0, self.start, self.count)
+            return tensor.narrow(0, wire.ONE_BIT.size(self.start), wire.ONE_BIT.size(self.size))
+        return tensor.detach().view(-1).narrow(0, self.start, self.size)
 
-    def within(self, message: Tensor) -> Tensor:
-        self.slices.require_room(len(message))
-        return message.narrow(0, self.offset, self.bytes)
-
-    def follow(self, param: TensorList) -> None:
-        if param.mirror is not None and param.mirror.held[self.tensor]:
-            master, seen = self.of(param), self.of(param.mirror)
-            master.copy_(master.where(rounded(master, seen.dtype) == seen, seen))
-
-    def reflect(self, param: TensorList) -> None:
-        if param.mirror is not None and param.mirror.held[self.tensor]:
-            seen = self.of(param.mirror)
-            seen.copy_(rounded(self.of(param), seen.dtype))
+    def within(self, message: Tensor | None) -> Tensor:
+        assert message is not None
+        self.job.slices.require_room(len(message))
+        return message.narrow(0, self.offset, self.job.slices.wire.size(self.size))
 
 
-def _runs(slices: Slices) -> Iterator[_Run]:
-    return (_Run(row, slices) for row in slices.rows.tolist())
+def _adamw(run: _Run, p: Tensor, g: Tensor, m: Tensor, v: Tensor, maximum: Tensor | None) -> None:
+    c = run.c
+    g = g.float() + p.mul(c.l2)
+    m.copy_(_next_momentum(m, g, c))
+    v.copy_(_next_variance(v, g, c))
+    if maximum is not None:
+        v = maximum.clamp_(min=v)
+    p.copy_(_next_parameter(p, m / _adam_denominator(v, c), c))
 
 
-def _stepping(slices: Slices, param: TensorList) -> Iterator[_Run]:
-    """Runs in which ``param`` changes, and its mirror with it."""
-    for run in _runs(slices):
-        run.follow(param)
-        yield run
-        run.reflect(param)
+def _pack(run: _Run, own: Tensor, residual: Tensor) -> None:
+    values, messages = own.float() + residual, run.messages
+    if others := [m for rank, m in enumerate(messages) if rank != run.job.senders[2]]:
+        values += reduce(torch.add, (wire.decode(message, run.size) for message in others))
+    _compress(values, residual, run.out, weight=1 / max(len(messages), 1))
 
 
-def _derived(formula: Callable[..., Tensor], table: Coefficients, *lists: TensorList) -> TensorList:
-    held = np.logical_and.reduce([tensors.held for tensors in lists])
-    values = [
-        formula(table[n], *(tensors[n].detach().view(-1).float() for tensors in lists))
-        if has
-        else None
-        for n, has in enumerate(held)
-    ]
-    return TensorList(values, lists[0].sizes, torch.float32, lists[0].device)
+def _pack_update(
+    run: _Run,
+    g: Tensor,
+    v: Tensor,
+    shared: Tensor,
+    bits: Tensor,
+    floats: Tensor | None,
+    residual: Tensor,
+) -> None:
+    c, g = run.c, g.float()
+    v.copy_(_next_variance(v, g, c))
+    last = wire.decode(bits, run.size) if floats is None else floats
+    _pack(run, _next_momentum(last, g / _guarded(shared, v, c), c), residual)
+
+
+def _local_step(run: _Run, p: Tensor, g: Tensor, v: Tensor, shared: Tensor, u: Tensor) -> None:
+    c, g = run.c, g.float()
+    v.copy_(_next_variance(v, g, c))
+    u.copy_(_next_momentum(u, g / _guarded(shared, v, c), c))
+    p.copy_(_next_parameter(p, u, c))
+
+
+def _pack_pseudo_gradient(run: _Run, p: Tensor, anchor: Tensor, residual: Tensor) -> None:
+    moved = anchor.mul(run.c.decay) - p
+    _pack(run, moved.mul(run.c.momentum_gain), residual)
+
+
+def _average(run: _Run, residual: Tensor) -> None:
+    _, _, rank = run.job.senders
+    _pack(run, wire.decode(run.messages[rank], run.size), residual)
+
+
+def _unpack(run: _Run, values: Tensor) -> None:
+    values.copy_(wire.decode(run.message, run.size))
+
+
+def _apply_update(run: _Run, p: Tensor, bits: Tensor | None, mask: Tensor | None = None) -> None:
+    moved = _next_parameter(p, wire.decode(run.message, run.size), run.c)
+    if mask is not None:
+        moved = p.mul(run.c.decay).where(wire.decode_mask(mask, run.size), moved)
+    p.copy_(moved)
+    if bits is not None:
+        bits.copy_(run.message)
+
+
+def _find_nonzero(run: _Run, g: Tensor | None, v: Tensor | None, mask: Tensor) -> None:
+    nonzero = torch.zeros(run.size, dtype=torch.bool, device=mask.device)
+    for values in g, v:
+        if values is not None:
+            nonzero |= values != 0
+    found = _rows(nonzero & wire.decode_mask(mask, run.size), BLOCK)
+    masked = wire.records(mask, run.size)[:, wire.ONE_BIT.header_bytes :] != 0
+    flags = masked.any(dim=1).int() | found.any(dim=1).int() << 8
+    run.out.copy_(wire.encode(found, flags, run.size))
+
+
+def _pack_variance(run: _Run, g: Tensor | None, v: Tensor) -> None:
+    g = torch.zeros_like(v) if g is None else g.float()
+    run.out.view(torch.bfloat16).copy_(_next_variance(v, g, run.c))
+
+
+def _average_variance(run: _Run) -> None:
+    mean, messages = run.out.new_zeros(run.size, dtype=torch.float32), run.messages
+    for message in messages:
+        mean += message.view(torch.bfloat16).float() * (1 / len(messages))
+    run.out.view(torch.bfloat16).copy_(_adam_denominator(mean, run.c))
+
+
+def _collect(run: _Run, values: Tensor | None) -> None:
+    if values is None:
+        run.out.zero_()
+        return
+    floats = run.out.view(torch.float32).copy_(values)
+    if run.job.table is not None:
+        floats.mul_(run.c.momentum_gain)
+
+
+def _store(run: _Run, values: Tensor) -> None:
+    values.copy_(run.message.view(values.dtype))
+
+
+def _follow(master: Tensor, mirror: Tensor) -> None:
+    master.copy_(master.where(rounded(master, mirror.dtype) == mirror, mirror))
+
+
+def _adamw_direction(c: Scalars[float], p: Tensor, g: Tensor, m: Tensor, v: Tensor) -> Tensor:
+    denominator = _adam_denominator(_next_variance(v, g, c), c)
+    return (_next_momentum(m, g, c) / denominator).mul(c.lr) + p.mul(c.l2)
+
+
+def _normalised(c: Scalars[float], g: Tensor, v: Tensor, shared: Tensor) -> Tensor:
+    return g / _guarded(shared, _next_variance(v, g, c), c).add(2.0**-126)
+
+
+_FUNCTIONS: dict[Operation, Callable[..., None] | None] = {
+    Operation.ADAMW: _adamw,
+    Operation.PACK_FLOAT: _pack,
+    Operation.PACK_HALF: _pack,
+    Operation.PACK_UPDATE: _pack_update,
+    Operation.LOCAL_STEP: _local_step,
+    Operation.PACK_PSEUDO_GRADIENT: _pack_pseudo_gradient,
+    Operation.AVERAGE: _average,
+    Operation.UNPACK: _unpack,
+    Operation.APPLY_UPDATE: _apply_update,
+    Operation.FIND_NONZERO: _find_nonzero,
+    Operation.PACK_VARIANCE: _pack_variance,
+    Operation.AVERAGE_VARIANCE: _average_variance,
+    Operation.COLLECT: _collect,
+    Operation.STORE_BFLOAT16: _store,
+    Operation.STORE_FLOAT: _store,
+    Operation.STORE_BITS: _store,
+    Operation.FOLLOW: None,
+    Operation.REFLECT: None,
+}
+_MEASURED: dict[Operation, Callable[..., Tensor]] = {
+    Operation.ADAMW_STATISTICS: _adamw_direction,
+    Operation.UPDATE_STATISTICS: _normalised,
+}
+
+
+def _statistics(values: Tensor, seed: int, number: int) -> Tensor:
+    parts = _rows(values, TILE).view(-1, TILE_PARTS, TILE // TILE_PARTS)
+    used = min(-(-len(values) // BLOCK) * BLOCK, parts.shape[2])
+    rows = parts[:, :, :used].unflatten(2, (-1, STATISTICS_COLUMNS)).transpose(1, 2).flatten(1, 2)
+    signs = _random_signs(seed, number, rows.numel(), rows.device).view_as(rows)
+    sums = torch.cat([_sum(rows * signs, SKETCH), _sum(rows * rows, 1)], dim=1)
+    return sums.sum(0, dtype=torch.float64)
 
 
 def _next_momentum(momentum: Tensor, grad: Tensor, c: Scalars[float]) -> Tensor:
@@ -328,14 +266,6 @@ def _guarded(shared: Tensor, variance: Tensor, c: Scalars[float]) -> Tensor:
 
 def _next_parameter(param: Tensor, direction: Tensor, c: Scalars[float]) -> Tensor:
     return param.mul(c.decay) - direction.mul(c.lr)
-
-
-def _send(run: _Run, own: Tensor, residual: Tensor, out: Tensor, received: Received | None) -> None:
-    values, ranks = own + residual, 1
-    if received is not None and (ranks := len(received.messages)) > 1:
-        others = [m for rank, m in enumerate(received.messages) if rank != received.rank]
-        values += reduce(torch.add, (wire.decode(run.within(m), run.count) for m in others))
-    _compress(values, residual, run.within(out), weight=1 / ranks)
 
 
 def _compress(values: Tensor, residual: Tensor, out: Tensor, weight: float) -> None:

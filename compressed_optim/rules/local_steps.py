@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from compressed_optim.comm.pipeline import Collectives, Returning
-from compressed_optim.kernels.interface import Received
+from compressed_optim.kernels.jobs import Received
 from compressed_optim.kernels.tables import (
     Coefficients,
     Flags,

@@ -17,7 +17,7 @@ from compressed_optim.comm.exchange import Exchange
 from compressed_optim.comm.pipeline import Collectives, Pipeline, Returning
 from compressed_optim.comm.transports.base import Transport
 from compressed_optim.kernels import wire
-from compressed_optim.kernels.interface import Received
+from compressed_optim.kernels.jobs import Received
 from compressed_optim.kernels.tables import (
     Coefficients,
     Flags,

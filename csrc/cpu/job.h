@@ -7,7 +7,7 @@
 
 namespace compressed_optim {
 
-// In the order of Operation in native.py.
+// In the order of Operation in jobs.py.
 enum Operation : int64_t {
   kStatistics,
   kAdamW,

@@ -1,5 +1,5 @@
 // The CUDA kernels. compressed_optim/kernels/interface.py describes them, and numbers their
-// lists by the order of its arguments. Each is named for its Operation in native.py.
+// lists by the order of its arguments. Each is named for its Operation in jobs.py.
 //
 // Every kernel starts all its loads before it uses any, which is what keeps memory busy.
 #include "compress.h"

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from compressed_optim import kernels
 from compressed_optim.kernels import native, wire
-from compressed_optim.kernels.interface import SKETCH, TILE, Received
+from compressed_optim.kernels.interface import SKETCH, TILE
+from compressed_optim.kernels.jobs import Job, Operation, Received
 from compressed_optim.kernels.tables import Mirror, Slices, TensorList
 from tests.kernels import contract
 from tests.kernels.contract import BF16, CPU, F16, F32, Inputs, assert_matches_reference
@@ -137,7 +138,5 @@ def test_places_past_32_bits_are_reached(cuda):
     assert torch.equal(grad[far:].cpu(), -values)
 
     last_tile = Slices(np.array([0, far, count, 0]), sizes, native.REPORTS)
-    squares = cuda._statistics(native.Job(native.Operation.STATISTICS, last_tile, [grads]))[
-        0, SKETCH
-    ].item()
+    squares = cuda._statistics(Job(Operation.STATISTICS, last_tile, [grads]))[0, SKETCH].item()
     assert squares == pytest.approx(values.double().square().sum().item(), rel=1e-5)

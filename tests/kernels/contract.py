@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from compressed_optim.kernels import wire
-from compressed_optim.kernels.interface import Received
+from compressed_optim.kernels.jobs import Received
 from compressed_optim.kernels.reference import ReferenceKernels, rounded
 from compressed_optim.kernels.tables import Coefficients, Mirror, Scalars, Slices, TensorList
 

@@ -7,7 +7,7 @@ import torch
 from compressed_optim.comm import sharding
 from compressed_optim.kernels import wire
 from compressed_optim.kernels.cpu import CpuKernels
-from compressed_optim.kernels.interface import Received
+from compressed_optim.kernels.jobs import Received
 from compressed_optim.kernels.reference import ReferenceKernels
 from compressed_optim.kernels.tables import Coefficients, Mirror, Scalars, Slices, TensorList
 from tests.kernels import contract
