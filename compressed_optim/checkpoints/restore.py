@@ -80,7 +80,7 @@ def replace_missing_state(rule: Rule, fallback: Snapshot | None) -> None:
         saved.header["rebuilt_at"] = rule.progress.step + REBUILD_STEPS
         saved.warnings.append(
             "The optimizer's state was saved in shards, one per rank of a host, and not every rank "
-            f"has loaded the shard that it needs. The next {REBUILD_STEPS} steps are exact, and "
+            f"has loaded the shard that it needs. The next {REBUILD_STEPS} steps "
             f"rebuild the state while the learning rate rises to its value. {_EXACT_RESUME}, with "
             "the same ranks per host."
         )
@@ -110,10 +110,12 @@ def _restart_others_residuals(saved: Snapshot, rule: Rule, *, resharded: bool) -
     if saved.pooled or not (moved and header["compressing"]):
         return
     reshard.restart(saved.states.values(), rule.state_spec, "zero", "residual")
+    restarts = any(entry.on_resize in ("zero", "residual") for entry in rule.state_spec.values())
+    effect = "its residuals restart from zero" if restarts else "it goes on with that rank's"
     outlook = "agree from the next exchange" if header["local_steps"] else "stay identical"
     saved.warnings.append(
         f"Rank {world.rank} of {world.world_size} loaded {'a shard of ' * resharded}the state of "
-        f"rank {header['rank']} of {header['world_size']}, so its residuals restart from zero. "
+        f"rank {header['rank']} of {header['world_size']}, so {effect}. "
         f"Replicas {outlook}. {_EXACT_RESUME}."
     )
 
@@ -122,7 +124,7 @@ def _checked_copy(saved: Snapshot, rule: Rule) -> Snapshot:
     if (family := saved.header["rule"]) != rule.family:
         raise ValueError(
             f"the state was saved under the {family} rule, and means nothing to the {rule.family} "
-            f"rule. Load it into an optimizer with rule={family!r}."
+            f"rule. Load it into an optimizer whose rule is {family!r}."
         )
     if not state.has_our_boxes(saved.header, rule):
         raise ValueError(

@@ -181,16 +181,6 @@ class TensorList(Table):
             raise ValueError(f"tensor {number} is missing from a list that needs it")
         return tensor
 
-    def with_zeros(self, needed: Flags) -> "TensorList":
-        """With zeros in place of the needed tensors that are missing."""
-        if not (missing := indices(needed & ~self.held)):
-            return self
-        zeros = torch.zeros(int(self.sizes[missing].max()), dtype=self.dtype, device=self.device)
-        tensors = list(self.tensors)
-        for number in missing:
-            tensors[number] = zeros[: int(self.sizes[number])]
-        return TensorList(tensors, self.sizes, self.dtype, self.device, self.accepts)
-
     def still_holds(self, tensors: Sequence[Tensor | None]) -> bool:
         """Whether these are this list's tensors, and have not moved."""
         same = _pointers(tensors) == self._pointers

@@ -107,6 +107,9 @@ class HierarchicalPlacement(Placement):
         """A copy must not use our pointers."""
         return vars(self) | {"_floats": None, "_bits": None, "_masks": None, "_known": set()}
 
+    def _shape(self, number: int) -> tuple[int, ...]:
+        return (-1,)
+
     def _weights(self, chosen: Flags, *, fused: bool) -> Weights:
         """Never fused, because the other shards arrive as plain floats."""
         return self.parameters.weights(chosen)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compressed_optim.comm.group import Group
 from compressed_optim.comm.transports.base import Solo
-from compressed_optim.kernels.tables import Flags, Floats, Scalars, TensorList, upload
+from compressed_optim.kernels.tables import Flags, Floats, Scalars, TensorList, indices, upload
 from compressed_optim.kernels.wire import Ints
 from compressed_optim.params import flat, modules
 from compressed_optim.params.checksums import sums_of_bits
@@ -73,6 +73,16 @@ class Placement:
     def scatter(self, own: TensorList) -> TensorList:
         """Given this rank's gradients, its shards of the replica's."""
         return own
+
+    def with_zeros(self, grads: TensorList, needed: Flags) -> TensorList:
+        """These shards, with zeros in place of the needed ones that are missing."""
+        if not (missing := indices(needed & ~grads.held)):
+            return grads
+        zeros = torch.zeros(int(self.sizes[missing].max()), dtype=grads.dtype, device=self.device)
+        tensors = list(grads.tensors)
+        for number in missing:
+            tensors[number] = zeros[: self.sizes[number]].view(self._shape(number))
+        return TensorList(tensors, grads.sizes, grads.dtype, self.device, grads.accepts)
 
     def scatterer(self, numbers: list[int]) -> Callable[[TensorList], TensorList]:
         """A ``scatter`` for these tensors alone."""
@@ -159,6 +169,9 @@ class Placement:
         parameters.overwritten |= differing - ignored
         world.broadcast_tensors([p for p in added if p not in ignored])
         return [order and tuple(order) for order in orders]
+
+    def _shape(self, number: int) -> tuple[int, ...]:
+        return self.parameters.arranged(number, self.parameters.local[number]).shape
 
     def _grads(self) -> list[Tensor | None]:
         return [tensor.grad for tensor in self.parameters.tensors]

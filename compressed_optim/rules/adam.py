@@ -20,6 +20,7 @@ from compressed_optim.rules.grad_stats import GradStats
 from compressed_optim.rules.gradient_sum import GradientSum, Mean
 from compressed_optim.rules.options import (
     AboveZero,
+    AdamOptions,
     Beta,
     Flag,
     GroupOptions,
@@ -80,6 +81,7 @@ class Hyperparameters(NamedTuple):
 
 
 class AdamRule(Rule):
+    options: AdamOptions
     group_options: AdamGroup
     family: ClassVar[str] = "live"
     hyper_type = Hyperparameters

@@ -161,7 +161,7 @@ class LocalStepsRule(DelayedRule):
         )
         kept = map(state.tensors, ("exp_avg_sq", "denominator", "update"))
         with self.masks.holding(self.groups, params, c.decay):
-            slices, grads = Slices.whole(sizes, present), grads.with_zeros(present)
+            slices, grads = Slices.whole(sizes, present), self.placement.with_zeros(grads, present)
             self.kernels.local_step(slices, Coefficients(c), params, grads, *kept)
         state.write("step", steps, present)
         state.write("local_steps", state.read("local_steps", np.int64) + 1, present)

@@ -106,7 +106,8 @@ class OneBitRule(ExactRule):
             self.progress.compressing = self.progress.has_masks = True
         clip = clip_factor(stats.squared_norm, max_norm)
         stats = yield from self.step_exact_groups(grads, stats, hyper, clip)
-        yield from self.compressed_step(grads.with_zeros(stats.present), stats, hyper, clip)
+        grads = self.placement.with_zeros(grads, stats.present)
+        yield from self.compressed_step(grads, stats, hyper, clip)
 
     def compressed_step(
         self, grads: TensorList, stats: GradStats, hyper: Hyperparameters, clip: float

@@ -113,7 +113,6 @@ class Options(Checked):
         "auto", "The transport to insist on. `compressed` means `auto`."
     )
     cuda_aware: Flag = option(False, "Hand device buffers to MPI, instead of staging them")
-    communication_dtype: Literal[torch.float32, torch.float16, torch.bfloat16] | None = None  # type: ignore[valid-type]
     max_skipped_steps: Count | None = option(
         100, "A longer streak of skipped steps is an error; `null` is no limit"
     )
@@ -148,18 +147,29 @@ class Options(Checked):
         return []
 
 
-class CompressedOptions(Options):
-    rule: Annotated[Literal["live", "deepspeed"], any_case("live", "deepspeed")] = option(
-        "live",
-        "`live` keeps updating the variance; `deepspeed` is the published rule, step for step",
-    )
+class AdamOptions(Options):
+    """For rules that take exact steps."""
+
+    communication_dtype: Literal[torch.float32, torch.float16, torch.bfloat16] | None = None  # type: ignore[valid-type]
+
+
+class HierarchicalOptions(Options):
+    """For rules that let a host be one replica."""
+
     hierarchical: Annotated[Literal["auto", True, False], any_case("auto", True, False)] = option(
         "auto",
         "Average exactly within a host, and compress between hosts. `auto` does so when several "
         "hosts hold the same number of ranks, more than one.",
     )
-    amsgrad: Literal[False] = option(False, "Only the exact optimizers have it")
 
     @property
     def wanted_hierarchy(self) -> bool | str:
         return self.hierarchical
+
+
+class CompressedOptions(AdamOptions, HierarchicalOptions):
+    rule: Annotated[Literal["live", "deepspeed"], any_case("live", "deepspeed")] = option(
+        "live",
+        "`live` keeps updating the variance; `deepspeed` is the published rule, step for step",
+    )
+    amsgrad: Literal[False] = option(False, "Only the exact optimizers have it")

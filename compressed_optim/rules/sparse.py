@@ -22,7 +22,7 @@ from compressed_optim.rules.adam import AdamGroup, Hyperparameters
 from compressed_optim.rules.base import Measure
 from compressed_optim.rules.exact import ExactRule, adam_scalars, as_adam
 from compressed_optim.rules.grad_stats import GradStats
-from compressed_optim.rules.options import AboveZero, Flag, Options, option
+from compressed_optim.rules.options import AboveZero, AdamOptions, Flag, option
 from compressed_optim.rules.sparse_gradients import (
     Gradients,
     Rows,
@@ -33,7 +33,7 @@ from compressed_optim.rules.sparse_gradients import (
 )
 
 
-class ExactOptions(Options):
+class ExactOptions(AdamOptions):
     l2_decay: bool = False  # for the groups that do not say how they decay
 
     @property

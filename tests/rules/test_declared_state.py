@@ -10,8 +10,10 @@ from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.kernels.tables import indices
 from compressed_optim.optimizers.base import DataParallelOptimizer
 from compressed_optim.rules.base import Rule
+from compressed_optim.rules.options import HierarchicalOptions
 from compressed_optim.rules.spec import Entry
 from compressed_optim.warnings import CompressedOptimWarning
+from tests.helpers import flat, parameters
 
 KINDS = "replicated", "mean", "zero", "residual"
 
@@ -76,6 +78,39 @@ def test_another_ranks_state_dict_keeps_all_but_what_was_that_ranks_alone():
 
     with pytest.warns(CompressedOptimWarning, match="state of rank 2 of 3"):
         assert simulate(2, work) == [[7, 2, 0, 0, 2]] * 2
+
+
+class Descending(Rule):
+    options: HierarchicalOptions
+
+    def step(self, grads, stats, hyper, max_norm):
+        grads = self.placement.with_zeros(grads, stats.present)
+        with self.placement.writing(stats.stepping) as params:
+            for n in indices(stats.present):
+                assert grads[n].shape == params[n].shape
+                total = grads[n].clone()
+                yield self.replicas.all_reduce(total)
+                params[n].sub_(total, alpha=hyper.lr[n] / self.replicas.world_size)
+
+
+@pytest.mark.parametrize("hosts", ["aaaa", "aabb"])
+def test_one_step_serves_each_placement_whichever_rank_has_the_gradient(hosts):
+    def work(transport):
+        weights = torch.zeros(30, 7, 5, 4).to(memory_format=torch.channels_last), torch.zeros(())
+        params = [torch.nn.Parameter(weight) for weight in weights]
+        optimizer = DataParallelOptimizer(params, Descending, {"lr": 1}, process_group=transport)
+        for p in params if transport.rank == 3 else ():
+            p.grad = torch.arange(p.numel()).view(p.shape) * -4.0
+        optimizer.step()
+        assert optimizer.stats()["hierarchical"] == (hosts == "aabb")
+        return flat(params).tolist()
+
+    assert simulate(4, work, hosts=hosts) == [[*range(4200), 0]] * 4
+
+
+def test_an_option_that_only_other_rules_read_is_refused():
+    with pytest.raises(TypeError, match="no option 'communication_dtype'"):
+        DataParallelOptimizer(parameters(), Counting, {"lr": 1}, communication_dtype=torch.half)
 
 
 @pytest.mark.parametrize(
