@@ -12,9 +12,9 @@ set -euo pipefail
 
 if [ "${NODES:-1}" = 1 ]; then
   # This picks a free port, so that jobs on one host do not collide.
-  meeting=(--standalone --local-addr 127.0.0.1)
+  rendezvous=(--standalone --local-addr 127.0.0.1)
 else
-  meeting=(
+  rendezvous=(
     --nnodes "$NODES"
     --node-rank "${NODE_RANK:?set it to the number of this host, from 0}"
     --master-addr "${MASTER_ADDR:?set it to the address of host 0}"
@@ -23,4 +23,4 @@ else
 fi
 
 # One rank per GPU. torchrun gives each a single thread, unless OMP_NUM_THREADS is set.
-exec torchrun "${meeting[@]}" --nproc-per-node "${RANKS_PER_HOST:-2}" -m compressed_optim "$@"
+exec torchrun "${rendezvous[@]}" --nproc-per-node "${RANKS_PER_HOST:-2}" -m compressed_optim "$@"

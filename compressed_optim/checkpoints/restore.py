@@ -131,7 +131,9 @@ def _checked_copy(saved: Snapshot, rule: Rule) -> Snapshot:
             "the state is of other shards than this rank holds. To change the mesh, use "
             "save_checkpoint or torch.distributed.checkpoint."
         )
-    copy = Snapshot({}, [*map(dict, saved.groups)], dict(saved.header), {}, list(saved.warnings))
+    idle = rule.whole_optimizers_keys()  # a saved group may hold one, which never had an effect
+    groups = [{k: v for k, v in group.items() if k not in idle} for group in saved.groups]
+    copy = Snapshot({}, groups, dict(saved.header), {}, list(saved.warnings))
     rule.adopt_groups(copy)
     for group, own in zip(copy.groups, rule.groups, strict=True):
         rule.check_group(group | {"params": own["params"]}, rule.options)
@@ -169,6 +171,8 @@ def _copied(
     if entry is None or entry.kind in ("sum", "sketch"):
         return value
     if entry.kind == "number":
+        if torch.is_tensor(value) and value.numel() == 1:  # as a script resets torch's step
+            value = value.item()
         if not isinstance(value, int | float) or not math.isfinite(value):
             raise ValueError(f"the saved {name} is {value!r}, but must be a finite number")
         return value

@@ -147,7 +147,7 @@ def read_header(saved: Saved) -> Header:
     if (version := header.get("format_version")) not in range(FORMAT_VERSION, PORTABLE_VERSION + 1):
         raise ValueError(
             f"the state has format version {version}, but this release reads versions "
-            f"{FORMAT_VERSION} to {PORTABLE_VERSION}. Upgrade compressed-optim."
+            f"{FORMAT_VERSION} to {PORTABLE_VERSION}. A later one needs a newer compressed-optim."
         )
     if missing := {*_PLACE, *_FIXED} - header.keys() - {"l2_decay"}:
         raise ValueError(f"the saved state is incomplete: it lacks {', '.join(sorted(missing))}")

@@ -216,9 +216,9 @@ class MaskShards:
         masks, numbers = list(self._whole.tensors), stale.nonzero()[0].tolist()
         for number in numbers:
             masks[number] = sent.new_empty(ONE_BIT.size(int(sizes[number])))
-        column = TensorList(masks, sizes, torch.uint8, device)
-        self._kernels.store(bucket.everything, column, received.view(-1))
-        largest = torch.stack([column[number].max() for number in numbers]).tolist()
+        wholes = TensorList(masks, sizes, torch.uint8, device)
+        self._kernels.store(bucket.everything, wholes, received.view(-1))
+        largest = torch.stack([wholes[number].max() for number in numbers]).tolist()
         for number, byte in zip(numbers, largest, strict=True):
             masks[number] = masks[number] if byte else None
         self._whole = TensorList(masks, sizes, torch.uint8, device)

@@ -8,9 +8,9 @@ from torch.optim.optimizer import ParamsT
 from compressed_optim.config.constructors import build
 from compressed_optim.config.loading import Source, load_config
 from compressed_optim.config.remarks import announce, duties, remarks
-from compressed_optim.optimizers.adam import TorchKeywords
 from compressed_optim.optimizers.base import DataParallelOptimizer
 from compressed_optim.optimizers.compressed import CompressedOptimizer
+from compressed_optim.optimizers.keywords import TorchKeywords
 from compressed_optim.rules.options import Checked, Positive
 
 

@@ -1,66 +1,20 @@
-"""The exact optimizers, and what all of Adam's descendants take from torch's constructor."""
+"""The exact optimizers."""
 
-from inspect import Parameter, Signature, signature
 from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from compressed_optim.optimizers.base import DataParallelOptimizer
+from compressed_optim.optimizers.keywords import TorchKeywords, spelled_out
 from compressed_optim.rules.base import Rule
-from compressed_optim.rules.options import Checked, Flag, Options
 from compressed_optim.rules.sparse import AdamScaleRule, SparseRule
 
 Betas = tuple[float | Tensor, float | Tensor]
 
 
-class TorchKeywords(Checked):
-    """The first three choose among torch's implementations of one rule, so they change nothing."""
-
-    foreach: object = None
-    fused: object = None
-    capturable: object = None
-    maximize: Flag = False
-    differentiable: Flag = False
-    decoupled_weight_decay: Flag = True
-
-    @classmethod
-    def taken_from(cls, options: dict[str, Any]) -> dict[str, Any]:
-        """Remove them, and return those that groups are to hold.
-
-        A group holds none at its usual value: torch.distributed.checkpoint would miss it in a file.
-        """
-        given = {name: v for name in cls.model_fields if (v := options.pop(name, None)) is not None}
-        hints = {"foreach", "fused", "capturable"}
-        return cls.of(given).model_dump(exclude=hints, exclude_defaults=True)
-
-
-class AdamLike(DataParallelOptimizer):
-    RULES: ClassVar[dict[str, type[Rule]]] = {}  # by the value of the option ``rule``
-    __signature__: ClassVar[Signature]
-
-    def __init_subclass__(cls) -> None:
-        """Spell ``**options`` out, for ``help()`` and for tools that pass only what is listed."""
-        super().__init_subclass__()
-        keywords = dict.fromkeys(["process_group", "communication_dtype"])
-        keywords |= dict.fromkeys(TorchKeywords.model_fields)
-        for rule in cls.RULES.values():
-            for fields in (rule.declared(k).model_fields for k in ("group_options", "options")):
-                keywords |= {name: None for name, field in fields.items() if field.description}
-        keywords["max_skipped_steps"] = Options.model_fields["max_skipped_steps"].default
-        own = signature(cls.__init__)
-        listed = list(own.parameters.values())[1:]
-        if listed and listed[-1].kind is Parameter.VAR_KEYWORD:
-            listed[-1:-1] = [
-                Parameter(name, Parameter.KEYWORD_ONLY, default=default)
-                for name, default in keywords.items()
-                if name not in own.parameters
-            ]
-        cls.__signature__ = own.replace(parameters=listed)
-
-
-class ExactOptimizer(AdamLike):
-    RULES: ClassVar = {"live": SparseRule}
+class ExactOptimizer(DataParallelOptimizer):
+    RULES: ClassVar[dict[str, type[Rule]]] = {"live": SparseRule}
     DECOUPLED: ClassVar[bool] = False  # by default
 
     def __init__(
@@ -87,6 +41,7 @@ class ExactOptimizer(AdamLike):
         super().__init__(params, rule, defaults, l2_decay=l2_decay, **options)
 
 
+@spelled_out
 class Adam(ExactOptimizer):
     """Exact Adam on the mean gradient over ranks, with weight decay as an L2 penalty.
 
@@ -115,6 +70,7 @@ class Adam(ExactOptimizer):
     """
 
 
+@spelled_out
 class AdamW(ExactOptimizer):
     """Exact AdamW on the mean gradient over ranks: the baseline for :class:`OneBitAdam`.
 
@@ -147,6 +103,7 @@ class AdamW(ExactOptimizer):
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
 
 
+@spelled_out
 class AdamScale(ExactOptimizer):
     """:class:`Adam` with longer early steps, so that new layers catch up with pretrained ones.
 

@@ -261,6 +261,9 @@ class DataParallelOptimizer(SteppingOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        # A deep copy's is a plain dict. Torch also calls this, with no rule, to load a state dict.
+        if "rule" in state and not isinstance(self.state, States):
+            self.state = self.rule.state.by_parameter = States(self.state)
         clipping.register(self)
 
     def _join(self, groups: Groups) -> None:

@@ -5,8 +5,9 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from compressed_optim.optimizers.adam import AdamLike, Betas, TorchKeywords
-from compressed_optim.optimizers.base import checked_options
+from compressed_optim.optimizers.adam import Betas
+from compressed_optim.optimizers.base import DataParallelOptimizer, checked_options
+from compressed_optim.optimizers.keywords import TorchKeywords, spelled_out
 from compressed_optim.params.parameters import Groups
 from compressed_optim.rules.base import Rule
 from compressed_optim.rules.deepspeed.adam import DeepSpeedAdam
@@ -25,7 +26,9 @@ class Resolved(NamedTuple):
     remarks: list[str]
 
 
-class CompressedOptimizer(AdamLike):
+class CompressedOptimizer(DataParallelOptimizer):
+    RULES: ClassVar[dict[str, type[Rule]]]  # by the value of the option ``rule``
+
     def __init__(
         self,
         params: ParamsT,
@@ -77,6 +80,7 @@ class CompressedOptimizer(AdamLike):
         return []
 
 
+@spelled_out
 class OneBitAdam(CompressedOptimizer):
     """AdamW that, after an exact warm-up, exchanges one error-compensated bit per parameter.
 
@@ -141,6 +145,7 @@ class OneBitAdam(CompressedOptimizer):
     RULES: ClassVar = {"live": DelayedRule, "deepspeed": DeepSpeedAdam}
 
 
+@spelled_out
 class ZeroOneAdam(CompressedOptimizer):
     """:class:`OneBitAdam` with local steps, which send nothing at all.
 
@@ -171,6 +176,7 @@ class ZeroOneAdam(CompressedOptimizer):
     RULES: ClassVar = {"live": LocalStepsRule, "deepspeed": DeepSpeedZeroOne}
 
 
+@spelled_out
 class OneBitLamb(CompressedOptimizer):
     """LAMB that, after an exact warm-up, exchanges one error-compensated bit per parameter.
 

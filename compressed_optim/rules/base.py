@@ -142,11 +142,14 @@ class Rule(ABC):
 
     @classmethod
     def check_group(cls, group: dict[str, Any], options: Options) -> None:
-        allowed = cls.declared("group_options")
-        allowed.of(dict(options) | group)  # an option may be the default of a group's key
-        for name in type(options).model_fields.keys() - allowed.model_fields - {"amsgrad"}:
-            if name in group:
-                raise ValueError(f"{name} applies to the whole optimizer, not to a parameter group")
+        cls.declared("group_options").of(dict(options) | group)  # an option may be a key's default
+        for name in sorted(group.keys() & cls.whole_optimizers_keys()):
+            raise ValueError(f"{name} applies to the whole optimizer, not to a parameter group")
+
+    @classmethod
+    def whole_optimizers_keys(cls) -> set[str]:
+        options, of_groups = (cls.declared(k).model_fields for k in ("options", "group_options"))
+        return set(options) - set(of_groups) - {"amsgrad"}
 
     def group_values(self, group: dict[str, Any]) -> list[float]:
         """One for each field of ``hyper_type``."""

@@ -162,3 +162,20 @@ def test_a_file_of_version_2_opens_whole(stop):
     finals = simulate(len(hosts), check, hosts=hosts)
     assert_identical(finals)
     assert_close_to_uninterrupted(finals[0], by_rank[0], hosts)
+
+
+def test_a_saved_group_may_hold_an_option_of_the_whole_optimizer():
+    take_steps(optimizer := OneBitAdam(params := parameters()), params, 2, 0)
+    saved = optimizer.state_dict()
+    saved["param_groups"][0] |= {"overlap": True, "timeout": 5}
+    (resumed := OneBitAdam(parameters())).load_state_dict(saved)
+    assert resumed.stats()["step"] == 2
+    assert not resumed.param_groups[0].keys() & {"overlap", "timeout"}
+
+
+def test_a_step_count_that_the_script_has_set_to_a_tensor_loads():
+    take_steps(optimizer := OneBitAdam(params := parameters([(3,)])), params, 2, 0)
+    optimizer.state[params[0]]["step"] = torch.tensor(1.0)
+    (resumed := OneBitAdam(others := parameters([(3,)]))).load_state_dict(optimizer.state_dict())
+    take_steps(resumed, others, 1, 0)
+    assert resumed.state[others[0]]["step"] == 2

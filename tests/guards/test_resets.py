@@ -1,12 +1,16 @@
 """A script resets moments by removing state, as it would in torch."""
 
+import copy
 from collections import defaultdict
+from functools import partial
 
 import pytest
 import torch
 
+from compressed_optim import OneBitAdam
+from compressed_optim.comm.transports.threads import simulate
 from tests.checkpoints.runs import IN_WINDOW, Job, on
-from tests.helpers import assert_identical
+from tests.helpers import assert_identical, parameters, take_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore::compressed_optim.warnings.CompressedOptimWarning")
 WAYS = {
@@ -80,3 +84,14 @@ def test_a_reset_on_only_some_ranks_is_an_error():
             job.train(7)
 
     on("ab", work)
+
+
+def test_a_copy_can_be_reset_before_its_first_step():
+    def work(transport, copying):
+        optimizer = OneBitAdam(parameters(), freeze_step=1, overlap=True, process_group=transport)
+        take_steps(optimizer, optimizer.param_groups[0]["params"], 4, transport.rank)
+        optimizer = copy.deepcopy(optimizer) if copying else optimizer
+        optimizer.state.clear()
+        return take_steps(optimizer, optimizer.param_groups[0]["params"], 2, transport.rank)
+
+    assert_identical([simulate(2, partial(work, copying=each))[0] for each in (False, True)])

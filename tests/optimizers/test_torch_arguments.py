@@ -3,6 +3,7 @@
 import copy
 import inspect
 
+import jsonargparse
 import pytest
 import torch
 
@@ -40,11 +41,22 @@ def test_the_signature_has_torchs_arguments_in_torchs_places(name, model):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_defaults_in_the_signature_are_those_of_the_constructor(name):
     kind = getattr(compressed_optim, name)
-    _, *listed, _ = inspect.signature(kind).parameters.values()
+    _, *listed = inspect.signature(kind).parameters.values()
     spelled_out = kind(parameters(), **{each.name: each.default for each in listed})
     assert {"max_grad_norm", "timeout", "process_group"} <= {each.name for each in listed}
     assert spelled_out.options == (plain := kind(parameters())).options
     assert spelled_out.defaults == plain.defaults
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_parser_of_lightnings_command_line_finds_the_options(name):
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_subclass_arguments(torch.optim.Optimizer, "optimizer", skip={"params"})
+    given = {"max_grad_norm": 0.5} | ({"freeze_step": 7} if "One" in name else {"lazy_mode": True})
+    arguments = [f"--optimizer.{key}={str(value).lower()}" for key, value in given.items()]
+    parsed = parser.parse_args([f"--optimizer=compressed_optim.{name}", *arguments])
+    optimizer = getattr(compressed_optim, name)(parameters(), **parsed.optimizer.init_args)
+    assert given.items() <= (optimizer.defaults | dict(optimizer.options)).items()
 
 
 @every_kind

@@ -96,7 +96,8 @@ class Bochs(Machine):
 
     def build(self, name):
         harness = [HERE / "boot.S", HERE / "bare_metal.cpp", "-nostdlib", "-T", HERE / "rom.ld"]
-        self.link(name, harness, ["-fno-stack-protector"])
+        # The ROM lies above 2 GiB, where the linker cannot turn a load into a signed immediate.
+        self.link(name, [*harness, "-Wl,--no-relax"], ["-fno-stack-protector"])
         self.call("x86_64-linux-gnu-objcopy", "-O", "binary", "kernels", "rom.bin")
 
     def run(self, image):
