@@ -10,7 +10,7 @@ import torch
 from tests.checkpoints.runs import UNLIKE_DEEPSPEED, Job, assert_same, on
 from tests.conftest import ROOT
 
-pytestmark = pytest.mark.filterwarnings(f"ignore:{UNLIKE_DEEPSPEED}")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings(f"ignore:{UNLIKE_DEEPSPEED}")]
 
 
 @pytest.fixture(scope="module")

@@ -30,6 +30,7 @@ def train(folder, *command, transport, **variables):
     assert [record["loss"] for record in metrics(out)] == expected_losses()
 
 
+@pytest.mark.slow
 def test_torchrun_gives_the_same_run(tmp_path):
     train(tmp_path, SCRIPTS / "torchrun.sh", transport="gloo")
 

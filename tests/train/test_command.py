@@ -19,10 +19,6 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.
 TORCHRUN += ["--nproc-per-node", "2"]
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 def python(folder, *arguments):
     command, environment = [sys.executable, *arguments], os.environ | {"OMP_NUM_THREADS": "1"}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
@@ -136,13 +132,14 @@ def test_on_gpus_it_learns_and_saves_tensors_that_load_anywhere(tmp_path, ranks,
     assert all(tensor.is_cpu for tensor in saved["model"].values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop", "status", "message"),
     [
-        slow(lambda parent: os.killpg(parent.pid, signal.SIGINT), 130, "interrupted"),  # Ctrl-C
+        (lambda parent: os.killpg(parent.pid, signal.SIGINT), 130, "interrupted"),  # Ctrl-C
         (lambda parent: parent.terminate(), 143, "It is saved; to go on, add --resume --out out"),
-        slow(lambda parent: parent.kill(), -9, ""),
-        slow(lambda parent: parent.children()[1].kill(), 1, "failed"),
+        (lambda parent: parent.kill(), -9, ""),
+        (lambda parent: parent.children()[1].kill(), 1, "failed"),
     ],
     ids=["ctrl-c", "terminated", "killed", "a rank is killed"],
 )
