@@ -37,7 +37,7 @@ class Ranks:
                 f"{failure}: the optimizer must be one of compressed-optim's, and not wrapped, "
                 f"but is a {type(optimizer).__module__}.{type(optimizer).__name__}"
             )
-        self._world, self._failure = optimizer.rule.placement.world.without_timeout(), failure
+        self._world, self._failure = optimizer.group, failure
         self.rank, self.world_size = self._world.rank, self._world.world_size
 
     def gather(self, value: object) -> list[Any]:

@@ -19,10 +19,11 @@ def complete(source: Source, args: Any, steps: int | None = None) -> Config:
     unchecked = {key for key in given if steps is None and key.startswith("scheduler.")}
     if args.auto_find_batch_size:
         unchecked |= {"train_batch_size", "train_micro_batch_size_per_gpu"}
+    document = _as_written(config)
     if clashes := [
         f"{key} is {written}, but {name} is {value}"
         for key, (name, value) in given.items()
-        if key not in unchecked and (written := _written(config, key)) not in (None, value)
+        if key not in unchecked and (written := entry(document, key)) not in (None, value)
     ]:
         raise ConfigError(
             f"{config.name} contradicts the TrainingArguments: {'; '.join(clashes)}. Make them "
@@ -45,7 +46,8 @@ def displaced(config: Config, args: Any) -> list[str]:
         "optim_args": args.optim_args,
     }
     if config.document.scheduler:
-        warmups = (_written(config, f"scheduler.params.warmup_{n}") for n in ("steps", "num_steps"))
+        params = entry(_as_written(config), "scheduler.params")
+        warmups = (entry(params, key) for key in ("warmup_steps", "warmup_num_steps"))
         unused |= {
             "lr_scheduler_type": args.lr_scheduler_type != "linear",
             "lr_scheduler_kwargs": args.lr_scheduler_kwargs,
@@ -81,5 +83,6 @@ def _given(args: Any, steps: int) -> dict[str, tuple[str, Any]]:
     }
 
 
-def _written(config: Config, path: str) -> Any:
-    return entry(config.document.model_dump(exclude_unset=True, serialize_as_any=True), path)
+def _as_written(config: Config) -> dict[str, Any]:
+    """Without the keys that it leaves out."""
+    return config.document.model_dump(exclude_unset=True, serialize_as_any=True)

@@ -43,7 +43,8 @@ class Pow2DecayWithLinearWarmup(Schedule):
         self.warmup_steps, self.total_steps = warmup_steps, total_steps
         arguments.require_warmup_within("warmup_steps", warmup_steps, "total_steps", total_steps)
         self.base_lr = base_lr
-        self.end_lr = _end_lrs(end_lr, self.base_lr, optimizer)
+        _require_falling(base_lr, end_lr, optimizer)
+        self.end_lr = end_lr
         super().__init__(optimizer)
 
     def _lr(self, done: int, group: Group) -> float:
@@ -253,7 +254,8 @@ class PolynomialDecay(Schedule):
     ) -> None:
         self.learning_rate = learning_rate
         self.decay_steps = decay_steps
-        self.end_lr = _end_lrs(end_lr, self.learning_rate, optimizer)
+        _require_falling(learning_rate, end_lr, optimizer)
+        self.end_lr = end_lr
         self.power = power
         self.cycle = cycle
         super().__init__(optimizer)
@@ -306,11 +308,10 @@ class CosineDecay(Schedule):
         return self.step_each_epoch * self.epochs
 
 
-def _end_lrs(end_lr: PerGroup, start: PerGroup | None, optimizer: Optimizer) -> PerGroup:
+def _require_falling(start: PerGroup | None, end_lr: PerGroup, optimizer: Optimizer) -> None:
     for group in groups(optimizer):
         if (low := group.pick(end_lr)) > (high := group.pick(start)):
             raise ValueError(
                 f"end_lr ({low}) is above the learning rate that parameter group {group.number} "
                 f"decays from ({high}); lower it, or give a list with one per group"
             )
-    return end_lr

@@ -96,7 +96,8 @@ class WarmupDecayLR(WarmupLR):
         warmup_type: WarmupType = "log",
         last_batch_iteration: Iteration = -1,
     ) -> None:
-        self.total_num_steps = _total(total_num_steps, warmup_num_steps)
+        _require_warmup_within(warmup_num_steps, total_num_steps)
+        self.total_num_steps = total_num_steps
         rise = warmup_min_lr, warmup_max_lr, warmup_num_steps, warmup_type
         super().__init__(optimizer, *rise, last_batch_iteration)
 
@@ -139,7 +140,8 @@ class WarmupCosineLR(_Warmup):
         warmup_type: WarmupType = "log",
         last_batch_iteration: Iteration = -1,
     ) -> None:
-        self.total_num_steps = _total(total_num_steps, warmup_num_steps)
+        _require_warmup_within(warmup_num_steps, total_num_steps)
+        self.total_num_steps = total_num_steps
         self.warmup_min_ratio = warmup_min_ratio
         self.cos_min_ratio = cos_min_ratio
         super().__init__(optimizer, warmup_num_steps, warmup_type, last_batch_iteration)
@@ -159,6 +161,5 @@ class WarmupCosineLR(_Warmup):
         return math.ceil(self.total_num_steps)
 
 
-def _total(total: int, warmup: int) -> float:
+def _require_warmup_within(warmup: int, total: int) -> None:
     arguments.require_warmup_within("warmup_num_steps", warmup, "total_num_steps", total)
-    return total
