@@ -28,12 +28,15 @@ from benchmarks import network, traffic
 from benchmarks.harness import Stopwatch, save
 from compressed_optim import OneBitAdam
 from compressed_optim.cli.doctor import model
+from compressed_optim.cli.doctor.forecast import DDP, StepCosts, Workload, forecast
+from compressed_optim.cli.doctor.schedule import Pace, default_options
 from compressed_optim.comm.launchers import detect
 from compressed_optim.comm.transports.base import Done, Pending, gather_json
 from compressed_optim.comm.transports.torch_distributed import TorchTransport
 
 TENSORS, UNTIMED, TIMED = 50, 3, 7
 STEPS_BEFORE = 2000  # so that variance syncs have their steady interval
+PACE = Pace.at(STEPS_BEFORE, default_options("OneBitAdam"))
 Case = tuple[int, int]  # ranks, and millions of parameters
 Row = dict[str, Any]
 # The test bed's options, the cases that the model is fitted to, and those that check it.
@@ -53,7 +56,8 @@ PER_RANK = {
     "computation": "CPU seconds per step",
 }
 # What the projection assumes. Both optimizers' own computation is left out.
-GPUS_PER_HOST, PARAMETERS, COMPUTE, LATENCY = 8, 10**9, 1.0, 1e-3
+GPUS_PER_HOST, LATENCY = 8, 1e-3
+WORKLOAD = Workload(parameters=10**9, step_time=1.0, steps=10_000)
 WITHIN_HOST = model.Link(GPUS_PER_HOST, 1e-5, 800e9)
 
 
@@ -107,7 +111,8 @@ def measure(cases: list[Case]) -> list[Row]:
 
 def modelled(row: Row, latency: float, bandwidth: float) -> float:
     link = model.Link(row["ranks"], latency, bandwidth)
-    return float(row["busy"] + link.compressed_seconds(row["parameters"], cost=row["busy"]))
+    size = PACE.exchange_size(row["parameters"])
+    return float(row["busy"] + link.compressed_seconds(size, cost=row["busy"]))
 
 
 def fit(rows: list[Row], fitted: int) -> dict[str, Any]:
@@ -134,8 +139,9 @@ def project(gpus: Iterable[int] = (16, 128, 1024)) -> list[Row]:
     for gbit in (1, 10, 100):
         for count in gpus:
             link = model.Link(count // GPUS_PER_HOST, LATENCY, gbit * 1e9)
-            times = model.forecast(PARAMETERS, COMPUTE, model.StepCosts(0, 0), link, WITHIN_HOST)
-            rows.append({"GPUs": count, **asdict(link), **times._asdict()})
+            runs = forecast(WORKLOAD, link, StepCosts(0, 0), WITHIN_HOST)
+            times = {name: run.seconds / WORKLOAD.steps for name, run in runs.items()}
+            rows.append({"GPUs": count, **asdict(link), **times})
     return rows
 
 
@@ -182,7 +188,7 @@ def plot(links: dict[str, dict[str, Any]], projection: list[Row], path: Path) ->
     check.set(title="The model against real ranks", xlabel="measured, s", ylabel="modelled, s")
     for bandwidth in sorted({row["bandwidth"] for row in projection}):
         rows = [row for row in projection if row["bandwidth"] == bandwidth]
-        gains = [row["overlapped"] / row["compressed"] for row in rows]
+        gains = [row[DDP] / row["OneBitAdam"] for row in rows]
         future.loglog([row["GPUs"] for row in rows], gains, label=f"{bandwidth / 1e9:g} Gbit")
     future.set(title="Speed-up over DDP at 1B parameters (modelled)", xlabel="GPUs")
     check.legend()
@@ -219,12 +225,13 @@ def main() -> None:
             links[name] = fit(rows, len(fitted))
             show(name, links[name])
     print(
-        f"\nModelled: seconds per step of {PARAMETERS:,} parameters, {COMPUTE} of them computation"
+        f"\nModelled: mean seconds per step of {WORKLOAD.parameters:,} parameters over "
+        f"{WORKLOAD.steps:,} steps, {WORKLOAD.step_time} of them computation"
     )
     print(" GPUs  Gbit     DDP  OneBitAdam")
     for row in (projection := project()):
         gbit = row["bandwidth"] / 1e9
-        print(f"{row['GPUs']:5}{gbit:6g}{row['overlapped']:8.2f}{row['compressed']:12.2f}")
+        print(f"{row['GPUs']:5}{gbit:6g}{row[DDP]:8.2f}{row['OneBitAdam']:12.2f}")
     path = save("scaling", {"links": links, "modelled": projection})
     plot(links, projection, path.with_suffix(".png"))
 

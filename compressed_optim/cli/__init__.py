@@ -6,13 +6,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from compressed_optim.cli.doctor.command import Doctor, workload
+from compressed_optim.cli.doctor.command import DEFAULT_STEPS, Doctor, workload
+from compressed_optim.cli.doctor.plan import DEFAULT_HOSTS, DEFAULT_LATENCY, plan
 from compressed_optim.cli.launch.rank import BAD_INPUT, INTERRUPTED, USAGE_ERROR, complain
 from compressed_optim.cli.launch.start import DEFAULT_RANKS, refuse, start
 from compressed_optim.cli.launch.task import DEVICES, LaunchOptions, Task
 from compressed_optim.cli.train import job
 from compressed_optim.cli.train.command import Training
 from compressed_optim.comm.connect import BACKENDS
+from compressed_optim.comm.launchers import detect
 from compressed_optim.config.check import check
 
 
@@ -24,6 +26,8 @@ def main(argv: list[str] | None = None) -> int:
             return refuse(error)
         if args.command == "check":
             return check(args.file, args.steps, args.world_size)
+        if args.command == "doctor" and {args.bandwidth, args.latency, args.hosts} != {None}:
+            return _plan(args)
         return start(lambda size: args.prepare(args, size), args.nproc, args.local_rank)
     except BAD_INPUT as error:
         complain(error)
@@ -41,8 +45,21 @@ def _training(args: argparse.Namespace, world_size: int) -> Task:
 
 
 def _doctor(args: argparse.Namespace, world_size: int) -> Task:
-    options = LaunchOptions(args.device, args.backend, args.cuda_aware)
-    return Doctor(options, workload(args.parameters, args.step_time, world_size))
+    asked = workload(args.parameters, args.step_time, args.steps)
+    if asked and world_size == 1:
+        raise ValueError("a forecast needs a link, so at least two ranks, or else --bandwidth")
+    return Doctor(LaunchOptions(args.device, args.backend, args.cuda_aware), asked)
+
+
+def _plan(args: argparse.Namespace) -> int:
+    planning = "--bandwidth, --latency and --hosts plan a run without ranks"
+    if (launch := detect()) and launch.world_size > 1:
+        return refuse(ValueError(f"{planning}; drop them to measure the link, or the launcher"))
+    if args.nproc is not None or args.backend != "auto" or args.cuda_aware:
+        raise ValueError(f"{planning}, so they cannot go with --nproc, --backend or --cuda-aware")
+    asked = workload(args.parameters, args.step_time, args.steps)
+    print(plan(asked, args.bandwidth, args.latency, args.hosts, args.device))
+    return 0
 
 
 class _UsageError(ValueError):
@@ -119,11 +136,24 @@ def _parser() -> argparse.ArgumentParser:
         help="to wait for a stalled rank (default: the config's, or else the transport's)",
     )
 
-    add = command("doctor", "Check the set-up and measure the link", _doctor).add_argument
+    doctor = command("doctor", "Check the set-up, measure the link and forecast a run", _doctor)
+    add = doctor.add_argument
     add("--parameters", metavar="COUNT", help="of your model, such as 124M or 1.5e9")
-    add("--step-time", metavar="SECONDS", help="of its forward and backward passes, per step")
+    add("--step-time", metavar="TIME", help="of its forward and backward passes, such as 350ms")
+    add("--steps", metavar="COUNT", help=f"of the whole run (default: {DEFAULT_STEPS})")
     add("--backend", choices=BACKENDS, default="auto", help="as a config's comm_backend_name")
     add("--cuda-aware", action="store_true", help="as a config's cuda_aware")
+    about = "Describe the link, and no ranks start. --device auto then goes by --step-time."
+    add = doctor.add_argument_group(
+        "to plan a run before any host is connected", about
+    ).add_argument
+    add("--bandwidth", metavar="RATE", help="of each host, each way, such as 50Mbit or 1Gbps")
+    add(
+        "--latency",
+        metavar="TIME",
+        help=f"a round trip, as ping shows (default: {DEFAULT_LATENCY})",
+    )
+    add("--hosts", type=int, metavar="N", help=f"(default: {DEFAULT_HOSTS})")
 
     about = "Print a config with its defaults filled in, and say how many steps will be exact."
     add = commands.add_parser("check", help=about, description=about).add_argument

@@ -7,7 +7,8 @@ import torch
 
 from compressed_optim.cli.doctor import link, report, step_cost
 from compressed_optim.cli.doctor.checks import check_all_reduce
-from compressed_optim.cli.doctor.command import Doctor, Workload
+from compressed_optim.cli.doctor.command import Doctor
+from compressed_optim.cli.doctor.forecast import Workload
 from compressed_optim.cli.launch.task import LaunchOptions, World
 from compressed_optim.comm.group import Group
 from compressed_optim.comm.transports.base import Done
@@ -83,13 +84,14 @@ def test_a_steps_cost_is_scaled_up_without_its_fixed_part(monkeypatch):
 @pytest.mark.filterwarnings("ignore:All ranks have the same")  # threads share the filters
 def test_several_hosts_are_measured_hierarchically(monkeypatch, capsys):
     monkeypatch.setattr(link, "MOST_BYTES", 2**16)
-    task = Doctor(LaunchOptions("cpu", "auto", False), Workload(50_000, 0.5))
+    task = Doctor(LaunchOptions("cpu", "auto", False), Workload(50_000, 0.5, 30_000))
     statuses = simulate(6, lambda ranks: task.run(World("threads", ranks, CPU)), hosts="abcabc")
     assert statuses == [0] * 6
     output = capsys.readouterr().out
     assert "Hierarchical: 3 hosts of 2 ranks" in output
     assert output.count("Link between 3 hosts") == output.count("Link within a host") == 1
-    assert " 42.67 " in output  # the bits of three replicas, not of six
+    (ddp,) = (line.split() for line in output.splitlines() if line.startswith("DDP "))
+    assert ddp[2] == "8.00"  # the gigabytes of three replicas, not of six
 
 
 def test_a_hosts_name_stays_text():

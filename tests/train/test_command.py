@@ -1,6 +1,7 @@
 """compressed-optim train, run as a user runs it."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -47,6 +48,15 @@ def test_a_comparison_shows_both_runs_and_each_warning_once(compared):
     assert "compressed, " in result.stderr
 
 
+def test_the_summary_gives_each_runs_time_on_a_slow_link(compared):
+    folder, result = compared
+    (line,) = (line for line in result.stdout.splitlines() if "100 Mbit/s (modelled)" in line)
+    finals = metrics(folder / "out")[23::24]
+    ours, exact = (r["seconds"] + 8 * r["bytes_sent"] / 95e6 for r in finals)
+    shown = re.search(r"OneBitAdam (\S+) s and AdamW (\S+) s, a speed-up of (\S+)\.", line)
+    assert [*map(float, shown.groups())] == pytest.approx([ours, exact, exact / ours], abs=0.051)
+
+
 def test_it_writes_metrics_a_plot_and_models_that_load(compared):
     out = compared[0] / "out"
     ours, exact = metrics(out)[:24], metrics(out)[24:]
@@ -71,6 +81,7 @@ def test_the_summary_says_when_the_run_is_hierarchical(tmp_path, capsys):
     summary = capsys.readouterr().out
     assert "OneBitAdam ran hierarchically" in summary
     assert "traffic 1/" not in summary  # AdamW's bytes are counted otherwise
+    assert "modelled" not in summary
 
 
 @pytest.mark.slow

@@ -1,35 +1,33 @@
 """``compressed-optim doctor``, as a task for ranks."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
 from compressed_optim import kernels
 from compressed_optim.cli.doctor import quantities, report
 from compressed_optim.cli.doctor.checks import check_all_reduce
+from compressed_optim.cli.doctor.forecast import StepCosts, Workload, forecast
 from compressed_optim.cli.doctor.link import measure_link
-from compressed_optim.cli.doctor.model import Link, StepCosts, forecast
+from compressed_optim.cli.doctor.model import Link
 from compressed_optim.cli.doctor.step_cost import measure_step_costs
 from compressed_optim.cli.launch.task import LaunchOptions, World
 from compressed_optim.comm.hosts import hierarchy, host_name, ranks_by_host
 
 CHECK_FAILED = 1
+DEFAULT_STEPS = 10_000
 
 
-class Workload(NamedTuple):
-    parameters: int
-    compute: float
-
-
-def workload(parameters: str | None, step_time: str | None, world_size: int) -> Workload | None:
-    if parameters is None and step_time is None:
+def workload(parameters: str | None, step_time: str | None, steps: str | None) -> Workload | None:
+    if parameters is None and step_time is None and steps is None:
         return None
     if parameters is None or step_time is None:
-        raise ValueError("a verdict needs both --parameters and --step-time")
-    if world_size == 1:
-        raise ValueError("a verdict needs a link, so at least two ranks")
-    return Workload(quantities.parameter_count(parameters), quantities.step_seconds(step_time))
+        raise ValueError("a forecast needs both --parameters and --step-time")
+    return Workload(
+        quantities.parameter_count(parameters),
+        quantities.step_seconds(step_time),
+        DEFAULT_STEPS if steps is None else quantities.step_count(steps),
+    )
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Doctor:
     workload: Workload | None
 
     def facts(self) -> dict[str, object]:
-        return {"--parameters and --step-time": self.workload}
+        return {"--parameters, --step-time and --steps": self.workload}
 
     def check(self, world: World) -> None:
         """Any ranks can be examined."""
@@ -59,11 +57,12 @@ class Doctor:
             return 0
         link, within_host = _measure_links(world)
         if self.workload:
-            parameters, compute = self.workload
-            own = measure_step_costs(parameters, link.replicas, world.device)
+            own = measure_step_costs(self.workload.parameters, link.replicas, world.device)
             costs = StepCosts(*map(max, *group.gather(own)))  # all wait for one
-            times = forecast(parameters, compute, costs, link, within_host)
-            _say(world, f"\n{report.verdict(parameters, compute, costs, link.replicas, times)}")
+            _say(world, report.costs_line("measured", costs))
+            forecasts = forecast(self.workload, link, costs, within_host)
+            sender = "host" if within_host else "rank"
+            _say(world, f"\n{report.verdict(self.workload, forecasts, sender)}")
         else:
             _say(
                 world, "\nTo learn whether compression will pay, add --parameters and --step-time."

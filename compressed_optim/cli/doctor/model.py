@@ -1,101 +1,58 @@
-"""A model of a training step's time on a link, exact and compressed. It measures nothing.
+"""A model of the time that a link adds to one step. It measures nothing.
 
-A replica is a rank, or in a hierarchical run a host. Times are in seconds.
+A replica is a rank, or in a hierarchical run a host. Times are in seconds, and ``size`` is the
+bytes that one replica contributes to a mean.
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Self
 
 from compressed_optim.comm.buckets import bucket_count
 
-EXACT_BITS = 32
-SIGN_BITS = 1 + 32 / 1024  # a sign, and its part of its block's float32 scale
-VARIANCE_SYNC_BITS = 16
-STEADY_INTERVAL = 128
-EXACT_ROUNDS = 1
-EXCHANGE_ROUNDS = 2  # the all-to-all and the all-gather; variance syncs travel beside them
+PAYLOAD_FRACTION = 0.95  # of a line rate; the rest is TCP's, IP's and Ethernet's headers
+ROUNDS = 2  # each owner gets its chunk, and then all get its mean
 BUCKETED_FRACTION = 3 / 4  # of a compressed step's computation; the rest is before anything is sent
-BACKWARD_FRACTION = 2 / 3  # of the forward and backward passes together
-WORTHWHILE = 1.05  # the model cannot tell a smaller gain from none
+# Of the forward and backward passes. Backward is two thirds, but must first fill a bucket.
+OVERLAPPED_FRACTION = 1 / 2
+DDP_FIRST_BUCKET, DDP_BUCKET = 2**20, 25 * 2**20
 
 
 @dataclass(frozen=True)
 class Link:
     replicas: int
-    latency: float  # of one small all-to-all
-    bandwidth: float  # bits per second that each replica sends, while all do
+    latency: float  # of one small all-to-all, which is about a round trip
+    bandwidth: float  # bits of payload per second that each replica sends, while all do
 
-    def seconds(self, parameters: int, bits: float, rounds: int) -> float:
-        """To average ``parameters`` values of ``bits`` each, in ``rounds`` collectives."""
-        return rounds * self.latency + parameters * sent_bits(self.replicas, bits) / self.bandwidth
+    @classmethod
+    def nominal(cls, replicas: int, latency: float, line_rate: float) -> Self:
+        """A link as it is sold or shaped, whose bits per second include the headers."""
+        return cls(replicas, latency, PAYLOAD_FRACTION * line_rate)
 
-    def compressed_seconds(
-        self,
-        parameters: int,
-        refresh_interval: int = STEADY_INTERVAL,
-        cost: float = 0.0,
-        ranks_per_host: int = 1,
-    ) -> float:
-        """What the link adds to a step whose own computation takes ``cost``.
+    def travel(self, sent: float) -> float:
+        """The time in which a replica sends so many bytes."""
+        return 8 * sent / self.bandwidth
+
+    def sent(self, size: float) -> float:
+        """The bytes that each replica sends for one mean."""
+        return 2 * (self.replicas - 1) / self.replicas * size
+
+    def exact_seconds(self, size: float, step_time: float = 0.0) -> float:
+        """All of DDP's buckets but the last may travel during the backward pass."""
+        early = max(size - DDP_BUCKET, DDP_FIRST_BUCKET) if size > DDP_FIRST_BUCKET else 0.0
+        hidden = min(self.travel(self.sent(early)), OVERLAPPED_FRACTION * step_time)
+        return ROUNDS * self.latency + self.travel(self.sent(size)) - hidden
+
+    def compressed_seconds(self, size: float, cost: float = 0.0, ranks_per_host: int = 1) -> float:
+        """Of a step whose own computation takes ``cost``, with its gradient statistics.
 
         All buckets but one are computed while another travels. In a hierarchical run, each of a
         host's ``ranks_per_host`` has buckets for its own shard.
         """
-        statistics_rounds = 1 if self.replicas == 2 else 2
-        buckets = bucket_count(int(parameters * SIGN_BITS / 8 / ranks_per_host), self.replicas)
-        travel = self.seconds(parameters, compressed_bits(refresh_interval), rounds=0)
+        buckets = bucket_count(int(size / ranks_per_host), self.replicas)
+        travel = self.travel(self.sent(size))
         hidden = min(travel, BUCKETED_FRACTION * cost * (buckets - 1) / buckets)
-        return (statistics_rounds + EXCHANGE_ROUNDS) * self.latency + travel - hidden
-
-
-class StepCosts(NamedTuple):
-    """An optimizer step's own computation."""
-
-    exact: float
-    compressed: float
-
-
-class Forecast(NamedTuple):
-    exact: float  # the all-reduce follows the backward pass
-    overlapped: float  # it hides behind the backward pass as far as it can, as DDP's does at best
-    compressed: float
+        return self.statistics_seconds + ROUNDS * self.latency + travel - hidden
 
     @property
-    def pays(self) -> Literal["yes", "without overlap", "no"]:
-        if self.overlapped >= WORTHWHILE * self.compressed:
-            return "yes"
-        return "without overlap" if self.exact >= WORTHWHILE * self.compressed else "no"
-
-
-def sent_bits(replicas: int, bits: float) -> float:
-    """What each replica sends per parameter, to average values of ``bits`` each."""
-    return 2 * (replicas - 1) / replicas * bits
-
-
-def compressed_bits(refresh_interval: int = STEADY_INTERVAL) -> float:
-    return SIGN_BITS + VARIANCE_SYNC_BITS / refresh_interval
-
-
-def forecast(
-    parameters: int,
-    compute: float,
-    costs: StepCosts,
-    link: Link,
-    within_host: Link | None = None,
-    refresh_interval: int = STEADY_INTERVAL,
-) -> Forecast:
-    """The time of a whole step, whose forward and backward passes take ``compute``.
-
-    In a hierarchical run, both kinds of step also average exactly over ``within_host``.
-    """
-    local = within_host.seconds(parameters, EXACT_BITS, EXACT_ROUNDS) if within_host else 0.0
-    exact = local + link.seconds(parameters, EXACT_BITS, EXACT_ROUNDS)
-    ranks_per_host = within_host.replicas if within_host else 1
-    bits = local + link.compressed_seconds(
-        parameters, refresh_interval, costs.compressed, ranks_per_host
-    )
-    return Forecast(
-        exact=compute + costs.exact + exact,
-        overlapped=compute + costs.exact + max(exact - BACKWARD_FRACTION * compute, 0.0),
-        compressed=compute + costs.compressed + bits,
-    )
+    def statistics_seconds(self) -> float:
+        return self.latency * (1 if self.replicas == 2 else 2)

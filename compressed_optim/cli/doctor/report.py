@@ -1,8 +1,16 @@
 """The doctor's findings, in words."""
 
-from compressed_optim.cli.doctor import model
-from compressed_optim.cli.doctor.model import Forecast, Link, StepCosts
-from compressed_optim.cli.doctor.quantities import show_bandwidth, show_seconds
+import json
+
+from compressed_optim.cli.doctor.forecast import DDP, Forecast, StepCosts, Workload, recommend
+from compressed_optim.cli.doctor.model import Link
+from compressed_optim.cli.doctor.quantities import show_bandwidth, show_number, show_seconds
+
+REASONS = {
+    DDP: "Compression will not pay on this link, so keep exact AdamW.",
+    "OneBitAdam": "It exchanges in every step, which keeps the loss closest to AdamW's.",
+    "ZeroOneAdam": "Its local steps cost a little loss, but here they save much time.",
+}
 
 
 def table(rows: list[dict[str, str]]) -> str:
@@ -18,36 +26,32 @@ def link_line(title: str, link: Link, sender: str) -> str:
     )
 
 
-def verdict(
-    parameters: int, compute: float, costs: StepCosts, replicas: int, times: Forecast
-) -> str:
-    exact, bits = (
-        model.sent_bits(replicas, b) for b in (model.EXACT_BITS, model.compressed_bits())
-    )
-    rows = [
-        ("AdamW, all-reduce after backward", exact, costs.exact, times.exact),
-        ("AdamW, overlapped (DDP at best)", exact, costs.exact, times.overlapped),
-        ("OneBitAdam, in steady state", bits, costs.compressed, times.compressed),
-    ]
-    steps = [
-        {
-            "": name,
-            "bits/parameter": f"{sent:.2f}",
-            "optimizer": show_seconds(cost),
-            "whole step": show_seconds(seconds),
-        }
-        for name, sent, cost, seconds in rows
-    ]
-    least, most = times.overlapped / times.compressed, times.exact / times.compressed
-    conclusion = {
-        "yes": "will pay on this link",
-        "without overlap": "will pay on this link unless your all-reduce hides behind backward",
-        "no": "will not pay on this link",
-    }[times.pays]
+def costs_line(source: str, costs: StepCosts) -> str:
     return (
-        f"Modelled, for {parameters:,} parameters and {show_seconds(compute)} of forward and "
-        f"backward per step:\n{table(steps)}\nVerdict (modelled): compression {conclusion}.\n"
-        f"After the warm-up, steps would be {least:.2f} to {most:.2f} times as fast."
+        f"Optimizer step, {source}: {show_seconds(costs.exact)} exact, "
+        f"{show_seconds(costs.compressed)} compressed"
+    )
+
+
+def verdict(workload: Workload, forecasts: dict[str, Forecast], sender: str) -> str:
+    rows = [
+        {
+            "optimizer": name,
+            "hours": show_number(seconds / 3600),
+            f"GB sent per {sender}": show_number(sent / 1e9),
+            "mean step": show_seconds(seconds / workload.steps),
+            "speed-up": show_number(forecasts[DDP].seconds / seconds),
+        }
+        for name, (seconds, sent) in forecasts.items()
+    ]
+    best = recommend(forecasts)
+    config = {"optimizer": {"type": "AdamW" if best == DDP else best, "params": {}}}
+    return (
+        f"Modelled, for {workload.parameters:,} parameters and a whole run of {workload.steps:,} "
+        f"steps with default options,\nat {show_seconds(workload.step_time)} of forward and "
+        f"backward per step:\n{table(rows)}\n\nRecommended: {best}. {REASONS[best]}\n"
+        f"Put your AdamW's lr, betas and weight_decay into this config's params:\n"
+        f"{json.dumps(config)}"
     )
 
 

@@ -7,8 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from compressed_optim.cli.doctor.forecast import StepCosts
 from compressed_optim.cli.doctor.link import seconds_taken
-from compressed_optim.cli.doctor.model import STEADY_INTERVAL, StepCosts
+from compressed_optim.cli.doctor.schedule import default_options
 from compressed_optim.comm.transports.base import Done, Pending, Solo
 from compressed_optim.optimizers.compressed import OneBitAdam
 from compressed_optim.warnings import CompressedOptimWarning
@@ -17,6 +18,7 @@ TENSORS = 16
 SMALL = 2**16
 LARGE = {"cpu": 2**23, "cuda": 2**26}  # beyond the caches, and under 2 GB with all the state
 UNTIMED, TIMED = 4, 7
+LATE_STEP = 10**6  # by which the interval between variance syncs has stopped growing
 
 Build = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
@@ -40,7 +42,7 @@ def measure_step_costs(parameters: int, replicas: int, device: torch.device) -> 
         return OneBitAdam(
             params,
             freeze_step=1,
-            refresh_interval=STEADY_INTERVAL,
+            refresh_interval=default_options("OneBitAdam").sync_interval(LATE_STEP),
             process_group=_Echo(replicas),
             hierarchical=False,
         )

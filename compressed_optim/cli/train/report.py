@@ -9,11 +9,14 @@ from typing import Any
 from tqdm import tqdm
 
 from compressed_optim.checkpoints import store
+from compressed_optim.cli.doctor.model import Link
+from compressed_optim.cli.doctor.quantities import show_bandwidth
 from compressed_optim.cli.launch.task import World
 from compressed_optim.cli.train.folder import METRICS_FILE, PLOT_FILE, TENSORBOARD
 from compressed_optim.cli.train.job import Job
 
 Record = dict[str, Any]  # one line of metrics.jsonl
+SLOW_LINE_RATE = 100e6
 
 
 class Report:
@@ -82,6 +85,9 @@ class Report:
             + ("" if job.precision == "fp32" else f", {job.precision} autocast")
         )
         print(summary(finals))
+        # In a hierarchy ranks share a link, and the baseline's bytes are counted otherwise.
+        if job.world_size > 1 and not finals[0]["hierarchical"]:
+            print(on_a_slow_link(finals, job.world_size))
         print(f"Results are in {job.out}")
 
     def _rewrite(self) -> None:
@@ -136,3 +142,13 @@ def summary(finals: list[Record]) -> str:
             traffic = f"{baseline}'s traffic includes what stays within a host"
         lines.append(f"Against {baseline}: loss {loss - 1:+.2%}; {traffic}.")
     return "\n".join(lines)
+
+
+def on_a_slow_link(finals: list[Record], ranks: int) -> str:
+    """Each run's measured seconds, and those that its bytes would add."""
+    link = Link.nominal(ranks, 0.0, SLOW_LINE_RATE)
+    times = {r["optimizer"]: r["seconds"] + link.travel(r["bytes_sent"]) for r in finals}
+    each = " and ".join(f"{name} {seconds:,.1f} s" for name, seconds in times.items())
+    ours, *baseline = times.values()
+    gain = f", a speed-up of {baseline[0] / ours:.1f}" if baseline else ""
+    return f"Time on a link of {show_bandwidth(SLOW_LINE_RATE)} (modelled): {each}{gain}."
