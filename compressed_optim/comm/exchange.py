@@ -25,6 +25,10 @@ class _Buffers(NamedTuple):
         return cls(chunks.view(-1), chunks, received, mean.view(-1))
 
 
+def buffer_bytes(buckets: list[Bucket], ranks: int) -> list[int]:
+    return [(2 * ranks + 1) * bucket.chunk_bytes for bucket in buckets]
+
+
 class Exchange:
     """A mean in two stages, with the buffers for some buckets.
 
@@ -37,16 +41,15 @@ class Exchange:
         buckets: list[Bucket],
         transport: Transport,
         device: torch.device,
-        spare: Tensor | None = None,
+        memory: Tensor | None = None,
     ) -> None:
-        """It uses the ``spare`` bytes of an exchange that never runs beside it, if they suffice."""
+        """Exchanges that never run side by side can share their ``memory``."""
         self.buckets, self._transport = buckets, transport
-        sizes = [(2 * transport.world_size + 1) * bucket.chunk_bytes for bucket in buckets]
-        if spare is None or len(spare) < sum(sizes):
-            spare = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
-        self.memory = spare
+        sizes = buffer_bytes(buckets, transport.world_size)
+        if memory is None:
+            memory = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
         self._payload = 2 * (transport.world_size - 1) * sum(b.chunk_bytes for b in buckets)
-        parts = spare[: sum(sizes)].split_with_sizes(sizes)
+        parts = memory[: sum(sizes)].split_with_sizes(sizes)
         self._buffers = [_Buffers.within(part, transport.world_size) for part in parts]
 
     def start(

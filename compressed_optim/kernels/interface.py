@@ -7,6 +7,7 @@ in csrc/cuda/kernels.cu.
 
 from abc import ABC, abstractmethod
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -137,7 +138,7 @@ class Kernels(ABC):
         compress(beta1 * update + momentum_gain * grad / guarded + residual)
 
         The update is read as floats where a tensor has them, and as bits elsewhere. The
-        denominator is bfloat16 and the residual is float16.
+        denominator is bfloat16, and those floats and the residual are float16.
         """
         lists = [grad, variance, denominator, update_bits, update_floats, residual]
         self.run(Job(Operation.PACK_UPDATE, slices, lists, table, out, received))
@@ -152,7 +153,7 @@ class Kernels(ABC):
         denominator: TensorList,
         update: TensorList,
     ) -> None:
-        """As ``pack_update``, but keep the update as floats, and apply it to ``param``."""
+        """As ``pack_update``, but apply the update, and keep it as float16, which saturates."""
         lists = [param, grad, variance, denominator, update]
         self.run(Job(Operation.LOCAL_STEP, slices, lists, table))
 
@@ -182,6 +183,21 @@ class Kernels(ABC):
     def unpack(self, slices: Slices, values: TensorList, message: Tensor) -> None:
         """Decode a message into ``values``."""
         self.run(Job(Operation.UNPACK, slices, [values], message=message))
+
+    def encoded(self, values: Tensor, residual: Tensor) -> Tensor:
+        """``pack`` one contiguous tensor into a new message."""
+        whole, device = _whole(values.numel()), values.device
+        message = torch.empty(whole.message_bytes, dtype=torch.uint8, device=device)
+        own, lost = (TensorList([t], whole.sizes, t.dtype, device) for t in (values, residual))
+        self.pack(whole, own, lost, message)
+        return message
+
+    def decoded(self, message: Tensor, count: int) -> Tensor:
+        """``unpack`` the message of one tensor into a new, flat one."""
+        whole, device = _whole(count), message.device
+        values = torch.empty(count, dtype=torch.float32, device=device)
+        self.unpack(whole, TensorList([values], whole.sizes, values.dtype, device), message)
+        return values
 
     def apply_update(
         self,
@@ -245,3 +261,7 @@ class Kernels(ABC):
         """Copy a message into ``values``. Both are float32, bfloat16, or in the one-bit format."""
         operation = _STORES.get(values.dtype, Operation.STORE_FLOAT)
         self.run(Job(operation, slices, [values], message=message))
+
+
+def _whole(count: int) -> Slices:
+    return Slices.whole(np.array([count], np.int64), np.array([True]))

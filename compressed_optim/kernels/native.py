@@ -30,6 +30,7 @@ class _Slot(NamedTuple):
 
 _FLOATS, _HALVES, _BFLOATS, _BITS = map(_Slot, (F32, F16, BF16, BITS))
 _SOME_FLOATS, _SOME_BITS = _Slot(F32, optional=True), _Slot(BITS, optional=True)
+_SOME_HALVES = _Slot(F16, optional=True)
 _GRADS, _SOME_GRADS = _Slot(F32, gradient=True), _Slot(F32, optional=True, gradient=True)
 _PARAMS = _Slot(F32, mirrored=True)
 
@@ -38,7 +39,7 @@ _SIGNATURES = {
     Operation.ADAMW: (ONE_BIT, [_PARAMS, _GRADS, _FLOATS, _FLOATS, _SOME_FLOATS]),
     Operation.PACK_FLOAT: (ONE_BIT, [_GRADS, _FLOATS]),
     Operation.PACK_HALF: (ONE_BIT, [_GRADS, _HALVES]),
-    Operation.PACK_UPDATE: (ONE_BIT, [_GRADS, _FLOATS, _BFLOATS, _BITS, _SOME_FLOATS, _HALVES]),
+    Operation.PACK_UPDATE: (ONE_BIT, [_GRADS, _FLOATS, _BFLOATS, _BITS, _SOME_HALVES, _HALVES]),
     Operation.UNPACK: (ONE_BIT, [_FLOATS]),
     Operation.APPLY_UPDATE: (ONE_BIT, [_PARAMS, _SOME_BITS, _SOME_BITS]),
     Operation.FIND_NONZERO: (ONE_BIT, [_SOME_GRADS, _SOME_FLOATS, _BITS]),
@@ -51,7 +52,7 @@ _SIGNATURES = {
     Operation.STATISTICS: (REPORTS, [_GRADS]),
     Operation.ADAMW_STATISTICS: (REPORTS, [_FLOATS, _GRADS, _FLOATS, _FLOATS]),
     Operation.UPDATE_STATISTICS: (REPORTS, [_GRADS, _FLOATS, _BFLOATS]),
-    Operation.LOCAL_STEP: (ONE_BIT, [_PARAMS, _GRADS, _FLOATS, _BFLOATS, _FLOATS]),
+    Operation.LOCAL_STEP: (ONE_BIT, [_PARAMS, _GRADS, _FLOATS, _BFLOATS, _HALVES]),
     Operation.PACK_PSEUDO_GRADIENT: (ONE_BIT, [_FLOATS, _FLOATS, _HALVES]),
     Operation.AVERAGE: (ONE_BIT, [_HALVES]),
     Operation.FOLLOW: (ONE_BIT, [_PARAMS]),

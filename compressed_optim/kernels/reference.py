@@ -130,15 +130,17 @@ def _pack_update(
 ) -> None:
     c, g = run.c, g.float()
     v.copy_(_next_variance(v, g, c))
-    last = wire.decode(bits, run.size) if floats is None else floats
+    last = wire.decode(bits, run.size) if floats is None else floats.float()
     _pack(run, _next_momentum(last, g / _guarded(shared, v, c), c), residual)
 
 
 def _local_step(run: _Run, p: Tensor, g: Tensor, v: Tensor, shared: Tensor, u: Tensor) -> None:
     c, g = run.c, g.float()
     v.copy_(_next_variance(v, g, c))
-    u.copy_(_next_momentum(u, g / _guarded(shared, v, c), c))
-    p.copy_(_next_parameter(p, u, c))
+    direction = _next_momentum(u.float(), g / _guarded(shared, v, c), c)
+    p.copy_(_next_parameter(p, direction, c))
+    limit = torch.finfo(u.dtype).max
+    u.copy_(direction.clamp(-limit, limit))
 
 
 def _pack_pseudo_gradient(run: _Run, p: Tensor, anchor: Tensor, residual: Tensor) -> None:

@@ -40,14 +40,25 @@ def unflattened(values: Tensor, shape: Sequence[int], order: Order) -> Tensor:
     return whole
 
 
+def room_needed(counts: Ints) -> int:
+    """The elements of a buffer for tensors of these sizes."""
+    return int(counts.sum() + (-counts[:-1] % ALIGNMENT).sum())
+
+
 def make_room(
-    sizes: Ints, numbers: list[int], views: list[Tensor | None], device: torch.device
+    sizes: Ints,
+    numbers: list[int],
+    views: list[Tensor | None],
+    device: torch.device,
+    memory: Tensor | None = None,
 ) -> tuple[Tensor, Slices]:
     """One buffer for the numbered tensors, and their places in it. It fills in their ``views``."""
     counts = sizes[numbers]
     padded = counts + -counts % ALIGNMENT
-    starts = padded.cumsum() - padded
-    buffer = torch.zeros(int((starts + counts).max(initial=0)), dtype=torch.float32, device=device)
+    starts, length = padded.cumsum() - padded, room_needed(counts)
+    if memory is None:
+        memory = torch.zeros(length, dtype=torch.float32, device=device)
+    buffer = memory[:length]
     for number, start, count in zip(numbers, starts.tolist(), counts.tolist(), strict=True):
         views[number] = buffer.narrow(0, start, count)
     rows = np.stack(

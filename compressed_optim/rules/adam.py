@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -79,12 +78,17 @@ class Hyperparameters(NamedTuple):
         correction: Floats = 1 - beta**steps * self.bias_correction
         return correction
 
+    def momentum_gain(self, steps: NDArray[Any] | int) -> Floats:
+        """The newest gradient's weight in the corrected momentum, in the step of this number."""
+        return (1 - self.beta1) / self.correction(self.beta1, steps)
+
 
 class AdamRule(Rule):
     options: AdamOptions
     group_options: AdamGroup
     family: ClassVar[str] = "live"
     hyper_type = Hyperparameters
+    streams_sums: ClassVar[bool] = False  # to save memory, in exact steps that need no norm
 
     early: EarlySum
 
@@ -112,16 +116,19 @@ class AdamRule(Rule):
         Args:
             others: The squared norm of the sum of any other gradients that count in the norm.
         """
+        streamed = self.streams_sums and not max_norm
         if self.early.applies(self.attached) and self.next_is_exact():
-            summed = yield from self.early.take(stats)
+            summed = yield from self.early.take(stats, streamed=streamed)
         else:
-            if not (self.gradient_sum and np.array_equal(self.gradient_sum.present, stats.present)):
-                dtype = self.options.communication_dtype
-                self.gradient_sum = GradientSum(self.placement, stats.present, dtype)
+            if not (self.gradient_sum and self.gradient_sum.is_for(stats.present, streamed)):
+                self.gradient_sum, dtype = None, self.options.communication_dtype  # frees it first
+                self.gradient_sum = GradientSum(self.placement, stats.present, dtype, streamed)
             summed = self.gradient_sum
             yield from summed.start(grads, stats.sum_of_squares)
         others = others + stats.other_squares * self.replicas.world_size**2
-        mean = yield from summed.mean(max_norm, others)
+        mean = yield from (
+            summed.stream(grads) if summed.streamed else summed.mean(max_norm, others)
+        )
         self.grad_norm = self.grad_norm if mean.norm is None else mean.norm
         return mean
 

@@ -65,7 +65,7 @@ class EarlySum:
         if not self.overlaps:
             return
         self._passes.update(numbers)
-        while self.is_armed() and self._sent < len(self._batches):
+        while self.is_armed() and self._has_room():
             if any(self._passes[n] < (self._expected[n] or 1) for n in self._batches[self._sent]):
                 break
             with torch.no_grad():  # the last step's loss scale is most likely the next one's
@@ -77,15 +77,17 @@ class EarlySum:
             self._send_the_rest()
             if self._verdict:
                 self._verdict[0].wait()
-            changed = (self._sketch_all() != self._sketches).any().float().view(1)
+            changed = (self._sketch_sent() != self._sketches).any().float().view(1)
             self._verdict = self._placement.world.all_reduce(changed), changed
 
-    def take(self, stats: GradStats) -> Returning[GradientSum]:
-        """The sum of this step's gradients, on its way."""
+    def take(self, stats: GradStats, *, streamed: bool = False) -> Returning[GradientSum]:
+        """The sum of this step's gradients, on its way. If a whole one has left, it is kept."""
         self._used = True
-        if len(self._members) != len(stats.stepping) or (stats.stepping & ~self._members).any():
+        fits = self._sum and (self._sum.streamed == streamed or (streamed and self._armed))
+        fits = fits and len(self._members) == len(stats.stepping)
+        if not fits or (stats.stepping & ~self._members).any():
             yield from self._discard()
-            self._lay_out(stats.stepping)
+            self._lay_out(stats.stepping, streamed=streamed)
         elif self._verdict:
             pending, changed = self._verdict
             yield pending
@@ -106,17 +108,17 @@ class EarlySum:
     def measure(self, stats: GradStats) -> Floats:
         """The squared norm of each tensor's mean gradient. The step will use the same sum."""
         squares = drive(drive(self.take(stats)).squared_norms())
-        self._armed, self._measured, self._sketches = True, True, self._sketch_all()
+        self._armed, self._measured, self._sketches = True, True, self._sketch_sent()
         return squares.cpu().numpy()
 
     @contextmanager
     def scaling(self, factors: Floats) -> Iterator[None]:
         intact = self._measured and self.is_armed()
-        intact = intact and bool((self._sketch_all() == self._sketches).all())
+        intact = intact and bool((self._sketch_sent() == self._sketches).all())
         yield
         if intact and self._sum:
             self._sum.scale(factors)
-            self._sketches = self._sketch_all()
+            self._sketches = self._sketch_sent()
 
     def end_step(self, attached: bool) -> None:
         if not self.applies(attached):
@@ -133,17 +135,20 @@ class EarlySum:
         self.overlaps = self._armed = self._measured = False
         self._sum, self._scatterers, self._members = None, [], np.zeros(0, np.bool_)
 
-    def _lay_out(self, stepping: Flags) -> None:
+    def _lay_out(self, stepping: Flags, *, streamed: bool) -> None:
         """For the tensors that have ever stepped, so that a resumed run adds in the same order."""
-        placement = self._placement
+        placement, self._sum = self._placement, None
         self._members = stepping | placement.on_any_shard(self._state.holding("exp_avg"))
         self._batches = batches_of(placement.parameters.sizes, self._members)
         self._scatterers = [placement.scatterer(batch) for batch in self._batches]
         present = self._members & (placement.sizes > 0)
-        self._sum = GradientSum(placement, present, self._dtype, self._batches)
+        self._sum = GradientSum(placement, present, self._dtype, streamed, self._batches)
+
+    def _has_room(self) -> bool:
+        return self._sum is not None and self._sent < self._sum.room
 
     def _send_the_rest(self) -> None:
-        while self._sent < len(self._batches):
+        while self._has_room():
             self._send_next()
 
     def _send_next(self, scale: float | None = None) -> None:
@@ -155,8 +160,9 @@ class EarlySum:
         self._sum.send(index, self._scatterers[index](own))
         self._sent += 1
 
-    def _sketch_all(self) -> Tensor:
-        return self._placement.kernels.statistics(self._placement.gradients(), seed=0)
+    def _sketch_sent(self) -> Tensor:
+        unsent = [number for batch in self._batches[self._sent :] for number in batch]
+        return self._placement.kernels.statistics(self._placement.gradients(unsent), seed=0)
 
     def _discard(self) -> Collectives:
         """Let what was sent arrive, so that its buffers are free."""

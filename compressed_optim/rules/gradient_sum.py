@@ -1,5 +1,6 @@
 """The exact sum of the replicas' gradients."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,15 +10,17 @@ from torch import Tensor
 from compressed_optim.comm import fusing
 from compressed_optim.comm.group import Group
 from compressed_optim.comm.pipeline import Collectives, Pipeline, Returning, sum_in_parts
+from compressed_optim.comm.transports.base import Pending
 from compressed_optim.kernels.interface import SKETCH
 from compressed_optim.kernels.tables import Flags, Floats, Slices, TensorList, indices
 from compressed_optim.kernels.wire import Ints
-from compressed_optim.params.flat import make_room
+from compressed_optim.params.flat import make_room, room_needed
 from compressed_optim.params.placement import Placement
 
 FLOAT16_EXPONENT = 15  # sums stay below 2^15, half of where float16 ends
 BUCKETS = 16  # their edges are not DDP's, and small ones wait less for its next
 SMALLEST_BUCKET = 2**20
+STREAMED_SHARE = 6  # a streamed sum has room for one bucket in so many, and for at least two
 
 
 def batches_of(sizes: Ints, chosen: Flags) -> list[list[int]]:
@@ -32,7 +35,8 @@ class Mean(NamedTuple):
 
     total: TensorList
     scale: float
-    buckets: list[tuple[Pipeline, Slices]]  # a bucket's slices may be read once it has finished
+    # A bucket's slices may be read once it has finished: if streamed, only until the next begins.
+    buckets: list[tuple[Iterable[Pending], Slices]]
     clip: Tensor | float = 1.0  # what clipping has multiplied it by
     norm: Tensor | None = None  # before that, if it was taken. A step need not wait for a GPU's.
 
@@ -53,6 +57,7 @@ class GradientSum:
     """Room for the sum of the present gradients. Each rank's own are left alone.
 
     They travel as ``dtype``, and are added in float32. ``batches`` says which share a bucket.
+    A ``streamed`` sum has room for only a few buckets at a time, and so cannot tell its norm.
     """
 
     def __init__(
@@ -60,6 +65,7 @@ class GradientSum:
         placement: Placement,
         present: Flags,
         dtype: torch.dtype | None,
+        streamed: bool,
         batches: list[list[int]] | None = None,
     ) -> None:
         self.present, self._placement, self._replicas = present, placement, placement.replicas
@@ -69,19 +75,30 @@ class GradientSum:
         self._sent: list[tuple[Pipeline, _Bucket]] = []
         self._gains: Floats | None = None
         views: list[Tensor | None] = [None] * len(sizes)
-        for batch in batches or batches_of(placement.parameters.sizes, present):
-            numbers = sorted(number for number in batch if present[number])
-            buffer, placed = make_room(sizes, numbers, views, device)
+        batches = batches or batches_of(placement.parameters.sizes, present)
+        batches = [sorted(number for number in batch if present[number]) for batch in batches]
+        self.streamed, count = streamed, len(batches)
+        self.room = min(max(-(-count // STREAMED_SHARE), 2), count) if streamed else count
+        needed = [room_needed(sizes[numbers]) for numbers in batches]
+        memory = [
+            torch.zeros(max(needed[first :: self.room]), dtype=torch.float32, device=device)
+            for first in range(self.room)
+        ]
+        for index, numbers in enumerate(batches):
+            buffer, placed = make_room(sizes, numbers, views, device, memory[index % self.room])
             slices = Slices.whole(sizes, np.isin(np.arange(len(sizes)), numbers))
             own = [view for number in numbers if (view := views[number]) is not None]
             self._buckets.append(_Bucket(buffer, placed, slices, numbers, own))
         self._total = TensorList(views, sizes, torch.float32, device)
 
+    def is_for(self, present: Flags, streamed: bool) -> bool:
+        return self.streamed == streamed and np.array_equal(self.present, present)
+
     def start(self, grads: TensorList, sum_of_squares: Floats) -> Collectives:
-        """Send all buckets. ``sum_of_squares`` is that of the gradient statistics."""
+        """Send what there is room for. ``sum_of_squares`` is that of the gradient statistics."""
         yield from self.discard()  # what a step that raised has left behind
         self.fit_to_float16(sum_of_squares)
-        for index in range(len(self._buckets)):
+        for index in range(self.room):
             self.send(index, grads)
 
     def fit_to_float16(self, sum_of_squares: Floats) -> None:
@@ -93,18 +110,32 @@ class GradientSum:
 
     def send(self, index: int, grads: TensorList) -> None:
         """Start on one bucket."""
-        if (bucket := self._buckets[index]).numbers:  # or this rank has no shard of them
+        bucket, stages = self._buckets[index], []
+        if bucket.numbers:  # or this rank has no shard of them
             self._placement.kernels.collect(bucket.placed, grads, bucket.buffer.view(torch.uint8))
-            travelling = _travel(bucket, self._replicas, self._dtype, self._gains)
-            self._sent.append((Pipeline([travelling]), bucket))
+            stages = [_travel(bucket, self._replicas, self._dtype, self._gains)]
+        self._sent.append((Pipeline(stages), bucket))
+
+    def stream(self, grads: TensorList) -> Returning[Mean]:
+        """Once its room is full. Each of the other buckets is sent when one has been read."""
+
+        def travelling(index: int) -> Collectives:
+            if index and index - 1 + self.room < len(self._buckets):
+                self.send(index - 1 + self.room, grads)
+            yield from self._sent[index][0]
+
+        buckets = enumerate(self._buckets)
+        return (yield from self.mean())._replace(
+            buckets=[(travelling(index), bucket.slices) for index, bucket in buckets]
+        )
 
     def mean(self, max_norm: float = 0.0, others: Tensor | float = 0.0) -> Returning[Mean]:
         """Once every bucket has been sent. ``others`` is the squared norm of any other sum."""
         if self._dtype is not torch.float32:  # all start their second stage before any is used
             for travelling, _ in self._sent:
                 yield from travelling.advance()
-        buckets = [(travelling, bucket.slices) for travelling, bucket in self._sent]
-        mean = Mean(self._total, 1 / self._replicas.world_size, buckets)
+        scale = 1 / self._replicas.world_size
+        mean = Mean(self._total, scale, [(sent, bucket.slices) for sent, bucket in self._sent])
         if not max_norm:
             return mean
         yield from mean.arrive()  # nothing can move until the whole norm is known
@@ -151,4 +182,5 @@ def _travel(
 
 
 def _multiply(bucket: _Bucket, factors: Floats) -> None:
-    torch._foreach_mul_(bucket.views, factors[bucket.numbers].tolist())
+    if bucket.numbers:
+        torch._foreach_mul_(bucket.views, factors[bucket.numbers].tolist())

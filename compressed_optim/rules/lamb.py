@@ -53,6 +53,7 @@ class LambRule(DelayedRule):
 
     options: LambOptions
     group_options: LambGroup
+    streams_sums = False
     state_spec = {
         "update_sketch": Entry("sketch", "replicated", "sometimes"),
         "update_power": Entry("sum", "replicated", "sometimes"),
@@ -96,7 +97,7 @@ class LambRule(DelayedRule):
         for number in indices(known):
             sketch[number] = state[number].get("update_sketch", 0.0)
         fresh = clip * stats.extras[self.placement.shards.rank, :, :SKETCH]
-        sketch += (1 - hyper.beta1[:, None]) * (fresh - sketch)
+        sketch += hyper.momentum_gain(state.read("step") + 1)[:, None] * (fresh - sketch)
         power = self._power()
         state.write("update_sketch", sketch, known)
         state.write("update_power", power + (1 - MEMORY) * ((sketch**2).sum(1) - power), known)

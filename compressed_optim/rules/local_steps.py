@@ -22,6 +22,7 @@ from compressed_optim.kernels.tables import (
     upload,
 )
 from compressed_optim.params import masks
+from compressed_optim.params.flat import arranged
 from compressed_optim.rules import noise
 from compressed_optim.rules.adam import Hyperparameters
 from compressed_optim.rules.base import Purpose
@@ -129,12 +130,12 @@ class LocalStepsRule(DelayedRule):
     def _prepare(self, present: Flags, hyper: Hyperparameters) -> Returning[Flags]:
         """Give tensors a momentum of their own, and an anchor. Returns all that have them."""
         state, members = self.state, (yield from self.enter(present, hyper))
-        if numbers := indices(from_bits := state.create("update", members)):
-            bits = torch.cat([state[number]["update_bits"] for number in numbers])
-            update = state.tensors("update")
-            self.kernels.unpack(Slices.whole(self.placement.sizes, from_bits), update, bits)
-            for number in numbers:
-                clear_masked(update[number], state[number])
+        for number in indices(state.create("update", members)):
+            values = self.kernels.decoded(
+                state[number]["update_bits"], self.placement.sizes[number]
+            )
+            update = arranged(state[number]["update"], self.placement.order(number))
+            clear_masked(update.copy_(values.view(update.shape)), state[number])
         new = state.create("anchor", members)
         # Not where the last exchange left them, because the user may have changed them since.
         if (unanchored := new if self.progress.local_steps else members).any():
@@ -180,7 +181,7 @@ class LocalStepsRule(DelayedRule):
         c = self.scalars(hyper, np.zeros_like(moved), steps)
         growth = Growth.follow(state, sizes, stats.sum_of_squares, moved, c)
         travelling = self.zeros.start(no_grads, stats, self.replicas)
-        travelling += self.start_variance_sync(
+        travelling += yield from self.start_variance_sync(
             growth, Coefficients(c), no_grads, progress.local_steps
         )
 

@@ -26,7 +26,9 @@ def own_moments(state: TensorState, order: Order, hyper: Hyperparameters) -> Ten
         values = wire.decode(state[PENDING if PENDING in state else "update_bits"], update.numel())
         view = arranged(update, order)
         clear_masked(view.copy_(values.view(view.shape)), state)
-    momentum = (update * denominator).mul_(float(hyper.correction(hyper.beta1, state["step"])))
+    momentum = (update.float() * denominator).mul_(
+        float(hyper.correction(hyper.beta1, state["step"]))
+    )
     return {"exp_avg": momentum, "exp_avg_sq": state["exp_avg_sq"]}
 
 

@@ -28,6 +28,7 @@ from compressed_optim.kernels.tables import (
     indices,
 )
 from compressed_optim.params import masks
+from compressed_optim.params.flat import arranged
 from compressed_optim.params.placement import Placement
 from compressed_optim.rules import host_copy, noise, variance_sync
 from compressed_optim.rules.adam import CompressedGroup, Hyperparameters
@@ -75,10 +76,12 @@ class OneBitRule(ExactRule):
     options: OneBitOptions
     group_options: CompressedGroup
     progress: OneBitProgress
+    streams_sums = True
     state_spec = {
         "denominator": Entry("elements", "replicated", "compressed", torch.bfloat16),
         "update_bits": Entry("bits", "replicated", "compressed"),  # the last, and so the momentum
-        "update": Entry("elements", "mean", "sometimes"),  # the same, where bits cannot hold it
+        # The same, where replicas have had their own.
+        "update": Entry("elements", "mean", "sometimes", torch.float16),
         # Not bfloat16, which would round small steady gradients away.
         "residual": Entry("elements", "residual", "compressed", torch.float16),
         MASK: Entry("bits", "replicated", "sometimes", absent_is_zero=True),
@@ -125,7 +128,7 @@ class OneBitRule(ExactRule):
             beta1=c.beta1 * np.where(stale, shrink, 1), lr=c.lr * np.where(stale, 1, shrink)
         )
         table = Coefficients(c)
-        syncing = self.start_variance_sync(growth, table, grads)
+        syncing = yield from self.start_variance_sync(growth, table, grads)
         if stale.any():  # otherwise it travels beside the update, and serves from the next step on
             yield from syncing
         keys = "exp_avg_sq", "denominator", "update_bits", "update", "residual"
@@ -165,12 +168,12 @@ class OneBitRule(ExactRule):
 
     def start_variance_sync(
         self, growth: Growth, table: Coefficients, grads: TensorList, steps: int = 1
-    ) -> Pipeline:
+    ) -> Returning[Pipeline]:
         """Of the stale tensors, and of the blocks that so many steps make due."""
         cursor = self.progress.sync_cursor
         fraction = min(steps / self.options.sync_interval(self.progress.step + 1), 1)
         self.progress.sync_cursor = (cursor + fraction) % 1
-        return self._sync.start(cursor, fraction, growth, table, grads)
+        return (yield from self._sync.start(cursor, fraction, growth, table, grads))
 
     @contextmanager
     def moving(self, chosen: Flags, c: Scalars[Floats]) -> Iterator[TensorList]:
@@ -189,9 +192,10 @@ class OneBitRule(ExactRule):
         replicas = self.replicas.world_size
         own_to_mean = noise.ratios(self.state, replicas)
         variance_scale = 1 / hyper.correction(hyper.beta2, np.maximum(steps, 1))
+        gain = hyper.momentum_gain(np.maximum(steps, 1))
         return Scalars(
-            beta1=hyper.beta1,
-            momentum_gain=(1 - hyper.beta1) * clip,
+            beta1=1 - gain,
+            momentum_gain=gain * clip,
             # A tensor that sits out this step may still be synced, from its variance as it is.
             beta2=np.where(present, hyper.beta2, 1.0),
             variance_gain=(1 - hyper.beta2) * clip**2 / own_to_mean * present,
@@ -279,8 +283,11 @@ class OneBitRule(ExactRule):
         corrected = torch.div(variance, second, out=out)
         denominator = corrected.add_(eps).sqrt_() if inside else corrected.sqrt_().add_(eps)
         state["denominator"].copy_(denominator)
-        # Adam's last direction takes over the momentum's memory, until the first bits replace it.
-        state["update"] = state.pop("exp_avg").div_(denominator).div_(first)
+        # Adam's last direction becomes bits, and the next step gets the rest from the residual.
+        order = self.placement.order(number)
+        direction = arranged(state.pop("exp_avg").div_(denominator).div_(first), order)
+        state["update_bits"] = self.kernels.encoded(direction, arranged(state["residual"], order))
+        state["residual"] *= 1 - float(hyper.momentum_gain(state["step"] + 1))
 
     def end_step(self, stats: GradStats) -> None:
         if not self.next_is_exact():

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
+import torch
 
-from compressed_optim.comm.buckets import Line, plan
-from compressed_optim.comm.exchange import Exchange
-from compressed_optim.comm.pipeline import Pipeline
+from compressed_optim.comm.buckets import Bucket, Line, plan
+from compressed_optim.comm.exchange import Exchange, buffer_bytes
+from compressed_optim.comm.pipeline import Pipeline, Returning
 from compressed_optim.comm.transports.base import Transport
 from compressed_optim.kernels.tables import Coefficients, Flags, Floats, Scalars, Slices, TensorList
 from compressed_optim.kernels.wire import BFLOAT16
@@ -19,6 +19,8 @@ from compressed_optim.rules.state import State
 
 LONGEST_INTERVAL = 128
 STALE_FACTOR = 2.0  # a tensor whose variance has grown this much cannot wait for its turn
+ROUNDS = 16  # in which all blocks are synced at once, so that the buffers stay small
+SMALLEST_ROUND = 1024  # blocks
 SYNCED_SUM = "refreshed_sum"  # of the corrected variances, at the last sync
 SPEC = {
     "variance_sum": Entry("sum", "mean", when="compressed"),
@@ -49,7 +51,7 @@ class Growth(NamedTuple):
 
 @dataclass
 class _Turn:
-    exchange: Exchange
+    rounds: list[Exchange]
     entered: Flags  # the tensors whose first block it covers
 
 
@@ -64,36 +66,48 @@ class VarianceSync:
         # Once the interval stops growing, the same turns come round again.
         self._recent: dict[tuple[int, int], _Turn] = {}
         self._fraction = 0.0
-        self._memory: Tensor | None = None  # which they take turns to use
+        self._memory = torch.empty(0)  # which they take turns to use
 
     def start(
         self, cursor: float, fraction: float, growth: Growth, table: Coefficients, grads: TensorList
-    ) -> Pipeline:
-        """Sync all stale tensors, and this fraction of the blocks from the cursor, in [0, 1)."""
+    ) -> Returning[Pipeline]:
+        """Sync all stale tensors, and this fraction of the blocks from the cursor, in [0, 1).
+
+        Returns the last round, on its way.
+        """
         kernels, turn = self._placement.kernels, self._turn(cursor, fraction, growth.stale)
         variance, denominator = map(self._state.tensors, ("exp_avg_sq", "denominator"))
         # A tensor that takes several steps counts as synced from the first.
         self._state.write(SYNCED_SUM, growth.level, turn.entered)
-        return turn.exchange.start(
-            lambda b, out: kernels.pack_variance(b.everything, table, grads, variance, out),
-            lambda b, out, received: kernels.average_variance(
-                b.owned, table, received.messages, out
-            ),
-            lambda b, message: kernels.store(b.everything, denominator, message),
-        )
+        travelling = Pipeline()
+        for exchange in turn.rounds:
+            yield from travelling
+            travelling += exchange.start(
+                lambda b, out: kernels.pack_variance(b.everything, table, grads, variance, out),
+                lambda b, out, received: kernels.average_variance(
+                    b.owned, table, received.messages, out
+                ),
+                lambda b, message: kernels.store(b.everything, denominator, message),
+            )
+        return travelling
 
     def _turn(self, cursor: float, fraction: float, stale: Flags) -> _Turn:
-        first, last = (math.floor(at * self._line.blocks) for at in (cursor, cursor + fraction))
+        first, last = map(self._block_at, (cursor, cursor + fraction))
         if fraction != self._fraction:
-            self._fraction, self._recent, self._memory = fraction, {}, None
+            self._fraction, self._recent = fraction, {}
         if stale.any():
             return self._plan(first, last, stale)
         if (first, last) not in self._recent:
             if len(self._recent) > LONGEST_INTERVAL:
                 del self._recent[next(iter(self._recent))]
             self._recent[first, last] = self._plan(first, last, stale)
-            self._memory = self._recent[first, last].exchange.memory
         return self._recent[first, last]
+
+    def _block_at(self, place: float) -> int:
+        """Turns have as many blocks for each owner, whose chunks would otherwise be padded."""
+        laps, within = divmod(place, 1)
+        blocks, owners = self._line.blocks, self._link.world_size
+        return int(laps) * blocks + math.floor(within * blocks / owners) * owners
 
     def _plan(self, first: int, last: int, stale: Flags) -> _Turn:
         line, sizes, link = self._line, self._line.slices.sizes, self._link
@@ -104,5 +118,18 @@ class VarianceSync:
         rows = rows[np.argsort(rows[:, 0], kind="stable")]
         entered = np.zeros_like(stale)
         entered[rows[rows[:, 1] == 0, 0]] = True
-        buckets = plan(Slices(rows, sizes, BFLOAT16), link.rank, link.world_size)
-        return _Turn(Exchange(buckets, link, self._placement.device, self._memory), entered)
+        turn = Line(Slices(rows, sizes, BFLOAT16))
+        count = -(-turn.blocks // max(line.blocks // ROUNDS, SMALLEST_ROUND))
+        rows, piece = turn.cut(np.arange(count + 1) * turn.blocks // max(count, 1))
+        rounds = (Slices(rows[piece == k], sizes, BFLOAT16) for k in range(count))
+        return _Turn(
+            self._exchanges([plan(r, link.rank, link.world_size) for r in rounds]), entered
+        )
+
+    def _exchanges(self, plans: list[list[Bucket]]) -> list[Exchange]:
+        link, device = self._link, self._placement.device
+        needed = max((sum(buffer_bytes(each, link.world_size)) for each in plans), default=0)
+        if len(self._memory) < needed:
+            self._recent.clear()  # so that the old memory is freed
+            self._memory = torch.zeros(needed, dtype=torch.uint8, device=device)
+        return [Exchange(buckets, link, device, self._memory) for buckets in plans]

@@ -128,9 +128,9 @@ ELEMENTWISE void pack_update_from(const Span& s, const Coefficients c, Decayed d
 void pack_update(const Span& s) {
   const Coefficients c = s.coefficients();
   const float beta1 = c.beta1;
-  if (s.elements<float>(4)) {
+  if (s.elements<Half>(4)) {
     pack_update_from(s, c, [=](const Span& block) INLINE {
-      const float* const last = block.elements<float>(4);
+      const Half* const last = block.elements<Half>(4);
       return [=](auto at) INLINE { return at.load(last) * beta1; };
     });
   } else {
@@ -146,15 +146,16 @@ void local_step(const Span& s) {
   const float* const grad = s.gradient(1);
   float* const variance = s.elements<float>(2);
   const BFloat16* const denominator = s.elements<BFloat16>(3);
-  float* const update = s.elements<float>(4);
+  Half* const update = s.elements<Half>(4);
   const Coefficients c = s.coefficients();
+  const F limit = splat(kHalfLimit);
   for_vectors(s.count, [&](auto at) INLINE {
     const F g = at.load(grad);
     const F v = next_variance(at.load(variance), g, c);
     const F normalised = g / guarded_denominator(at.load(denominator), v, c);
     const F u = next_momentum(at.load(update) * c.beta1, normalised, c);
     at.store(variance, v);
-    at.store(update, u);
+    at.store(update, larger(smaller(u, limit), -limit));
     at.store(param, next_parameter(at.load(param), u * c.lr, c));
   });
 }

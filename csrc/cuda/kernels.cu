@@ -103,7 +103,7 @@ BLOCK_KERNEL(pack_update, 3) {
   const auto variance = b.elements<Float32>(1);
   const auto denominator = b.elements<BFloat16>(2);
   const Byte* const bits = b.packed(3);
-  const auto floats = b.elements<Float32>(4);
+  const auto floats = b.elements<Half>(4);
   const auto residual = b.elements<Half>(5);
   const Coefficients c = b.coefficients();
   const Raw raw = grad.load();
@@ -128,11 +128,13 @@ BLOCK_KERNEL(pack_update, 3) {
 BLOCK_KERNEL(local_step, 2) {
   const auto param = b.elements<Float32>(0);
   const auto grad = b.gradients(1);
-  const auto variance = b.elements<Float32>(2), update = b.elements<Float32>(4);
+  const auto variance = b.elements<Float32>(2);
+  const auto update = b.elements<Half>(4);
   const Coefficients c = b.coefficients();
   const Raw raw = grad.load();
   const auto shared = b.elements<BFloat16>(3).load();
-  const auto last_v = variance.load(), last_u = update.load();
+  const auto last_v = variance.load();
+  const auto last_u = update.load();
   const Mirror mirror = b.mirror();
   Values p = param.load().values();
   mirror.follow(p);
@@ -141,8 +143,9 @@ BLOCK_KERNEL(local_step, 2) {
   variance.store(v);
   FOR_VALUES(i) x[i] /= guarded_denominator(shared[i], v[i], c);
   FOR_VALUES(i) x[i] = next_momentum(last_u[i] * c.beta1, x[i], c);
-  update.store(x);
   FOR_VALUES(i) p[i] = next_parameter(p[i], x[i] * c.lr, c);
+  FOR_VALUES(i) x[i] = fminf(fmaxf(x[i], -kHalfLimit), kHalfLimit);
+  update.store(x);
   param.store(p);
   mirror.reflect(p);
 }

@@ -170,7 +170,7 @@ def derived_statistics(k, i, replicas):
 
 
 def local_steps(k, i, replicas):
-    state = i.tensors(positive=True), i.tensors(BF16, positive=True), i.tensors()
+    state = i.tensors(positive=True), i.tensors(BF16, positive=True), i.tensors(F16)
     k.local_step(i.bits, i.table, i.tensors(), i.gradients(), *state)
     for received in i.roles(replicas):
         state = i.tensors(), i.tensors(F16)
@@ -217,7 +217,7 @@ def find_nonzero(k, i, replicas):
 def mirrored_steps(k, i, replicas):
     state = i.tensors(), i.tensors(positive=True), i.tensors(every=0)
     k.adamw(i.bits, i.table, i.masters(), i.gradients(), *state)
-    state = i.tensors(positive=True), i.tensors(BF16, positive=True), i.tensors()
+    state = i.tensors(positive=True), i.tensors(BF16, positive=True), i.tensors(F16)
     k.local_step(i.bits, i.table, i.masters(), i.gradients(), *state)
     k.apply_update(i.bits, i.table, i.masters(), i.packed_tensors(), i.message())
 
