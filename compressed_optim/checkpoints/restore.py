@@ -62,7 +62,10 @@ def install(restored: Restored, rule: Rule) -> None:
     parameters.orders, parameters.masters = list(saved.header["dim_orders"]), saved.masters
     for number, own in saved.states.items():
         rule.state.by_parameter[parameters.tensors[number]].update(own)
+    # A run that resumes has paid for this start too. One that rolls back has counted its own.
+    start = rule.progress.bytes_sent if saved.header["step"] and not rule.progress.step else 0
     rule.load(saved.header, restored.placement)
+    rule.progress.bytes_sent += start
     rule.state.bind()
 
 
@@ -71,7 +74,7 @@ def replace_missing_state(rule: Rule, fallback: Snapshot | None) -> None:
     placement, parameters = rule.placement, rule.placement.parameters
     rule.state.by_parameter.clear()
     copies = [tensor for number in range(len(parameters)) for tensor in parameters.copies(number)]
-    placement.world.broadcast_tensors(copies)  # local steps may have parted them
+    placement.equalize(copies)  # local steps may have parted them
     if all(placement.world.gather(fallback is not None)) and fallback:
         saved = restore(host_copy.rebuilt(fallback, rule), rule).saved
     else:
@@ -84,6 +87,7 @@ def replace_missing_state(rule: Rule, fallback: Snapshot | None) -> None:
             f"rebuild the state while the learning rate rises to its value. {_EXACT_RESUME}, with "
             "the same ranks per host."
         )
+    saved.header["bytes_sent"] = rule.progress.bytes_sent
     install(Restored(replace(saved, masters=parameters.masters), placement), rule)
     warn(saved.warnings[0])
 

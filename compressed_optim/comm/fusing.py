@@ -1,7 +1,9 @@
-"""Fuses full-precision tensors, so that collectives do not grow in number with them."""
+"""Fuses small tensors and cuts large ones, so that messages are few and of bounded size."""
 
 from collections.abc import Iterator
 from typing import TypeVar
+
+from torch import Tensor
 
 T = TypeVar("T")
 
@@ -20,3 +22,14 @@ def fuse(nbytes: dict[T, int], limit: int | None = None) -> Iterator[list[T]]:
             batch, filled = [], 0
     if batch:
         yield batch
+
+
+def pieces(tensor: Tensor, limit: int) -> Iterator[Tensor]:
+    """Views of at most ``limit`` elements. They depend on its shape alone, not on its layout."""
+    if tensor.numel() <= limit:
+        yield from [tensor] if tensor.numel() else []
+    elif rows := limit // tensor[0].numel():
+        yield from tensor.split(rows)
+    else:
+        for row in tensor:
+            yield from pieces(row, limit)

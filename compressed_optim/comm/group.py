@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from compressed_optim.comm.background import Background
-from compressed_optim.comm.fusing import fuse
+from compressed_optim.comm.fusing import FUSED_BYTES, fuse, pieces
 from compressed_optim.comm.transports.base import Pending, Transport, gather_json
 
 
@@ -28,6 +28,11 @@ class LostRankError(RuntimeError):
         )
 
 
+@dataclass(slots=True)
+class _Count:
+    bytes: int = 0
+
+
 class Group(Transport):
     """A transport that counts what it sends, limits each wait, and reports a lost rank as such.
 
@@ -44,8 +49,17 @@ class Group(Transport):
         world_rank: int | None = None,
     ) -> None:
         self.device, self._timeout, self._world_rank = device, timeout, world_rank
-        self.bytes_sent = 0  # of payload, to other ranks
+        self._sent = _Count()
         self.rebuild(transport)
+
+    @property
+    def bytes_sent(self) -> int:
+        """Of payload, to other ranks."""
+        return self._sent.bytes
+
+    @bytes_sent.setter
+    def bytes_sent(self, count: int) -> None:
+        self._sent.bytes = count
 
     def rebuild(self, transport: Transport) -> None:
         """Go on with other ranks, as after one has left or joined. Whoever holds it follows."""
@@ -59,8 +73,10 @@ class Group(Transport):
         return Group(transport, self.device, self._timeout, self._own_name)
 
     def without_timeout(self) -> "Group":
-        """For work that takes as long as it takes, such as saving."""
-        return Group(self.transport, self.device, None, self._own_name)
+        """For work that takes as long as it takes, such as saving. What it sends counts here too."""
+        patient = Group(self.transport, self.device, None, self._own_name)
+        patient._sent = self._sent
+        return patient
 
     @cached_property
     def background(self) -> Background:
@@ -89,6 +105,8 @@ class Group(Transport):
         return _Watched(self._limited.reduce_scatter(received, sent), self)
 
     def broadcast(self, values: Tensor, src: int = 0) -> Pending:
+        if (self.rank + 1) % self.world_size != src:  # in a ring, all but the last pass it on
+            self.bytes_sent += values.nbytes
         return _Watched(self._limited.broadcast(values, src), self)
 
     def expect(self, received: Tensor) -> None:
@@ -116,12 +134,13 @@ class Group(Transport):
         """Give tensors of any type, layout and device the values of rank ``src``."""
         if self.world_size == 1:
             return
-        for batch in fuse({tensor: tensor.nbytes for tensor in tensors if tensor.numel()}):
+        views = (p for t in tensors for p in pieces(t.detach(), FUSED_BYTES // t.itemsize))
+        for batch in fuse({view: view.nbytes for view in views}):
             fused = torch.cat([_as_bytes(p).to(self.device) for p in batch])
             self.broadcast(fused, src).wait()
             if self.rank != src:
                 for p, part in zip(batch, fused.split([p.nbytes for p in batch]), strict=True):
-                    p.detach().copy_(part.clone().view(p.dtype).view(p.shape))
+                    p.copy_(part.clone().view(p.dtype).view(p.shape))
 
     def require_agreement(self, facts: dict[str, object]) -> None:
         """Raise on every rank, naming the first difference, unless all hold the same ``facts``."""
@@ -158,4 +177,4 @@ class _Watched:
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from compressed_optim.comm.group import Group
-from compressed_optim.params.checksums import sums_of_bits
+from compressed_optim.params.checksums import digests
 
 LONGEST_INTERVAL = 128  # of steps, between two looks at every buffer
 
@@ -62,26 +62,32 @@ class Buffers:
             t for each in steady if every or each.versions() != each.seen for t in each.tensors
         ]
         shapes = [t.shape for each in self._modules if each.changing for t in each.tensors]
-        return zlib.crc32(repr((sums_of_bits(unsure), shapes)).encode())
+        return zlib.crc32(repr((digests(unsure), shapes)).encode())
 
     def broadcast(self, world: Group, *, agreed: bool) -> None:
         """After the ranks' checksums have or have not ``agreed``."""
-        chosen = [each for each in self._modules if each.changing]
         self._looks += 1
-        if self._modules and not agreed:
-            own = [[[t.shape for t in m.tensors], sums_of_bits(m.tensors)] for m in self._modules]
-            chosen = []
-            for each, *ranks in zip(self._modules, *world.gather(own), strict=True):
-                if any(shapes != ranks[0][0] for shapes, _ in ranks):  # a cache of this rank's
-                    each.names = []
-                elif each.changing or any(rank != ranks[0] for rank in ranks):
-                    each.differences += 1
-                    chosen.append(each)
-            self._looks *= not any(each.differences == 1 for each in chosen)  # look again next
-        world.broadcast_tensors([t.data for each in chosen for t in each.tensors])
+        sent = [] if agreed else self._differing(world)
+        sent += [t for each in self._modules if each.changing for t in each.tensors]
+        world.broadcast_tensors([t.data for t in sent])
         for each in self._modules:
             each.seen = [] if each.changing else each.versions()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy of the optimizer is attached to no model."""
         return Buffers, ()
+
+    def _differing(self, world: Group) -> list[Tensor]:
+        """Count each module's difference. Returns the buffers that differ for the first time."""
+        own = [[[t.shape for t in m.tensors], digests(m.tensors)] for m in self._modules]
+        found = []
+        for each, *ranks in zip(self._modules, *world.gather(own) if own else (), strict=True):
+            if any(shapes != ranks[0][0] for shapes, _ in ranks):  # a cache of this rank's
+                each.names = []
+            elif any(rank != ranks[0] for rank in ranks):
+                each.differences += 1
+                if not each.changing:
+                    self._looks = 0  # look again next
+                    by_tensor = zip(each.tensors, *(sums for _, sums in ranks), strict=True)
+                    found += [t for t, *sums in by_tensor if len(set(sums)) > 1]
+        return found

@@ -1,15 +1,14 @@
 """Gives all replicas what a script has written on only some, or during local steps."""
 
-import zlib
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from compressed_optim.comm.group import Group
 from compressed_optim.guards.writes import HABIT, NOT_LOADED, Writes
 from compressed_optim.params import modules
+from compressed_optim.params.checksums import digests
 from compressed_optim.rules.base import Rule
 
 # In sums of learning rates, local steps part replicas by less: as a root mean square, at most.
@@ -30,7 +29,7 @@ class UnequalWrites:
         written = sorted({number for replica in reports for shard in replica for number in shard})
         found = {n: [[shard.get(n) for shard in replica] for replica in reports] for n in written}
         found = {n: each for n, each in found.items() if each.count(each[0]) < len(each)}
-        sums = self._gather([_checksum(writes.copies(parameters, number)) for number in found])
+        sums = self._gather([sum(digests(writes.copies(parameters, number))) for number in found])
         for place, (number, each) in enumerate(found.items()):
             kinds = [{write[1] for write in replica if write} for replica in each]
             writers = [r for r, own in enumerate(kinds) if own - {NOT_LOADED}]
@@ -103,8 +102,3 @@ class UnequalWrites:
         precise.copy_(mean)
         tensor.copy_(mean)
         return True
-
-
-def _checksum(tensors: list[Tensor]) -> int:
-    flat = (t.detach().cpu().contiguous().view(-1) for t in tensors if t.numel())
-    return sum(zlib.crc32(values.view(torch.uint8).numpy().data) for values in flat)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compressed_optim.guards.base import Guard
 from compressed_optim.guards.samples import WITHIN_ROWS, Samples
-from compressed_optim.params.checksums import sums_of_bits
+from compressed_optim.params.checksums import digests, sums_of_bits
 from compressed_optim.params.parameters import Parameters
 from compressed_optim.rules.base import Rule
 from compressed_optim.rules.spec import Header
@@ -83,8 +83,9 @@ class Writes(Guard):
         # Other tensors may differ on purpose, so it counts only whether a rank has written them.
         marks = {n: 0 for n, kind in kinds.items() if kind != HABIT}
         if not rule.progress.local_steps:
-            sums = sums_of_bits([parameters.local[number] for number in trained])
-            marks |= dict(zip(trained, sums, strict=True))
+            for habit, checksums in ((True, sums_of_bits), (False, digests)):
+                some = [number for number in trained if (kinds[number] == HABIT) == habit]
+                marks.update(zip(some, checksums([parameters.local[n] for n in some]), strict=True))
         else:  # replicas differ anyway, so the next exchange must look at them
             unusual = _unusual(rule, [n for n in trained if kinds[n] == HABIT])
             own = unusual + [n for n in trained if kinds[n] in (ONCE, NOT_LOADED)]

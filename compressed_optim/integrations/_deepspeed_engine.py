@@ -105,6 +105,9 @@ class Engine(DeepSpeedEngine):
         self.optimizer.synchronize()
         return super().save_16bit_model(*args, **kwargs)
 
+    def _broadcast_model(self) -> None:
+        """``_configure_optimizer`` does it, for only the parameters that differ."""
+
     def _get_gradients_for_reduction(self) -> tuple[list[Any], dict[str, Any]]:
         """The engine averages only what the optimizer does not. There are no experts."""
         held, grads = parameters_of(self.optimizer), []
@@ -183,6 +186,8 @@ class Engine(DeepSpeedEngine):
     def _configure_optimizer(self, _: object, parameters: list[Any]) -> None:
         """No wrapper for 16 bits: the optimizer keeps masters, and ranks agree on overflows."""
         self.optimizer = self.basic_optimizer = self._build(parameters)
+        with self.optimizer.working():
+            self.optimizer.placement.equalize(list(self.module.parameters()))
         self._do_optimizer_sanity_check(self.optimizer)
         scaler = None
         if self.fp16_enabled():

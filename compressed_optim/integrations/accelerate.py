@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
@@ -14,11 +16,12 @@ from compressed_optim.checkpoints import rank_files
 from compressed_optim.checkpoints.state import Saved
 from compressed_optim.integrations._frameworks import Method, needing, parameters_of, refuse, wrap
 from compressed_optim.optimizers.base import DataParallelOptimizer
+from compressed_optim.params import modules
 from compressed_optim.schedules.base import Schedule
 from compressed_optim.warnings import warn
 
 with needing("accelerate"):
-    from accelerate import Accelerator, DDPCommunicationHookType
+    from accelerate import Accelerator, DDPCommunicationHookType, DistributedDataParallelKwargs
     from accelerate.optimizer import AcceleratedOptimizer
 
 __all__ = ["setup"]
@@ -74,17 +77,34 @@ class Adapter:
         # DDP's wrappers, which Accelerate does not keep, and the parameters that each leaves local.
         self._replicas: WeakKeyDictionary[nn.Module, set[Tensor]] = WeakKeyDictionary()
         self.loading = ExitStack()  # around the framework's loading of a checkpoint
+        self._preparing: list[DataParallelOptimizer] = []  # in this call of prepare
         accelerator.register_load_state_pre_hook(self._before_loading)
+        wrap(accelerator, self.prepare)
         wrap(accelerator, self.prepare_model, self.prepare_optimizer, self.prepare_scheduler)
         wrap(accelerator, self.backward, self.clip_grad_norm_, self.log)
         wrap(accelerator, self.wait_for_everyone, self.save_state, self.load_state)
 
-    def prepare_model(self, theirs: Method, *args: Any, **kwargs: Any) -> Any:
-        model = theirs(*args, **kwargs)
+    def prepare(self, theirs: Method, *args: Any, **kwargs: Any) -> Any:
+        ours = [each for each in map(_unwrapped, args) if isinstance(each, DataParallelOptimizer)]
+        with patch.object(self, "_preparing", ours):
+            return theirs(*args, **kwargs)
+
+    def prepare_model(self, theirs: Method, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """If one of our optimizers is about to be attached, DDP need not broadcast the model."""
+        weights, known = set(model.parameters()), dict.fromkeys([*self._ours(), *self._preparing])
+        owners = [optimizer for optimizer in known if parameters_of(optimizer) & weights]
+        handler = self._accelerator.ddp_handler
+        with patch.object(self._accelerator, "ddp_handler", _quiet(handler) if owners else handler):
+            model = theirs(model, *args, **kwargs)
         if isinstance(replica := getattr(model, "_orig_mod", model), DistributedDataParallel):
             for old in [r for r in self._replicas if r.module is replica.module]:
                 if old is not replica:
                     del self._replicas[old]
+            for optimizer in owners if replica not in self._replicas else ():
+                # A script may load weights on rank 0 after it builds the optimizer.
+                shared = parameters_of(optimizer) - modules.ignored(replica.modules())
+                with optimizer.working():
+                    optimizer.placement.equalize([p for p in replica.parameters() if p in shared])
             self._replicas.setdefault(replica, set())
             for optimizer in self._ours():
                 self._attach(replica, optimizer)
@@ -94,7 +114,7 @@ class Adapter:
         self, theirs: Method, optimizer: Any, device_placement: bool | None = None
     ) -> Any:
         # The Trainer prepares it again, with a new DDP wrapper, after running out of memory.
-        inner = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+        inner = _unwrapped(optimizer)
         if not isinstance(inner, DataParallelOptimizer):
             self._require_averaged(inner)
             return theirs(optimizer, device_placement)
@@ -207,6 +227,7 @@ class Adapter:
         if own := parameters_of(optimizer).intersection(replica.parameters()):
             optimizer.attach(replica)
             self._replicas[replica] |= own
+            _mark_logged(optimizer)
 
     def _require_averaged(self, optimizer: Any) -> None:
         if any(parameters_of(optimizer) & local for local in self._replicas.values()):
@@ -216,6 +237,17 @@ class Adapter:
                 "accelerator.free_memory(), and then prepare(accelerator.unwrap_model(model), "
                 "optimizer)."
             )
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+
+
+def _quiet(handler: DistributedDataParallelKwargs | None) -> DistributedDataParallelKwargs:
+    """With ``init_sync=False``, for which it has no field."""
+    quiet = copy(handler or DistributedDataParallelKwargs())
+    quiet.to_kwargs = ({"init_sync": False} | quiet.to_kwargs()).copy
+    return quiet
 
 
 def _mark_logged(optimizer: Any) -> None:

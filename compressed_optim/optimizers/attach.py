@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +12,11 @@ from compressed_optim.guards import averaging
 from compressed_optim.optimizers import clipping, ddp
 from compressed_optim.optimizers.stepping import SteppingOptimizer
 from compressed_optim.params import modules, shards
+from compressed_optim.params.checksums import digests
 from compressed_optim.params.fsdp import FsdpPlacement
 from compressed_optim.params.placement import Placement
 from compressed_optim.rules.base import Rule
+from compressed_optim.warnings import warn
 
 
 def attach(model: nn.Module, optimizer: SteppingOptimizer) -> None:
@@ -25,9 +27,9 @@ def attach(model: nn.Module, optimizer: SteppingOptimizer) -> None:
     wrappers = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
     if not isinstance(placement, FsdpPlacement) and held.keys().isdisjoint(model.parameters()):
         raise ValueError("this optimizer has none of the model's parameters")
-    for wrapper in wrappers:
-        if not held.keys().isdisjoint(wrapper.parameters()):
-            ddp.attach(wrapper, optimizer)
+    ours = [wrapper for wrapper in wrappers if not held.keys().isdisjoint(wrapper.parameters())]
+    for wrapper in ours:
+        ddp.attach(wrapper, optimizer)
     if placement.weight_replicas.world_size == 1:
         return
     ignored = modules.ignored(model.modules())
@@ -38,10 +40,14 @@ def attach(model: nn.Module, optimizer: SteppingOptimizer) -> None:
         p for p in frozen if not shards.is_sharded(p) and p.device == placement.device
     ]
 
+    for wrapper in ours:
+        if wrapper not in _started:
+            _start(wrapper, ignored, placement)
+            _started.add(wrapper)
     wrapped = {tensor for wrapper in wrappers for _, tensor in _named_tensors(wrapper)} | ignored
     bare = {name: tensor for name, tensor in _named_tensors(model) if tensor not in wrapped}
     if bare and model not in _attached:
-        _broadcast({name: t for name, t in bare.items() if t not in held}, placement)
+        _equalize(bare, placement)
         _attached[model] = _OtherGradients(
             [p for p in model.parameters() if p not in wrapped], optimizer.rule
         )
@@ -76,6 +82,7 @@ class _OtherGradients:
 
 
 _attached: WeakKeyDictionary[nn.Module, _OtherGradients] = WeakKeyDictionary()
+_started: WeakSet[DistributedDataParallel] = WeakSet()
 
 
 def _heard(listener: "ref[_OtherGradients]", _: Tensor) -> None:
@@ -83,15 +90,43 @@ def _heard(listener: "ref[_OtherGradients]", _: Tensor) -> None:
         alive.hear()
 
 
-def _broadcast(tensors: dict[str, Tensor], placement: Placement) -> None:
-    facts: dict[str, object] = {"the number of other parameters and buffers": len(tensors)}
-    facts |= {name: f"{tuple(t.shape)} {t.dtype}" for name, t in tensors.items()}
-    placement.world.require_agreement(facts)
-    dense = [t for t in tensors.values() if t.layout is torch.strided]
-    placement.weight_replicas.broadcast_tensors(map(shards.local, filter(shards.is_sharded, dense)))
-    placement.world.without_timeout().broadcast_tensors(
-        t for t in dense if not shards.is_sharded(t)
-    )
+def _start(wrapper: DistributedDataParallel, ignored: set[Tensor], placement: Placement) -> None:
+    """Do what ``init_sync`` does, since a wrapper does not say whether it has."""
+    trained = sum(p.requires_grad for p in wrapper.parameters() if p not in ignored)
+    placement.world.require_agreement({"the number of parameters that require grad": trained})
+    named = _named_tensors(wrapper) if wrapper.broadcast_buffers else wrapper.named_parameters()
+    _equalize({name: t for name, t in named if t not in ignored}, placement)
+    if wrapper.broadcast_buffers:
+        return
+    own = [shards.local(p) for t in wrapper.buffers() if t not in ignored for p in _dense_parts(t)]
+    if len(set(placement.world.without_timeout().gather(sum(digests(own))))) > 1:
+        warn(
+            "The model's buffers differ between ranks, and will stay so, because DDP was told not "
+            "to broadcast them. If that is not meant, give every rank the same ones."
+        )
+
+
+def _equalize(tensors: dict[str, Tensor], placement: Placement) -> None:
+    """But for those that our optimizers hold, which local steps may have parted."""
+    world = placement.world.without_timeout()
+    others = {name: t for name, t in tensors.items() if t not in placement.parameters.numbers}
+    facts: dict[str, object] = {"the number of other parameters and buffers": len(others)}
+    facts |= {name: f"{tuple(t.shape)} {t.dtype}" for name, t in others.items()}
+    world.require_agreement(facts)
+    parts = [part for tensor in others.values() for part in _dense_parts(tensor)]
+    # All ranks have a say, because they do not all free an old optimizer at the same time.
+    unowned = set(clipping.unowned(parts))
+    owned = world.gather([place for place, part in enumerate(parts) if part not in unowned])
+    skipped = set(owned[0]).intersection(*owned)
+    placement.equalize([part for place, part in enumerate(parts) if place not in skipped])
+
+
+def _dense_parts(tensor: Tensor) -> list[Tensor]:
+    """A quantized weight may be a subclass that wraps several tensors. A sparse one has none."""
+    if hasattr(tensor, "__tensor_flatten__") and not shards.is_sharded(tensor):
+        names, _ = tensor.__tensor_flatten__()
+        return [part for name in names for part in _dense_parts(getattr(tensor, name))]
+    return [tensor] if tensor.layout is torch.strided else []
 
 
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -52,14 +52,16 @@ class DataParallelOptimizer(SteppingOptimizer):
         self.rule = rule(
             checked, _placement(self.param_groups, rule, checked, process_group), self.param_groups
         )
-        self._join(self.param_groups)
+        self._require_agreement()
         world = self.placement.world
         wanted = type(self.placement) is Placement and checked.wanted_hierarchy
-        if wanted and (levels := hierarchy(world.transport, wanted, world.device)):
+        if wanted and (levels := hierarchy(self.group, wanted, world.device)):
             self.rule.restart(HierarchicalPlacement(self.placement, *map(world.like, levels)))
+        self._join(self.param_groups)
         self.rule.connect()
         self.guards.clipping.by_hand.watch(self.rule)
         self.guards.misuse.check_mesh(self.rule)
+        self.rule.progress.bytes_sent += self.placement.take_bytes_sent()
         clipping.register(self)
 
     @property
@@ -120,9 +122,10 @@ class DataParallelOptimizer(SteppingOptimizer):
     def attach(self, model: nn.Module) -> None:
         """Keep all of a model in step, as DDP would. Call it on every rank, before training.
 
-        A ``DistributedDataParallel`` wrapper stops averaging this optimizer's gradients, and does
-        the rest as before. Without one, all ranks take rank 0's frozen parameters and buffers, and
-        the gradients that another package's optimizer needs are averaged.
+        All ranks take rank 0's frozen parameters and buffers, of which only those that differ are
+        sent. So a ``DistributedDataParallel`` wrapper can have ``init_sync=False``. It stops
+        averaging this optimizer's gradients, and does the rest as before. Without one, the
+        gradients that another package's optimizer needs are averaged here.
         """
         with self.working():
             attach.attach(model, self)
@@ -144,8 +147,8 @@ class DataParallelOptimizer(SteppingOptimizer):
 
         Returns:
             ``step`` (steps taken), ``phase`` (of the last step: ``"warmup"``, ``"compressed"``,
-            ``"local"``, or ``"exact"`` if it will never compress), ``bytes_sent`` (payload, over
-            all steps), ``bits_per_parameter`` (in the last step), ``skipped_steps``, ``kernel``,
+            ``"local"``, or ``"exact"`` if it will never compress), ``bytes_sent`` (all payload
+            of the run), ``bits_per_parameter`` (in the last step), ``skipped_steps``, ``kernel``,
             ``hierarchical``, ``grad_norm`` (of the last mean gradient, before clipping) and
             ``repairs`` (of replicas that differed). In a hierarchy, only what goes to other hosts
             counts as sent. Under FSDP so does only what goes to other replicas, and the bits are
@@ -155,7 +158,7 @@ class DataParallelOptimizer(SteppingOptimizer):
         return {
             "step": progress.step,
             "phase": rule.phase(),
-            "bytes_sent": progress.bytes_sent,
+            "bytes_sent": progress.bytes_sent + self.placement.bytes_sent(),
             "bits_per_parameter": 8 * sent / elements if elements else 0.0,
             "skipped_steps": progress.skipped_steps,
             "kernel": rule.kernels.name,
@@ -173,6 +176,7 @@ class DataParallelOptimizer(SteppingOptimizer):
             super().add_param_group(param_group)
             try:
                 self.rule.check_group(self.param_groups[-1], self.options)
+                self._require_agreement()
                 self._join(self.param_groups[-1:])
             except (TypeError, ValueError):
                 self.param_groups.pop()
@@ -193,6 +197,7 @@ class DataParallelOptimizer(SteppingOptimizer):
                 saved |= (portable.blank_form if blank else portable.portable_form)(own, self.rule)
 
         self._follow_script()
+        self._count_between_steps()
         self.guards.misuse.has_saved = True
         with self.register_state_dict_post_hook(complete, prepend=True):
             return super().state_dict()
@@ -266,13 +271,15 @@ class DataParallelOptimizer(SteppingOptimizer):
             self.state = self.rule.state.by_parameter = States(self.state)
         clipping.register(self)
 
-    def _join(self, groups: Groups) -> None:
+    def _require_agreement(self) -> None:
         guards = self.guards
         guards.consistency.require(
             self.rule, guards.resets.resets, lr=not guards.overflow.has_skipped_alone
         )
+
+    def _join(self, groups: Groups) -> None:
         self.placement.add(groups)
-        guards.writes.accept(self.rule)
+        self.guards.writes.accept(self.rule)
 
     def _alone(self, groups: Groups) -> "DataParallelOptimizer":
         own = {"comm_backend_name": "auto", "cuda_aware": False, "max_grad_norm": 0.0}

@@ -55,6 +55,7 @@ class SteppingOptimizer(torch.optim.Optimizer):
 
     def take_step(self, purpose: Purpose = Purpose.STEP) -> None:
         rule, guards, parameters = self.rule, self.guards, self.placement.parameters
+        self._count_between_steps()
         sent_before = rule.progress.bytes_sent
         try:
             with self.working():
@@ -145,6 +146,10 @@ class SteppingOptimizer(torch.optim.Optimizer):
             error.step = step
             raise
         rule.progress.bytes_sent += self.placement.take_bytes_sent()
+
+    def _count_between_steps(self) -> None:
+        """Such as a save's messages. What the backward pass has sent belongs to the next step."""
+        self.rule.progress.bytes_sent += self.placement.take_bytes_sent(self.placement.world)
 
     def _follow_script(self) -> States:
         """Take in what the script has done to groups, state and weights. It calls no collective."""

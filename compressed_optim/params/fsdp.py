@@ -83,8 +83,8 @@ class FsdpPlacement(Placement):
                 "The model is sharded on a 2-D mesh, so FSDP goes on sending full gradients "
                 f"between its replicas. {_THE_LINE}"
             )
-        groups = self.shards, self.replicas
-        shard_hosts, replica_hosts = (len(ranks_by_host(g.transport, g.device)) for g in groups)
+        groups = self.shards.without_timeout(), self.replicas.without_timeout()
+        shard_hosts, replica_hosts = (len(ranks_by_host(g, g.device)) for g in groups)
         if compressing and shard_hosts > 1 and replica_hosts == 1:
             return (
                 f"The model's shards span {shard_hosts} hosts and its replicas only one, so all "
@@ -93,9 +93,8 @@ class FsdpPlacement(Placement):
             )
         return None
 
-    def _broadcast(self, added: list[Tensor]) -> list[Order]:
-        self.replicas.broadcast_tensors([shards.local(tensor) for tensor in added])
-        self.shards.broadcast_tensors([tensor for tensor in added if not is_sharded(tensor)])
+    def _hand_out(self, added: list[Tensor]) -> list[Order]:
+        self.equalize(added)
         return [None] * len(added)
 
     def _grads(self) -> list[Tensor | None]:

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from compressed_optim.comm.fusing import fuse
 from compressed_optim.comm.group import Group
 from compressed_optim.comm.transports.base import Solo
 from compressed_optim.kernels.tables import Flags, Floats, Scalars, TensorList, indices, upload
 from compressed_optim.kernels.wire import Ints
-from compressed_optim.params import flat, modules
-from compressed_optim.params.checksums import sums_of_bits
+from compressed_optim.params import flat, modules, shards
+from compressed_optim.params.checksums import digests
 from compressed_optim.params.flat import Order
 from compressed_optim.params.parameters import Groups, Parameters, Weights
 
@@ -59,7 +60,7 @@ class Placement:
         facts |= {label: f"{tuple(p.shape)} {p.dtype}" for p, (_, label) in added.items()}
         self.world.require_agreement(facts)
         self.parameters.prepare(groups)
-        self.parameters.add(groups, self._broadcast(list(added)))
+        self.parameters.add(groups, self._hand_out(list(added)))
 
     def gradients(self, without: Collection[int] = (), scale: float | None = None) -> TensorList:
         """This rank's own, less any loss scale: by default, the one that they are known to have."""
@@ -149,26 +150,57 @@ class Placement:
         size = len(values) // self.weight_replicas.world_size
         return [values[first : first + size] for first in range(0, len(values), size)]
 
-    def take_bytes_sent(self) -> int:
-        """To other replicas, by this rank, since the last call."""
-        sent = sum(group.bytes_sent for group in {self.replicas, self.weight_replicas})
-        self.replicas.bytes_sent = self.weight_replicas.bytes_sent = 0
+    def differing(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Those that some rank holds with other values than rank 0. Every rank must call it.
+
+        A sharded tensor is compared among the replicas of this rank's shard.
+        """
+        whole = [tensor for tensor in tensors if not shards.is_sharded(tensor)]
+        sharded = [tensor for tensor in tensors if shards.is_sharded(tensor)]
+        return _differing(whole, self.world) + _differing(sharded, self.weight_replicas)
+
+    def broadcast(self, tensors: list[Tensor]) -> None:
+        """Give them rank 0's values, which cross to each other replica once."""
+        parts = [shards.local(tensor) for tensor in tensors if shards.is_sharded(tensor)]
+        self.weight_replicas.without_timeout().broadcast_tensors(parts)
+        for batch in fuse({t: t.nbytes for t in tensors if not shards.is_sharded(t)}):
+            if self.shards.rank == 0:
+                self.replicas.without_timeout().broadcast_tensors(batch)
+            self.shards.without_timeout().broadcast_tensors(batch)
+
+    def equalize(self, tensors: list[Tensor]) -> None:
+        """As ``broadcast``, but it sends only those that differ."""
+        self.broadcast(self.differing(tensors))
+
+    def bytes_sent(self, *groups: Group) -> int:
+        """To other replicas, by this rank, in these groups or in all, since they were taken."""
+        ranks, sent = self.world.world_size, 0
+        for group in groups or self._sending:
+            peers = group.world_size - 1  # a group of all ranks has some in this replica
+            near = self.shards.world_size - 1 if group.world_size == ranks else 0
+            sent += group.bytes_sent * (peers - near) // max(peers, 1)
         return sent
 
-    def _broadcast(self, added: list[Tensor]) -> list[Order]:
+    def take_bytes_sent(self, *groups: Group) -> int:
+        """The same, after which those groups count from zero."""
+        sent = self.bytes_sent(*groups)
+        for group in groups or self._sending:
+            group.bytes_sent = 0
+        return sent
+
+    @property
+    def _sending(self) -> set[Group]:
+        return {self.world, self.replicas, self.weight_replicas}
+
+    def _hand_out(self, added: list[Tensor]) -> list[Order]:
         """Give new parameters rank 0's values, but for ignored ones. Returns their orders."""
-        parameters, world = self.parameters, self.world.without_timeout()
-        sums = sums_of_bits(added) if world.world_size > 1 else []
-        reports = world.gather([[flat.memory_order(parameters.local_of(p)) for p in added], sums])
-        (orders, first), others = reports[0], [sums for _, sums in reports[1:]]
-        differing = {
-            p for own in others for p, a, b in zip(added, first, own, strict=True) if a != b
-        }
+        parameters, differing = self.parameters, self.differing(added)
         ignored = modules.ignored() if differing else set()
         parameters.ignored |= {n for n, p in enumerate(added, len(parameters)) if p in ignored}
-        parameters.overwritten |= differing - ignored
-        world.broadcast_tensors([p for p in added if p not in ignored])
-        return [order and tuple(order) for order in orders]
+        parameters.overwritten |= set(differing) - ignored
+        self.broadcast([p for p in differing if p not in ignored])
+        own = [flat.memory_order(parameters.local_of(p)) for p in added]
+        return [order and tuple(order) for order in self.world.without_timeout().gather(own)[0]]
 
     def _shape(self, number: int) -> tuple[int, ...]:
         return self.parameters.arranged(number, self.parameters.local[number]).shape
@@ -181,3 +213,12 @@ class Placement:
 
     def _own_shards(self, whole: TensorList) -> TensorList:
         return whole
+
+
+def _differing(tensors: list[Tensor], group: Group) -> list[Tensor]:
+    if group.world_size == 1 or not tensors:
+        return []
+    own = torch.tensor(digests([shards.local(tensor) for tensor in tensors]), device=group.device)
+    found = group.without_timeout().stack(own)
+    flags = (found != found[0]).any(dim=0).tolist()
+    return [tensor for tensor, differs in zip(tensors, flags, strict=True) if differs]

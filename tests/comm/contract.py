@@ -36,7 +36,9 @@ def collectives(transport, device=CPU):
     assert gathered.tolist() == [[10 * other] * 4 for other in range(ranks)]
     assert part.tolist() == [sum(10 * other + rank for other in range(ranks))] * 4
     assert (first.tolist(), last.tolist()) == ([7] * 5, [ranks + 6] * 5)
-    assert transport.bytes_sent == 2 * (ranks - 1) * 8 // ranks + (ranks - 1) * (4 + 4 + 16)
+    passed_on = 5 * (rank != ranks - 1) + 5 * (rank != (ranks - 2) % ranks)
+    shared_out = 2 * (ranks - 1) * 8 // ranks + (ranks - 1) * (4 + 4 + 16)
+    assert transport.bytes_sent == shared_out + passed_on
     for shape in [(0,), (1,), (5, 3), (2**16,), (2**16 + 1,)]:  # Gloo has two ways to add
         ramp = torch.ones(shape, device=device).cumsum(0)
         transport.all_reduce(total := ramp * (rank + 1)).wait()

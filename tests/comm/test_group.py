@@ -27,3 +27,19 @@ def test_tensors_of_any_type_and_layout_take_the_values_of_the_chosen_rank():
         return own
 
     torch.testing.assert_close(simulate(3, work), [tensors(2)] * 3, rtol=0, atol=0)
+
+
+def test_a_large_tensor_is_broadcast_in_pieces_whatever_its_layout(monkeypatch):
+    monkeypatch.setattr("compressed_optim.comm.group.FUSED_BYTES", 40)
+    monkeypatch.setattr("compressed_optim.comm.fusing.FUSED_BYTES", 40)
+    values = torch.arange(90.0).view(3, 30)
+
+    def work(transport):
+        own, sizes = torch.zeros(30, 3).T if transport.rank else values, []
+        broadcast = transport.broadcast
+        transport.broadcast = lambda part, src: sizes.append(part.nbytes) or broadcast(part, src)
+        Group(transport, CPU).broadcast_tensors([own])
+        assert max(sizes) == 40
+        return own
+
+    assert torch.equal(simulate(2, work)[1], values)

@@ -50,7 +50,8 @@ def test_stats_follow_the_phases():
     statistics = 4 * 80  # bytes: a row for the tensor, and three of claims
     bits = [s["bits_per_parameter"] - 8 * statistics / 2**16 for s in stats[1:]]
     assert bits == pytest.approx([32, 32, 3.03], abs=0.005)
-    assert stats[3]["bytes_sent"] == pytest.approx(2**16 * 67.03 / 8 + 3 * statistics, rel=1e-4)
+    in_steps = stats[3]["bytes_sent"] - stats[0]["bytes_sent"]
+    assert in_steps == pytest.approx(2**16 * 67.03 / 8 + 3 * statistics, rel=1e-4)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e30])

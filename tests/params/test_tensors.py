@@ -137,9 +137,9 @@ def test_a_frozen_tensor_of_any_type_is_broadcast_and_then_costs_nothing():
         take_steps(optimizer, params, 5, transport.rank)
         assert (frozen == 1).all()
         assert frozen not in optimizer.state
-        return optimizer.stats()["bytes_sent"]
+        return optimizer.stats()["bytes_sent"] - frozen.nbytes
 
-    assert simulate(2, train)[0] < 40_000
+    assert 0 < simulate(2, train)[0] < 40_000
 
 
 @pytest.mark.parametrize("how", ["unfrozen", "added"])
