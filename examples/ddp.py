@@ -9,7 +9,7 @@ from compressed_optim import OneBitAdam
 dist.init_process_group("gloo")
 torch.manual_seed(dist.get_rank())  # each rank has its own data
 model = nn.parallel.DistributedDataParallel(
-    nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64))
+    nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64)), init_sync=False
 )
 optimizer = OneBitAdam(model.parameters(), lr=1e-3, freeze_step=20)
 optimizer.attach(model)

@@ -2,6 +2,7 @@
 
 import lightning
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -28,7 +29,7 @@ inputs = torch.randn(3200, 64)
 trainer = lightning.Trainer(
     accelerator="cpu",
     devices=2,
-    strategy="ddp",
+    strategy=DDPStrategy(init_sync=False),
     max_epochs=2,
     gradient_clip_val=1.0,
     default_root_dir="runs/lightning",

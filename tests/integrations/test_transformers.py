@@ -35,6 +35,12 @@ def test_the_sockets_carry_what_the_formula_says(ranks):
         assert_traffic(run["sent"], parameters=len(run["weights"]), steps=8, refresh_interval=4)
 
 
+def test_a_start_sends_only_the_weights_that_differ(ranks):
+    first, second = (rank["start"] for rank in ranks)
+    assert_identical([first["weights"], second["weights"]])
+    assert first["sent"] < first["weights"].nbytes / 100
+
+
 def test_traffic_reaches_the_history_and_the_loggers(ranks):
     run = ranks[0]["traffic"]
     bits = logged(run, "bits_per_parameter")

@@ -128,6 +128,17 @@ def traffic():
     }
 
 
+def start():
+    """Of the frozen weights, only a small one differs between the ranks."""
+    model, sent = new_model(width=256), []
+    model.transformer.h.requires_grad_(False)
+    model.transformer.h[0].ln_1.bias += dist.get_rank()
+    callback = on("on_train_begin", lambda _: (dist.barrier(), sent.append(bytes_on_sockets())))
+    before = bytes_on_sockets()
+    trainer = trained("start", ONE_BIT, model, parts={"callbacks": [callback]}, max_steps=1)
+    return outcome(trainer) | {"sent": sent[0] - before}
+
+
 def against_adamw():
     # With so large an eps, the length of a step depends on the clipping.
     common = {"max_steps": 4, "weight_decay": 0.5, "adam_epsilon": 1e-2, "adam_beta1": 0.8}
@@ -409,7 +420,7 @@ def of_example(names, _):
 
 TOGETHER = [
     *(traffic, against_adamw, resumes, local_steps, own_optimizer, best_model, overflow),
-    *(without_setup, lost_file, lost_state, overlap),
+    *(without_setup, lost_file, lost_state, overlap, start),
 ]
 SLOW = [more_resumes, search, out_of_memory, adapter]
 ALONE = [shrunk, sample, displaced, fixed_scale], [refusals]
