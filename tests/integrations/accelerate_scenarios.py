@@ -310,6 +310,19 @@ def refusals():
     }
 
 
+def start():
+    """Rank 0 alone changes a trained and a frozen tensor, once the optimizer has been built."""
+    accelerator, model = new_accelerator(), new_model(width=8192)
+    optimizer = one_bit(model[0].parameters())
+    model[2].requires_grad_(False)
+    for layer in model[::2] if dist.get_rank() == 0 else ():
+        layer.bias.data += 1
+    before = bytes_on_sockets()
+    accelerator.prepare(model, optimizer)
+    dist.barrier()
+    return {"weights": flat(model.parameters()), "sent": bytes_on_sockets() - before}
+
+
 def of_example(names, printed):
     return {
         "weights": flat(names["model"].parameters()),
@@ -320,7 +333,7 @@ def of_example(names, printed):
 
 TOGETHER = [
     *(traffic, against_adamw, resumes, overflow, local_overflow, saved_by_one, overwritten),
-    local_saved_by_one,
+    *(local_saved_by_one, start),
     *(overlap_saved_by_one, three_optimizers, changed_over, wrong_set_ups, spiked),
 ]
 ALONE = [shrunk], [refusals]

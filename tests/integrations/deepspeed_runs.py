@@ -101,6 +101,16 @@ def resumed(folder, described, overflows=()):
     }
 
 
+def start():
+    """Only a small frozen tensor differs between the ranks."""
+    model = network(width=4096)
+    model[2].requires_grad_(False).bias += dist.get_rank()
+    before = bytes_on_sockets()
+    initialize(model=model, config=config())
+    dist.barrier()
+    return {"weights": weights(model), "sent": bytes_on_sockets() - before}
+
+
 def traffic(described):
     engine = engine_of(described, width=4096)
     train(engine, 8)
@@ -337,6 +347,7 @@ def everything(folder, with_slow):
     results = {
         "runs": {name: resumed(folder / name, runs[name]) for name in names},
         "configs kept": runs == untouched,
+        "start": start(),
         "traffic": {
             "fp32": traffic(config()),
             "bf16": traffic(config(bf16=bf16)),

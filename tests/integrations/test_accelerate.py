@@ -27,6 +27,12 @@ def test_the_sockets_carry_what_the_formula_says(ranks):
         assert_traffic(run["sent"], parameters=len(run["weights"]), steps=16, refresh_interval=4)
 
 
+def test_prepare_sends_only_the_weights_that_differ(ranks):
+    first, second = (rank["start"] for rank in ranks)
+    assert_identical([first["weights"], second["weights"]])
+    assert first["sent"] < first["weights"].nbytes / 20
+
+
 def test_logs_gain_the_traffic_since_the_last_one(ranks):
     run = ranks[0]["traffic"]
     first, second, third = run["logs"]

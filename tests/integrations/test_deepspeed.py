@@ -42,6 +42,12 @@ def test_a_resumed_run_is_the_run_that_never_stopped(ranks, name):
         assert run["scheduled"] == 30 - run["skipped"]
 
 
+def test_a_start_sends_only_the_weights_that_differ(ranks):
+    first, second = (rank["start"] for rank in ranks)
+    assert_identical([first["weights"], second["weights"]])
+    assert first["sent"] < first["weights"].nbytes / 50
+
+
 @pytest.mark.slow
 def test_an_overflow_in_a_local_step_parts_no_schedules_and_resumes_exactly(ranks):
     runs = [rank["local overflow"] for rank in ranks]

@@ -83,6 +83,7 @@ def everything(folder):
     results["bits"] = [optimizer.stats()["bits_per_parameter"]]
     model.learn(optimizer, [5], dist.get_rank())
     results["uninterrupted"] = model.everything()
+    results["two steps"] = optimizer.stats()["bytes_sent"] - saved - results["saving"]
     results["resumed"] = measured(partial(resume, folder), saved)
     model, optimizer = start()
     model.learn(optimizer, range(5), dist.get_rank())
@@ -115,8 +116,9 @@ def test_only_the_tensor_that_differs_is_sent(ranks, name):
 
 def test_a_resume_sends_no_weights_and_its_count_goes_on(ranks):
     assert_identical([ranks[0]["uninterrupted"], *(rank["resumed"]["weights"] for rank in ranks)])
-    for run in (rank["resumed"] for rank in ranks):
-        assert 0.8 * run["sent"] < run["counted"] <= run["sent"] < TENSOR / 4
+    for run, steps in ((rank["resumed"], rank["two steps"]) for rank in ranks):
+        assert steps + total(ranks, (), "counted") / 2 < run["counted"]
+        assert run["counted"] < run["sent"] < steps + TENSOR / 30
 
 
 def test_a_save_counts_in_the_total_but_not_in_the_next_steps_bits(ranks):
