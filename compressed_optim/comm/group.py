@@ -73,7 +73,7 @@ class Group(Transport):
         return Group(transport, self.device, self._timeout, self._own_name)
 
     def without_timeout(self) -> "Group":
-        """For work that takes as long as it takes, such as saving. What it sends counts here too."""
+        """For work that takes as long as it takes, such as saving. It shares this one's count."""
         patient = Group(self.transport, self.device, None, self._own_name)
         patient._sent = self._sent
         return patient

@@ -2,7 +2,7 @@
 
 import hashlib
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import torch
@@ -34,22 +34,28 @@ def digests(tensors: list[Tensor]) -> list[int]:
     Each piece is a dot product with fixed random numbers, modulo 2**64. Two pieces that differ
     have the same one with a probability of at most 2**-33.
     """
-    sums = [[_dot(piece) for piece in pieces(t.detach(), _PIECE)] for t in tensors]
-    flat = [value.to(tensors[0].device) for own in sums for value in own]
-    values = iter(torch.stack(flat).tolist() if flat else [])  # one wait for a GPU
-    texts = (repr([*islice(values, len(own))]).encode() for own in sums)
+    if not tensors:
+        return []
+    cut = [list(pieces(as_real(tensor.detach()), _PIECE)) for tensor in tensors]
+    # Allocated up front: small results between large temporaries would fragment the heap.
+    sums = torch.empty(sum(map(len, cut)), dtype=torch.int64, device=tensors[0].device)
+    for place, piece in enumerate(chain(*cut)):
+        sums[place] = _dot(piece)
+    values = iter(sums.tolist())  # one wait for a GPU
+    texts = (repr([*islice(values, len(own))]).encode() for own in cut)
     return [int.from_bytes(hashlib.blake2b(text, digest_size=7).digest()) for text in texts]
 
 
 def _dot(piece: Tensor) -> Tensor:
-    values = as_real(piece).resolve_neg()
+    values = piece.resolve_neg()
     if values.itemsize == 8:  # in halves, because a product would lose the upper bits
         values = values.clone(memory_format=torch.contiguous_format).view(-1).view(torch.int32)
-    bits = values.view(_INTEGERS[values.itemsize]).reshape(-1).long()
-    return bits.mul_(_multipliers(bits.device)[: len(bits)]).sum()
+    bits = values.view(_INTEGERS[values.itemsize])
+    wide = bits.to(torch.int64, memory_format=torch.contiguous_format).view(-1)
+    return wide.mul_(_multipliers(wide.device)[: len(wide)]).sum()
 
 
 @cache
 def _multipliers(device: torch.device) -> Tensor:
-    stream = hashlib.shake_128().digest(8 * 4 * _PIECE)  # a complex128 has four halves
+    stream = hashlib.shake_128().digest(8 * 2 * _PIECE)  # enough for halves
     return torch.tensor(np.frombuffer(stream, "<i8"), device=device)

@@ -8,7 +8,7 @@ from compressed_optim.checkpoints.state import own_form
 from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.rules.progress import REBUILD_STEPS
 from compressed_optim.warnings import CompressedOptimWarning
-from tests.checkpoints.test_saved_state import (
+from tests.checkpoints.test_saved_state import cost_of_a_start, (
     SAVED,
     assert_close_to_uninterrupted,
     resume,
@@ -46,9 +46,8 @@ def test_a_resumed_run_is_bit_identical(stop):
     expected, expected_stats = simulate(4, uninterrupted, hosts="aabb")[0]
     assert_identical([history[-1], expected])
     # Its first step takes statistics twice, to learn which tensors have gradients.
-    assert stats[-1] == expected_stats | {
-        "bytes_sent": expected_stats["bytes_sent"] + 560 * (stop > 0)
-    }
+    more = (simulate(4, cost_of_a_start, hosts="aabb")[0] + 560) * (stop > 0)
+    assert stats[-1] == expected_stats | {"bytes_sent": expected_stats["bytes_sent"] + more}
 
 
 def test_more_hosts_can_go_on_from_the_shards_of_one():

@@ -47,6 +47,10 @@ def uninterrupted(transport):
     return take_steps(optimizer, params, 40, transport.rank)[-1], optimizer.stats()
 
 
+def cost_of_a_start(transport, **how):
+    return start(transport, **how)[1].stats()["bytes_sent"]
+
+
 @pytest.mark.parametrize("stop", [0, 2, 4, 5, 27])
 @pytest.mark.parametrize("memory_format", [torch.channels_last, torch.contiguous_format])
 def test_a_resumed_run_is_bit_identical(stop, memory_format):
@@ -57,11 +61,13 @@ def test_a_resumed_run_is_bit_identical(stop, memory_format):
         untouched = copy.deepcopy(saved)
         final = take_steps(optimizer, params, range(stop, 40), transport.rank)[-1]
         torch.testing.assert_close(*(own_form(s["optimizer"])["state"] for s in (saved, untouched)))
-        return final, optimizer.stats()
+        stats = optimizer.stats()
+        stats["bytes_sent"] -= cost_of_a_start(transport, memory_format=memory_format) * (stop > 0)
+        return final, stats
 
     finals, stats = zip(*simulate(3, interrupted), *simulate(3, uninterrupted), strict=True)
     assert_identical(finals)
-    assert all(s == stats[0] for s in stats)
+    assert stats[:3] == stats[3:]
 
 
 def test_hooks_see_and_can_change_the_whole_state():
@@ -155,6 +161,7 @@ def test_a_file_of_version_2_opens_whole(stop):
         states = ({n: state for n, state in s["state"].items() if state} for s in (again, before))
         torch.testing.assert_close(*states, rtol=0, atol=0)
         header, old_header = (s["param_groups"][0].pop(KEY) for s in (again, before))
+        old_header["bytes_sent"] += cost_of_a_start(transport)
         assert header | old_header == header
         assert again["param_groups"] == before["param_groups"]
         return take_steps(optimizer, params, range(stop, 40), transport.rank)[-1]

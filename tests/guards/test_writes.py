@@ -90,7 +90,10 @@ def test_one_row_that_is_reset_between_exchanges_stands_and_the_others_go_on(thr
 
 def test_rounding_to_bfloat16_is_not_taken_for_a_write():
     def work(transport, dtype):
-        return start(KINDS["ZeroOneAdam"], transport, 24, dtype, lr=3e-5)[1].stats()["bytes_sent"]
+        params, optimizer = start(KINDS["ZeroOneAdam"], transport, 1, dtype, lr=3e-5)
+        before = optimizer.stats()["bytes_sent"]
+        take_steps(optimizer, params, range(1, 24), transport.rank)
+        return optimizer.stats()["bytes_sent"] - before
 
     assert simulate(2, lambda t: work(t, torch.bfloat16)) == simulate(
         2, lambda t: work(t, torch.float32)

@@ -135,7 +135,7 @@ def start():
     model.transformer.h[0].ln_1.bias += dist.get_rank()
     callback = on("on_train_begin", lambda _: (dist.barrier(), sent.append(bytes_on_sockets())))
     before = bytes_on_sockets()
-    trainer = trained("start", ONE_BIT, model, parts={"callbacks": [callback]}, max_steps=1)
+    trainer = trained("start", ONE_BIT, model, parts={"callbacks": [callback]})
     return outcome(trainer) | {"sent": sent[0] - before}
 
 
