@@ -8,9 +8,10 @@ from compressed_optim.checkpoints.state import own_form
 from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.rules.progress import REBUILD_STEPS
 from compressed_optim.warnings import CompressedOptimWarning
-from tests.checkpoints.test_saved_state import cost_of_a_start, (
+from tests.checkpoints.test_saved_state import (
     SAVED,
     assert_close_to_uninterrupted,
+    cost_of_a_start,
     resume,
     save,
     start,

@@ -26,7 +26,9 @@ def test_sixteen_bits_halve_the_traffic_and_change_little(kind):
         optimizer = kind(
             params, eps=0.1, max_grad_norm=100, communication_dtype=dtype, process_group=transport
         )
-        return take_steps(optimizer, params, 2, transport.rank), optimizer.stats()["bytes_sent"]
+        before = optimizer.stats()["bytes_sent"]
+        history = take_steps(optimizer, params, 2, transport.rank)
+        return history, optimizer.stats()["bytes_sent"] - before
 
     exact, full = simulate(3, lambda transport: run(transport, torch.float32))[0]
     for dtype in HALVES:

@@ -105,10 +105,11 @@ def test_a_lazy_step_sends_and_allocates_the_same_for_any_size_of_table(dtype):
             table.parameters(), lazy_mode=True, max_grad_norm=1, process_group=transport
         )
         table(torch.tensor([1, 1, 5 + transport.rank])).sum().backward()
+        before = optimizer.stats()["bytes_sent"]
         optimizer.step()  # this one allocates the state
         with LargestAllocation() as largest:
             optimizer.step()
-        return optimizer.stats()["bytes_sent"], largest.elements
+        return optimizer.stats()["bytes_sent"] - before, largest.elements
 
     small, large = (simulate(2, lambda t, size=size: run(t, size))[0] for size in (100, 50_000))
     assert small == large
