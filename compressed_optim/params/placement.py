@@ -156,7 +156,7 @@ class Placement:
         A sharded tensor is compared among the replicas of this rank's shard.
         """
         whole = [tensor for tensor in tensors if not shards.is_sharded(tensor)]
-        sharded = [tensor for tensor in tensors if shards.is_sharded(tensor)]
+        sharded: list[Tensor] = [tensor for tensor in tensors if shards.is_sharded(tensor)]
         return _differing(whole, self.world) + _differing(sharded, self.weight_replicas)
 
     def broadcast(self, tensors: list[Tensor]) -> None:

@@ -39,11 +39,11 @@ def start(transport, kind=OneBitAdam, **options):
 def test_it_takes_the_usual_steps_delayed_with_the_same_bytes_and_stands_ahead_meanwhile(hosts):
     def train(transport, overlap):
         params, optimizer = start(transport, overlap=overlap, weight_decay=0)
-        history, sent = [], []
+        history, sent, before = [], [], optimizer.stats()["bytes_sent"]
         for step in range(12):
             optimizer.param_groups[0]["lr"] = 0.01 * (1 + step % 3)
             history += take_steps(optimizer, params, [step], transport.rank)
-            sent.append(optimizer.stats()["bytes_sent"])
+            sent.append(optimizer.stats()["bytes_sent"] - before)
         optimizer.synchronize()
         return torch.stack([*history, flat(params)]), sent
 

@@ -122,6 +122,7 @@ def test_a_state_saved_by_an_earlier_release_opens_whole_and_goes_on(name):
         opened = own_form(optimizer.state_dict())
         assert_same_state(opened, kept["saved"])
         was, now = (s["param_groups"][0]["compressed_optim"] for s in (kept["saved"], opened))
+        assert now["bytes_sent"] > was.pop("bytes_sent")  # by this start's
         assert all(now[key] == was[key] for key in was)
         return take_steps(optimizer, params, range(STOP, STEPS + 1), transport.rank)[-1]
 
