@@ -12,7 +12,7 @@ integrations.accelerate.setup(accelerator)
 torch.manual_seed(0)
 loader = DataLoader(TensorDataset(torch.randn(2048, 64)), batch_size=16, shuffle=True)
 model = nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64))
-optimizer = OneBitAdam(model.to(accelerator.device).parameters(), lr=1e-3, freeze_step=20)
+optimizer = OneBitAdam(model.to(accelerator.device).parameters(), lr=1e-3)
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 
 for _ in range(4):

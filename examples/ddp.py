@@ -11,7 +11,7 @@ torch.manual_seed(dist.get_rank())  # each rank has its own data
 model = nn.parallel.DistributedDataParallel(
     nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64)), init_sync=False
 )
-optimizer = OneBitAdam(model.parameters(), lr=1e-3, freeze_step=20)
+optimizer = OneBitAdam(model.parameters(), lr=1e-3)
 optimizer.attach(model)
 
 for step in range(1, 201):

@@ -9,7 +9,7 @@ config = {
     "train_micro_batch_size_per_gpu": 16,
     "gradient_accumulation_steps": 2,
     "gradient_clipping": 1.0,
-    "optimizer": {"type": "OneBitAdam", "params": {"lr": 1e-3, "freeze_step": 20}},
+    "optimizer": {"type": "OneBitAdam", "params": {"lr": 1e-3}},
     "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 10}},
 }
 model = nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64))

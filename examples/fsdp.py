@@ -15,7 +15,7 @@ mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64))
 fully_shard(model, mesh=mesh)
-optimizer = OneBitAdam(model.parameters(), lr=1e-3, freeze_step=10, max_grad_norm=1.0)
+optimizer = OneBitAdam(model.parameters(), lr=1e-3, max_grad_norm=1.0)
 optimizer.attach(model)
 
 torch.manual_seed(dist.get_rank())  # each rank has its own data

@@ -21,7 +21,7 @@ class Mirror(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self) -> OneBitAdam:
-        return OneBitAdam(self.parameters(), lr=1e-3, freeze_step=20)
+        return OneBitAdam(self.parameters(), lr=1e-3)
 
 
 lightning.seed_everything(0)

@@ -19,6 +19,6 @@ args = TrainingArguments(
 trainer = Trainer(
     GPT2LMHeadModel(shape), args, train_dataset=[{"input_ids": t, "labels": t} for t in texts]
 )
-setup(trainer, {"optimizer": {"type": "OneBitAdam", "params": {"freeze_step": 10}}})
+setup(trainer, {"optimizer": {"type": "OneBitAdam"}})
 trainer.train()
 trainer.accelerator.end_training()

@@ -42,7 +42,7 @@ def setup(trainer: Trainer, config: Source | None = None) -> None:
 
     Example::
 
-        setup(trainer, {"optimizer": {"type": "OneBitAdam", "params": {"freeze_step": 100}}})
+        setup(trainer, {"optimizer": {"type": "OneBitAdam"}})
         trainer.train()
 
     Args:
