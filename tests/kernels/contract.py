@@ -183,7 +183,8 @@ def pack(k, i, replicas):
 
 
 def pack_update(k, i, replicas):
-    for floats, received in itertools.product((i.tensors(), i.tensors(every=0)), i.roles(replicas)):
+    kept = i.tensors(F16), i.tensors(F16, every=0)
+    for floats, received in itertools.product(kept, i.roles(replicas)):
         state = i.tensors(positive=True), i.tensors(BF16, positive=True), i.packed_tensors(), floats
         for denominator in state[1].tensors:  # so that whole vectors also need no guard
             denominator[len(denominator) // 2 :] += 2
