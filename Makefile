@@ -6,7 +6,7 @@ PEER := .venv-deepspeed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: help setup train test test-slow gpu-check lint format reference bench-race bench-convergence bench-fine-tuning bench-kernels bench-scaling bench-faults clean
+.PHONY: help setup train test test-slow gpu-check lint format reference bench-race bench-convergence bench-fine-tuning bench-scenarios bench-kernels bench-scaling bench-faults clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
@@ -55,14 +55,20 @@ $(PEER)/.installed: pyproject.toml
 	DS_ACCELERATOR=cpu $(PEER)/bin/pip install --quiet deepspeed==0.19.6 --editable '.[plot]'
 	touch $@
 
-bench-race: setup $(PEER)/.installed ## Race every peer on four simulated links; ARGS adds options
-	$(PEER)/bin/python -m benchmarks.race $(ARGS)
+# Only DeepSpeed's entrants need the environment with its last release that had them.
+RACING := $(if $(findstring DeepSpeed,$(ARGS)),$(PEER),$(VENV))
 
-bench-convergence: setup $(PEER)/.installed ## Train to AdamW's loss beside every peer (long); ARGS adds options
-	$(PEER)/bin/python -m benchmarks.convergence $(ARGS)
+bench-race: setup $(RACING)/.installed ## Time whole runs to AdamW's loss on slow links (long); ARGS adds options
+	$(RACING)/bin/python -m benchmarks.race $(ARGS)
 
-bench-fine-tuning: setup ## The same for distilgpt2 through the Trainer, beside AdamW (long)
-	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 -m benchmarks.convergence --fine-tune $(ARGS)
+bench-convergence: setup $(RACING)/.installed ## Compare whole runs' loss and bytes with DDP's (long); ARGS adds options
+	OMP_NUM_THREADS=1 $(RACING)/bin/python -m benchmarks.convergence $(ARGS)
+
+bench-fine-tuning: setup ## The same for distilgpt2 through the Trainer (long); ARGS adds options
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 -m benchmarks.losses.fine_tuning $(ARGS)
+
+bench-scenarios: setup ## Train a small GPT on many ranks, and at our weak spots (long); ARGS adds options
+	$(BIN)/python -m benchmarks.losses.scenarios $(ARGS)
 
 bench-kernels: setup ## Time a step's own computation, and each large kernel; ARGS adds options
 	$(BIN)/python -m benchmarks.kernels $(ARGS)

@@ -113,13 +113,13 @@ def keep_freed_memory() -> None:
     os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**31))
 
 
-def on_gloo_ranks(work: Callable[[], None], world_size: int = 2) -> None:
+def on_gloo_ranks(work: Callable[[], object], world_size: int = 2) -> None:
     """Run ``work`` in local processes of one thread each."""
     with tempfile.TemporaryDirectory() as folder:
         start_processes(_rank, (work, world_size, folder), world_size)
 
 
-def _rank(rank: int, work: Callable[[], None], world_size: int, folder: str) -> None:
+def _rank(rank: int, work: Callable[[], object], world_size: int, folder: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world_size)
     work()

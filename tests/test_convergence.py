@@ -1,4 +1,4 @@
-"""Short forms of benchmarks/convergence.py."""
+"""Short forms of benchmarks/losses/scenarios.py."""
 
 from dataclasses import replace
 
@@ -6,8 +6,9 @@ import pytest
 
 from benchmarks.losses.small_gpt import Run, final_loss
 
-SHORT = Run(ranks=2, steps=64, width=16, batch=4, lr=0.01)
-LONGER = Run("late rows", ranks=4, steps=320, width=32, lr=6e-3)
+# They set the warm-up, so that most of their few steps are compressed whatever its default.
+SHORT = Run(ranks=2, steps=64, width=16, batch=4, lr=0.01, freeze_step=8)
+LONGER = Run("late rows", ranks=4, steps=320, width=32, lr=6e-3, freeze_step=40)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""The race's entrants train three models, for benchmarks/convergence.py."""
+"""Whole training runs, for the race and for the benchmarks of the final loss."""

@@ -1,26 +1,14 @@
-"""Which runs there are: a search for each family's learning rate, then each entrant by seed."""
+"""Each entrant's final loss and bytes beside DDP's, by model and seed, on one number of ranks."""
 
-import math
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-import torch.distributed as dist
-
-from benchmarks.losses.cache import Cache
-from benchmarks.losses.field import field
+from benchmarks.losses.cache import Cache, is_first
+from benchmarks.losses.field import DDP
 from benchmarks.losses.models import TASKS
-from benchmarks.losses.training import Curve, Trial, train
-from benchmarks.racing.entrants import DDP
-
-SEARCHERS = {"Adam": DDP, "LAMB": "OneBitLamb"}
-Measure = Callable[[Trial], Curve]
-
-
-def scheduled_loss(model: str, curve: Curve) -> float:
-    """At the end of the schedule, before any extra steps."""
-    return dict(curve["losses"]).get(TASKS[model].steps, math.inf)
+from benchmarks.losses.training import Curve, Point, Trial, train
 
 
 def search(loss_at: Callable[[float], float], start: float) -> dict[float, float]:
@@ -36,61 +24,51 @@ def search(loss_at: Callable[[float], float], start: float) -> dict[float, float
 @dataclass(frozen=True)
 class Contest:
     models: list[str]
-    entrants: list[str]
-    seeds: int  # for DDP, ours and any close peer; the others have one
+    entrants: list[str]  # DDP trains even if it is not among them
+    ranks: int
+    seeds: int
+    steps: int | None  # by default, the task's
+    lr: float | None  # by default, the task's
+    search: bool
+    fresh: bool
     cache: Cache
     images: Path
+    _trained: set[Trial] = field(default_factory=set)
 
-    def entries(self) -> Iterator[tuple[str, str, int]]:
-        """Each model, entrant and seed, with first seeds first."""
+    def run(self) -> list[dict[str, Any]]:
+        """Train whatever the cache lacks, and return each model's results. Every rank calls it."""
+        return [self._results(model) for model in self.models]
+
+    def _results(self, model: str) -> dict[str, Any]:
+        task = TASKS[model]
+        steps = self.steps or task.steps
+
+        def final(name: str, lr: float, seed: int = 0) -> Point:
+            return self._final(Trial(model, name, lr, steps, self.ranks, seed))
+
+        tried = search(lambda lr: final(DDP, lr)["loss"], task.lr) if self.search else {}
+        adam = min(tried, key=tried.__getitem__, default=task.lr)
+        rows: dict[str, Any] = {}
         for seed in range(self.seeds):
-            for model in self.models:
-                for name, entrant in field(TASKS[model].steps).items():
-                    wanted = name in self.entrants and (entrant.ours or entrant.close or not seed)
-                    if wanted or name == DDP:
-                        yield model, name, seed
+            for name in dict.fromkeys([DDP, *self.entrants]):
+                lr = self.lr or (task.lamb_lr if "Lamb" in name else adam)
+                row = rows.setdefault(name, {"lr": lr, "seeds": []})
+                row["seeds"].append(final(name, lr, seed))
+        return {"model": model, "ranks": self.ranks, "steps": steps, "search": tried, "rows": rows}
 
-    def trial(self, model: str, name: str, seed: int, measure: Measure) -> Trial:
-        """At its family's best rate, with DDP's loss for the same seed as its target."""
-        losses = self.rates(model, field(TASKS[model].steps)[name].family, measure)
-        return self._aimed(Trial(model, name, min(losses, key=losses.__getitem__), seed), measure)
+    def _final(self, trial: Trial) -> Point:
+        def run() -> Curve:
+            curve = train(trial, self.images)
+            self._trained.add(trial)
+            if is_first():
+                last = curve["points"][-1]
+                print(
+                    f"  {trial.model}, {trial.ranks} ranks, {trial.entrant}, lr {trial.lr}, seed "
+                    f"{trial.seed}: {last['loss']:.4f}, {last['sent'] / 1e6:.1f} MB",
+                    flush=True,
+                )
+            return curve
 
-    def rates(self, model: str, family: str, measure: Measure) -> dict[float, float]:
-        def loss_at(lr: float) -> float:
-            trial = self._aimed(Trial(model, SEARCHERS[family], lr), measure)
-            return scheduled_loss(model, measure(trial))
-
-        return search(loss_at, TASKS[model].rates[family])
-
-    def _aimed(self, trial: Trial, measure: Measure) -> Trial:
-        if trial.entrant == DDP:
-            return trial
-        baseline = measure(self.trial(trial.model, DDP, trial.seed, measure))
-        return replace(trial, target=scheduled_loss(trial.model, baseline))
-
-    def cached(self, trial: Trial) -> Curve:
-        curve: Curve = self.cache.get(trial.settings())
-        return curve
-
-    def run(self) -> None:
-        """Train whatever the cache lacks. Every rank calls it."""
-        for entry in self.entries():
-            self._trained(self.trial(*entry, self._trained))
-
-    def _trained(self, trial: Trial) -> Curve:
-        """Only rank 0 has the cache, because hosts need not share a disk."""
-        first, settings = dist.get_rank() == 0, trial.settings()
-        known = [self.cached(trial) if first and self.cache.has(settings) else None]
-        dist.broadcast_object_list(known)
-        if known[0]:
-            return known[0]
-        start, curve = time.process_time(), train(trial, self.images)
-        if first:
-            self.cache.put(settings, curve)
-            print(
-                f"  {trial.model}, {trial.entrant}, lr {trial.lr}, seed {trial.seed}: "
-                f"{scheduled_loss(trial.model, curve):.4f}; {len(curve['sent'])} steps in "
-                f"{time.process_time() - start:.0f} s of CPU",
-                flush=True,
-            )
-        return curve
+        fresh = self.fresh and trial.entrant in self.entrants and trial not in self._trained
+        curve: Curve = self.cache.once(trial.settings(), run, fresh)
+        return curve["points"][-1]

@@ -1,4 +1,4 @@
-"""The race's entrants from their first step, each set up for the shortest time on a slow link."""
+"""The entrants: ours with their default options, and each peer set up for a slow link."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,125 +12,108 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.racing.deepspeed_peer import Peer
-from benchmarks.racing.entrants import (
-    DDP,
-    LOCAL_STEPS,
-    NO_COMMUNICATION,
-    OVERLAP,
-    POST_LOCAL,
-    WARM_UP,
-)
+from benchmarks.losses.deepspeed_peer import Peer
 from compressed_optim import OneBitAdam, OneBitLamb, ZeroOneAdam
+from compressed_optim.cli.doctor.schedule import default_options
 
+DDP, OVERLAP = "DDP", "OneBitAdam, overlap"
+CONTENDERS = ["OneBitAdam", "ZeroOneAdam"]  # those of ours that have targets
+OURS = [*CONTENDERS, "OneBitLamb", OVERLAP]
 COMMON: dict[str, Any] = {"betas": (0.9, 0.99), "weight_decay": 0.01}
 
 
 class Trainer(NamedTuple):
     network: nn.Module
     optimizer: torch.optim.Optimizer
-    step: Callable[[int], str]  # takes step n, from 1, and names the race's entrant that it is like
-    settle: Callable[[], object] = lambda: None  # before an evaluation
+    step: Callable[[], object]
+    wait: Callable[[], object] = lambda: None  # for any exchange in the background
+    synchronize: Callable[[], object] = lambda: None
 
 
 class Entrant(NamedTuple):
-    build: Callable[..., Trainer]  # from its name, the network and the options
+    build: Callable[..., Trainer]  # from the network, lr and the options
     options: dict[str, Any]
-    family: str = "Adam"  # whose learning rate it takes
-    ours: bool = False
-    close: bool = False  # a peer so near ours in time that one seed cannot rank them
 
 
 def field(steps: int) -> dict[str, Entrant]:
-    short, long = steps * 2 // 100, steps * 15 // 100
-    local = {"local_step_scaler": 1, "local_step_clipper": LOCAL_STEPS}
-    early = {"freeze_step": short}
+    exact, long = max(steps * 2 // 100, 2), max(steps * 15 // 100, 2)
+    small_buckets = {"bucket_mb": 2}  # so that most travel during the backward pass
     # Unclipped, delayed updates blew the GPT up while its learning rate was rising.
-    delayed = early | {"overlap": True, "max_grad_norm": 1.0}
-    zero_one = early | local | {"var_freeze_step": steps // 10, "var_update_scaler": 4}
+    delayed = {"overlap": True, "max_grad_norm": 1.0}
     # DeepSpeed's freeze the variance. So they need the long warm-up of their papers, and an eps
     # that bounds the steps of whatever had little gradient until then.
     frozen = {"freeze_step": long, "eps": 1e-5}
-    frozen_local = local | {"var_freeze_step": long, "eps": 1e-5}
+    local = {"var_freeze_step": long, "eps": 1e-5, "local_step_scaler": 1, "local_step_clipper": 4}
+    fp16 = partial(_ddp, hook=default_hooks.fp16_compress_hook)
     return {
-        DDP: Entrant(partial(_ddp, None), {}),
-        "OneBitAdam": Entrant(partial(_ours, OneBitAdam), early, ours=True),
-        OVERLAP: Entrant(partial(_ours, OneBitAdam), delayed, ours=True),
-        "ZeroOneAdam": Entrant(partial(_ours, ZeroOneAdam), zero_one, ours=True),
-        "OneBitLamb": Entrant(partial(_ours, OneBitLamb), early, "LAMB", ours=True),
-        "DDP, fp16 hook": Entrant(partial(_ddp, default_hooks.fp16_compress_hook), {}),
-        "PowerSGD, rank 1": Entrant(_power_sgd, {"rank": 1, "exact": short}),
-        "PowerSGD, rank 4": Entrant(_power_sgd, {"rank": 4, "exact": short}),
-        POST_LOCAL: Entrant(_post_local, {"period": LOCAL_STEPS, "exact": short}),
-        "Post-local SGD, period 32": Entrant(
-            _post_local, {"period": 32, "exact": short}, close=True
-        ),
-        "DeepSpeed OneBitAdam": Entrant(_deepspeed, frozen),
-        "DeepSpeed OneBitLamb": Entrant(_deepspeed, frozen, "LAMB"),
-        "DeepSpeed ZeroOneAdam": Entrant(_deepspeed, frozen_local),
+        DDP: Entrant(_ddp, small_buckets),
+        "OneBitAdam": Entrant(partial(_ours, OneBitAdam), {}),
+        "ZeroOneAdam": Entrant(partial(_ours, ZeroOneAdam), {}),
+        "OneBitLamb": Entrant(partial(_ours, OneBitLamb), {}),
+        OVERLAP: Entrant(partial(_ours, OneBitAdam), delayed),
+        "DDP, fp16 hook": Entrant(fp16, small_buckets),
+        "PowerSGD, rank 1": Entrant(_power_sgd, {"rank": 1, "exact": exact}),
+        "PowerSGD, rank 4": Entrant(_power_sgd, {"rank": 4, "exact": exact}),
+        "Post-local SGD": Entrant(_post_local, {"period": 4, "exact": exact}),
+        "Post-local SGD, period 32": Entrant(_post_local, {"period": 32, "exact": exact}),
+        "DeepSpeed OneBitAdam": Entrant(partial(_deepspeed, "OneBitAdam"), frozen),
+        "DeepSpeed OneBitLamb": Entrant(partial(_deepspeed, "OneBitLamb"), frozen),
+        "DeepSpeed ZeroOneAdam": Entrant(partial(_deepspeed, "ZeroOneAdam"), local),
     }
 
 
-def _ddp(hook: Any, name: str, network: nn.Module, state: object = None, exact: int = 0) -> Trainer:
-    wrapped = DistributedDataParallel(
-        network,
-        forward_sync_buffers=False,
-        bucket_cap_mb=2**10,  # PowerSGD hangs on Gloo with several buckets
-        gradient_as_bucket_view=True,
+ENTRANTS = list(field(steps=0))
+
+
+def defaults(entrant: str) -> str:
+    """Those of one of ours, by which the cache tells its runs from those with other defaults."""
+    return repr(default_options(entrant.partition(",")[0])) if entrant in OURS else ""
+
+
+def _wrap(network: nn.Module, bucket_mb: int | None = None) -> DistributedDataParallel:
+    return DistributedDataParallel(
+        network, forward_sync_buffers=False, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True
     )
+
+
+def _ddp(
+    network: nn.Module, lr: float, bucket_mb: int | None, hook: Any = None, state: object = None
+) -> Trainer:
+    wrapped = _wrap(network, bucket_mb)
     if hook:
         wrapped.register_comm_hook(state, hook)
-    optimizer = torch.optim.AdamW(network.parameters(), fused=True, **COMMON)
-
-    def step(number: int) -> str:
-        optimizer.step()
-        return DDP if number <= exact else name
-
-    return Trainer(wrapped, optimizer, step)
+    optimizer = torch.optim.AdamW(network.parameters(), lr, fused=True, **COMMON)
+    return Trainer(wrapped, optimizer, optimizer.step)
 
 
-def _power_sgd(name: str, network: nn.Module, rank: int, exact: int) -> Trainer:
+def _power_sgd(network: nn.Module, lr: float, rank: int, exact: int) -> Trainer:
     state = power.PowerSGDState(
         None, rank, exact, orthogonalization_epsilon=1e-8, batch_tensors_with_same_shape=True
     )
-    return _ddp(power.powerSGD_hook, name, network, state, exact)
+    return _ddp(network, lr, 2**10, power.powerSGD_hook, state)  # several buckets hang on Gloo
 
 
-def _post_local(name: str, network: nn.Module, period: int, exact: int) -> Trainer:
+def _post_local(network: nn.Module, lr: float, period: int, exact: int) -> Trainer:
     state = post_local.PostLocalSGDState(None, None, exact, post_local_gradient_allreduce=False)
-    # The race has one period. A step of any other is a plain one, and then its bytes.
-    like = name if period == LOCAL_STEPS else NO_COMMUNICATION
-    local = _ddp(post_local.post_localSGD_hook, like, network, state, exact)
+    local = _ddp(network, lr, None, post_local.post_localSGD_hook, state)
     averager = PeriodicModelAverager(period, warmup_steps=exact + period - 1)
 
-    def step(number: int) -> str:
-        like = local.step(number)
+    def step() -> None:
+        local.step()
         averager.average_parameters(network.parameters())
-        return like
 
     return local._replace(step=step)
 
 
 def _deepspeed(name: str, network: nn.Module, **options: Any) -> Trainer:
-    peer = Peer(name.removeprefix("DeepSpeed "), network, **COMMON, **options)
-
-    def step(number: int) -> str:
-        like = name if peer.compressing else DDP
-        if peer.compressing and number <= options.get("var_freeze_step", 0):
-            like = "DeepSpeed OneBitAdam"
-        peer.step()
-        return like
-
-    return Trainer(network, peer.optimizer, step)
+    peer = Peer(name, network, **COMMON, **options)
+    return Trainer(network, peer.optimizer, peer.step)
 
 
-def _ours(kind: Callable[..., Any], name: str, network: nn.Module, **options: Any) -> Trainer:
-    optimizer = kind(network.parameters(), **COMMON, **options)
-
-    def step(number: int) -> str:
-        optimizer.step()
-        if number <= options["freeze_step"]:
-            return WARM_UP
-        return "OneBitAdam" if number <= options.get("var_freeze_step", 0) else name
-
-    return Trainer(network, optimizer, step, optimizer.synchronize)
+def _ours(kind: Callable[..., Any], network: nn.Module, **options: Any) -> Trainer:
+    wrapped = _wrap(network)
+    optimizer = kind(wrapped.parameters(), **COMMON, **options)
+    optimizer.attach(wrapped)
+    trainer = Trainer(wrapped, optimizer, optimizer.step, synchronize=optimizer.synchronize)
+    # state_dict() waits for the exchange, and unlike synchronize() leaves its update pending.
+    return trainer._replace(wait=optimizer.state_dict) if "overlap" in options else trainer

@@ -1,6 +1,7 @@
 """A pretrained model, fine-tuned through the Hugging Face Trainer with OneBitAdam and with AdamW.
 
-Both get the same batches and dropout masks, at the learning rate that suits AdamW.
+Both get the same batches, dropout masks and learning rate. Each run is cached, so the two can be
+made at different times.
 """
 
 import sysconfig
@@ -10,16 +11,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import PartialState
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 from benchmarks.harness import save
-from benchmarks.traffic import bytes_on_sockets
+from benchmarks.losses import targets
+from benchmarks.losses.arguments import new_parser, positive
+from benchmarks.losses.cache import FOLDER, Cache, is_first
+from benchmarks.losses.field import defaults
+from benchmarks.losses.training import Meter
+from compressed_optim.comm.launchers import detect
 from compressed_optim.integrations.transformers import setup
 
-WINDOW, WINDOWS_PER_RANK, HELD_OUT = 128, 2, 96
-EXACT_FRACTION = 0.1
-LEARNING_RATES = 2e-4, 5e-4
+WINDOW, WINDOWS_PER_RANK, HELD_OUT = 128, 1, 96
+EXACT, OURS = "AdamW", "OneBitAdam"
 Examples = list[dict[str, Tensor]]
 
 
@@ -39,9 +45,8 @@ def examples(model: str) -> tuple[Examples, Examples]:
     return train, evaluation
 
 
-def fine_tune(
-    name: str, steps: int, data: tuple[Examples, Examples], lr: float, *, compressed: bool
-) -> dict[str, Any]:
+def fine_tune(entrant: str, name: str, steps: int, lr: float) -> dict[str, Any]:
+    data = examples(name)
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
@@ -51,7 +56,7 @@ def fine_tune(
             learning_rate=lr,
             warmup_steps=steps // 20,
             weight_decay=0.01,
-            bf16=True,
+            bf16=torch.cuda.is_available(),
             seed=0,
             use_cpu=not torch.cuda.is_available(),
             ddp_find_unused_parameters=False,
@@ -61,24 +66,53 @@ def fine_tune(
         )
         model = AutoModelForCausalLM.from_pretrained(name)
         trainer = Trainer(model, arguments, train_dataset=data[0], eval_dataset=data[1])
-        if compressed:
-            exact = {"freeze_step": int(EXACT_FRACTION * steps)}
-            setup(trainer, {"optimizer": {"type": "OneBitAdam", "params": exact}})
-        before = bytes_on_sockets()
+        meter = Meter()
+        if entrant == OURS:
+            setup(trainer, {"optimizer": {"type": OURS}})
         trainer.train()
-        sent = bytes_on_sockets() - before
-        return {"lr": lr, "MB sent": sent / 1e6, "loss": trainer.evaluate()["eval_loss"]}
+        _, sent = meter.stop()
+        return {"sent": sent, "loss": trainer.evaluate()["eval_loss"]}
 
 
-def compare(model: str, steps: int, lr: float | None) -> None:
-    """Every rank of a launcher calls it. Without ``lr``, it looks for AdamW's best."""
-    train = partial(fine_tune, model, steps, examples(model))
-    tried = [train(each, compressed=False) for each in ([lr] if lr else LEARNING_RATES)]
-    best = min(tried, key=lambda run: run["loss"])
-    ours = train(best["lr"], compressed=True)
-    if torch.distributed.get_rank() == 0:
-        for name, run in [*(("AdamW", run) for run in tried), ("OneBitAdam", ours)]:
-            print(f"{name:12}lr {run['lr']:<8g} loss {run['loss']:.4f} {run['MB sent']:8.0f} MB")
-        print(f"Against AdamW: loss {ours['loss'] / best['loss'] - 1:+.2%}")
-        save("fine-tuning", {"AdamW": tried, "OneBitAdam": ours})
+def report(runs: dict[str, Any], settings: dict[str, Any]) -> None:
+    if not all(runs.values()):
+        ((name, run),) = [(name, run) for name, run in runs.items() if run]
+        print(f"{name}: {run['loss']:.4f}, {run['sent'] / 1e6:.1f} MB. The other has yet to run.")
+        return
+    print(targets.HEADER)
+    rows = {}
+    for name, run in runs.items():
+        target = targets.FINE_TUNING if name == OURS else None
+        rows[name] = {"lr": settings["lr"]} | targets.compare([run], [runs[EXACT]], target)
+        print(targets.line(name, rows[name]))
+    save("fine-tuning", settings | {"rows": rows})
+
+
+def main() -> None:
+    parser = new_parser(__doc__)
+    add = parser.add_argument
+    add("--model", default="distilbert/distilgpt2")
+    add("--entrants", nargs="+", choices=[EXACT, OURS], default=[EXACT, OURS])
+    add("--steps", type=positive(int), default=400)
+    add("--lr", type=positive(float), default=2e-4)
+    args, launch = parser.parse_args(), detect()
+    if not launch or launch.world_size < 2:
+        parser.error("it needs at least two ranks from a launcher; use `make bench-fine-tuning`")
+    state = PartialState(cpu=not torch.cuda.is_available())  # makes the process group
+    shared = {"model": args.model, "steps": args.steps, "lr": args.lr, "ranks": launch.world_size}
+    shared |= {"device": state.device.type, "tokens per rank": WINDOW * WINDOWS_PER_RANK}
+    cache, runs = Cache(FOLDER / "fine-tuning"), {}
+    for name in EXACT, OURS:
+        settings = shared | {"entrant": name, "defaults": defaults(name)}
+        if name in args.entrants:
+            cache.once(
+                settings, partial(fine_tune, name, args.model, args.steps, args.lr), args.fresh
+            )
+        runs[name] = cache.get(settings)
+    if is_first():
+        report(runs, shared)
     torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""The three models and their data. Called with a batch, a model returns its logits."""
+"""The models and their data. Called with a batch, a model returns its logits."""
 
 import functools
 import gzip
@@ -12,11 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from compressed_optim.cli.train import job
 from compressed_optim.cli.train.data import VOCABULARY, load_corpus
 from compressed_optim.cli.train.model import GPT
 
 CONTEXT, CLASSES = 32, 10
 PRETRAINED = "timm/resnet18.a1_in1k"
+IMAGES = Path("/usr/share/datasets/fashion-mnist")
 IMAGE_FILES = [
     f"{part}-{kind}-ubyte.gz"
     for part in ("train", "t10k")
@@ -36,9 +38,10 @@ class Task(NamedTuple):
     network: Callable[[int], nn.Module]  # from a seed
     images: bool
     steps: int
-    batch: int  # per rank
+    batch: int  # over all ranks
     held_out: int
-    rates: dict[str, float]  # where each family's search begins
+    lr: float  # AdamW's best, by factors of two
+    lamb_lr: float
 
 
 @functools.cache
@@ -125,12 +128,13 @@ def gpt(seed: int) -> nn.Module:
     return GPT(VOCABULARY, CONTEXT, width=240, layers=3, seed=seed)
 
 
+def trainers_gpt(seed: int) -> nn.Module:
+    return GPT(VOCABULARY, CONTEXT, job.WIDTH, job.LAYERS, seed)
+
+
 TASKS = {
-    "gpt": Task("GPT from scratch", gpt, False, 800, 8, 512, {"Adam": 1e-3, "LAMB": 8e-3}),
-    "resnet": Task(
-        "ResNet, fine-tuned", pretrained_resnet, True, 400, 16, 2048, {"Adam": 4e-3, "LAMB": 4e-3}
-    ),
-    "convnet": Task(
-        "ConvNet from scratch", convnet, True, 800, 32, 4096, {"Adam": 8e-3, "LAMB": 1.6e-2}
-    ),
+    "gpt": Task("GPT from scratch", gpt, False, 1000, 16, 512, 1e-3, 8e-3),
+    "trainer-gpt": Task("The trainer's GPT", trainers_gpt, False, 1000, 16, 2048, 2e-3, 8e-3),
+    "resnet": Task("ResNet, fine-tuned", pretrained_resnet, True, 400, 32, 10_000, 2e-3, 2e-3),
+    "convnet": Task("ConvNet from scratch", convnet, True, 1000, 64, 10_000, 8e-3, 1.6e-2),
 }

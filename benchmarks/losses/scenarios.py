@@ -3,15 +3,17 @@
 import multiprocessing
 import statistics
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.losses.cache import Cache
+from benchmarks.harness import keep_freed_memory, save
+from benchmarks.losses.arguments import new_parser, positive
+from benchmarks.losses.cache import FOLDER, Cache
+from benchmarks.losses.field import defaults
 from benchmarks.losses.small_gpt import Run, final_loss
-
-RATES = (2e-3, 4e-3, 8e-3, 1.6e-2)
 
 
 class Scenario(NamedTuple):
@@ -42,63 +44,55 @@ SCENARIOS = {
 }
 
 
-@dataclass(frozen=True)
-class Study:
-    names: list[str]
-    seeds: int | None  # by default, each scenario's own number
-    lr: float | None  # by default, AdamW's best in the plain scenario
-    cache: Cache
+def cached_loss(run: Run, fresh: bool) -> float:
+    """``fresh`` leaves AdamW's runs alone, which no change to our optimizers affects."""
+    name = "AdamW" if run.ranks == 1 else "ZeroOneAdam" if run.local_steps > 1 else "OneBitAdam"
+    settings, cache = asdict(run) | {"defaults": defaults(name)}, Cache(FOLDER / "scenarios")
+    return float(cache.once(settings, partial(final_loss, run), fresh and run.ranks > 1))
 
-    def run(self, jobs: int) -> None:
-        """Train whatever the cache lacks."""
-        spawn = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(jobs, spawn, torch.set_num_threads, (1,)) as pool:
-            if self.lr is None:
-                list(pool.map(self._train, [Run(lr=rate) for rate in RATES]))
-            ours = [run for name in self.names for run in self._runs(name)]
-            both = dict.fromkeys(each for run in ours for each in (run.baseline(), run))
-            list(pool.map(self._train, both))
 
-    def report(self) -> dict[str, Any]:
-        """Print and return the figures of those that the cache has."""
-        results: dict[str, Any] = {}
-        if self.lr is None:
-            if not all(self.cache.has(asdict(Run(lr=rate))) for rate in RATES):
-                print("\nThe cache lacks the small GPT's search for a rate; give its runs' --lr.")
-                return results
-            results["AdamW by rate"] = search = self._search()
-            print("\nAdamW:", ", ".join(f"{loss:.4f} at {rate}" for rate, loss in search.items()))
+def report(name: str, ours: list[float], exact: list[float]) -> dict[str, Any]:
+    run, target, _ = SCENARIOS[name]
+    costs = [100 * (a / b - 1) for a, b in zip(ours, exact, strict=True)]
+    print(
+        f"{name:22}{run.ranks:5}{statistics.fmean(exact):8.4f}"
+        f"{statistics.fmean(ours):8.4f}{statistics.fmean(costs):+7.2f}%"
+        f"{f'{target}%' if target else '':>8}  {' '.join(f'{c:+.2f}' for c in costs)}",
+        flush=True,
+    )
+    return {"AdamW": exact, "ours": ours, "cost in %": costs}
+
+
+def main() -> None:
+    parser = new_parser(__doc__)
+    add = parser.add_argument
+    add("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    add("--seeds", type=positive(int), help="by default, each scenario's own number")
+    add("--steps", type=positive(int), default=Run.steps)
+    add("--lr", type=positive(float), default=Run.lr)
+    add("--jobs", type=positive(int), default=2)
+    args, results = parser.parse_args(), {}
+    keep_freed_memory()
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(args.jobs, spawn, torch.set_num_threads, (1,)) as pool:
+        runs = {
+            name: [
+                replace(SCENARIOS[name].run, seed=seed, steps=args.steps, lr=args.lr)
+                for seed in range(args.seeds or SCENARIOS[name].seeds)
+            ]
+            for name in args.scenarios
+        }
+        both = (each for seeds in runs.values() for run in seeds for each in (run.baseline(), run))
+        losses = {run: pool.submit(cached_loss, run, args.fresh) for run in dict.fromkeys(both)}
         print(f"{'scenario':22}ranks   AdamW    ours    cost  target  cost by seed")
-        for name in self.names:
-            scenario, target, _ = SCENARIOS[name]
-            runs = [run for run in self._runs(name) if self.cache.has(asdict(run))]
-            if not runs:
-                print(f"{name:22}not run")
-                continue
-            ours, exact = [self._loss(r) for r in runs], [self._loss(r.baseline()) for r in runs]
-            costs = [100 * (a / b - 1) for a, b in zip(ours, exact, strict=True)]
-            kind = "ZeroOneAdam" if scenario.local_steps > 1 else "OneBitAdam"
-            results[name] = {"lr": runs[0].lr, "AdamW": exact, kind: ours, "cost in %": costs}
-            print(
-                f"{name:22}{scenario.ranks:5}{statistics.fmean(exact):8.4f}"
-                f"{statistics.fmean(ours):8.4f}{statistics.fmean(costs):+7.2f}%"
-                f"{f'{target}%' if target else '':>8}  {' '.join(f'{c:+.2f}' for c in costs)}"
-            )
-        return results
+        try:
+            for name, seeds in runs.items():
+                exact = [losses[run.baseline()].result() for run in seeds]
+                results[name] = report(name, [losses[run].result() for run in seeds], exact)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    save("scenarios", {"steps": args.steps, "lr": args.lr, "scenarios": results})
 
-    def _runs(self, name: str) -> list[Run]:
-        lr = self.lr or min(RATES, key=self._search().__getitem__)
-        run, _, seeds = SCENARIOS[name]
-        return [replace(run, seed=seed, lr=lr) for seed in range(self.seeds or seeds)]
 
-    def _search(self) -> dict[float, float]:
-        return {rate: self._loss(Run(lr=rate)) for rate in RATES}
-
-    def _loss(self, run: Run) -> float:
-        return float(self.cache.get(asdict(run)))
-
-    def _train(self, run: Run) -> None:
-        if not self.cache.has(asdict(run)):
-            self.cache.put(asdict(run), loss := final_loss(run))
-            changed = {key: v for key, v in asdict(run).items() if v != getattr(Run(), key)}
-            print(f"  small GPT, {changed}: {loss:.4f}", flush=True)
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""A GPT of 0.36M parameters learns Python's standard library, with an eighth of its steps exact.
+"""A GPT of 0.36M parameters learns Python's standard library, with default options.
 
 Ranks are threads, each with its own replica and the real optimizer and kernels.
 """
@@ -30,7 +30,7 @@ class Run:
     ranks: int = 1  # with one, the optimizer is torch's AdamW
     error_feedback: bool = True
     seed: int = 0
-    lr: float = 4e-3
+    lr: float = 4e-3  # AdamW's best for the plain run, by factors of two
     steps: int = 800
     width: int = 64
     batch: int = 32
@@ -38,9 +38,11 @@ class Run:
     data: str = "mixed"  # or "by rank"; or "fixed", one batch for every step and for the final loss
     local_steps: int = 1  # with more, the optimizer is ZeroOneAdam
     overlap: bool = False
+    freeze_step: int | None = None  # by default, the optimizer's
 
     def baseline(self) -> "Run":
-        return replace(self, ranks=1, error_feedback=True, local_steps=1, overlap=False)
+        plain = replace(self, error_feedback=True, local_steps=1, overlap=False, freeze_step=None)
+        return replace(plain, ranks=1)
 
 
 class Gradients:
@@ -115,10 +117,14 @@ def train(run: Run, gradients: Gradients, transport: Transport) -> GPT:
 
 
 def _compressed(run: Run, model: GPT, settings: dict[str, Any]) -> torch.optim.Optimizer:
-    settings["freeze_step"] = exact = run.steps // 8
+    if run.freeze_step is not None:
+        settings["freeze_step"] = run.freeze_step
+    if run.overlap:
+        settings["overlap"] = True
     if run.local_steps == 1:
-        return OneBitAdam(model.parameters(), overlap=run.overlap, **settings)
-    settings |= {"var_freeze_step": exact, "local_step_scaler": 1}
+        return OneBitAdam(model.parameters(), **settings)
+    # These scenarios are about one period, so it must hold for most of the run.
+    settings |= {"var_freeze_step": run.steps // 8, "local_step_scaler": 1}
     return ZeroOneAdam(model.parameters(), local_step_clipper=run.local_steps, **settings)
 
 

@@ -1,8 +1,12 @@
-"""One entrant trains one model, on real Gloo ranks."""
+"""One entrant trains one model, on real Gloo ranks, with the clock and the sockets counted."""
 
 import copy
-import itertools
+import gc
 import math
+import statistics
+import time
+import zlib
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypedDict
@@ -12,14 +16,14 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks.losses import models
-from benchmarks.losses.field import COMMON, field
+from benchmarks.losses.field import COMMON, defaults, field
 from benchmarks.losses.models import TASKS, Batch
 from benchmarks.traffic import bytes_on_sockets
 
-FLOOR = 0.1  # of the peak rate
+FLOOR = 0.1  # of the peak learning rate
 EXTRA = 0.25  # of the scheduled steps: the most that a run adds, at the floor, to reach its target
 HOPELESS = 1.1  # a run whose loss is this many times the target adds none
-EVALUATIONS = 10  # in the scheduled steps; extra ones have them twice as often
+TIMED_PASSES = 40
 
 
 @dataclass(frozen=True)
@@ -27,20 +31,29 @@ class Trial:
     model: str
     entrant: str
     lr: float
+    steps: int
+    ranks: int
     seed: int = 0
+    link: str | None = None  # in the race; without one, only the final loss is evaluated
     target: float = math.inf
 
     def settings(self) -> dict[str, Any]:
         task = TASKS[self.model]
-        sizes = {"steps": task.steps, "batch": task.batch, "held out": task.held_out}
-        return asdict(self) | sizes | COMMON | field(task.steps)[self.entrant].options
+        fixed = {"batch": task.batch, "held out": task.held_out, "defaults": defaults(self.entrant)}
+        return asdict(self) | fixed | COMMON | field(self.steps)[self.entrant].options
+
+
+class Point(TypedDict):
+    step: int
+    loss: float  # held-out; infinite if the run diverged
+    seconds: float  # so far, on the slowest rank
+    sent: int  # bytes so far, at the busiest rank's sockets
 
 
 class Curve(TypedDict):
     parameters: int
-    losses: list[tuple[int, float]]  # held-out, after so many steps; infinite if it diverged
-    sent: list[int]  # by step: bytes at the busier rank's sockets
-    like: list[str]  # by step: the race's entrant that takes such steps
+    step_time: float | None  # in the race: the seconds of a forward and a backward pass alone
+    points: list[Point]
 
 
 def rate(step: int, steps: int) -> float:
@@ -49,60 +62,119 @@ def rate(step: int, steps: int) -> float:
     return min(10 * step / steps, FLOOR + (1 - FLOOR) * cosine)
 
 
-def train(trial: Trial, images: Path) -> Curve:
+def evaluations(steps: int) -> list[int]:
+    """The steps after which the race evaluates: each tenth, and from 70% on each fortieth."""
+    fortieths = [*range(4, 28, 4), *range(28, int(40 * (1 + EXTRA)) + 1)]
+    return sorted({math.ceil(steps * part / 40) for part in fortieths})
+
+
+def finished(points: list[Point], trial: Trial, limit: float = math.inf) -> bool:
+    """Whether a run ends here. If it is short of its target, ``limit`` seconds end it early."""
+    last, reached = points[-1], any(point["loss"] <= trial.target for point in points)
+    if math.isinf(last["loss"]) or (last["seconds"] > limit and not reached):
+        return True
+    hopeless = last["loss"] > HOPELESS * trial.target
+    spent = last["step"] >= trial.steps * (1 + EXTRA)
+    return last["step"] >= trial.steps and (reached or hopeless or spent)
+
+
+def at_step(points: list[Point], step: int) -> Point | None:
+    return next((point for point in points if point["step"] == step), None)
+
+
+def train(trial: Trial, images: Path = models.IMAGES, limit: float = math.inf) -> Curve:
     """Every rank calls it, and gets the same result."""
-    task, rank, ranks = TASKS[trial.model], dist.get_rank(), dist.get_world_size()
+    task, entrant = TASKS[trial.model], field(trial.steps)[trial.entrant]
     data = (
         models.fashion_mnist(images, task.held_out) if task.images else models.text(task.held_out)
     )
     network = task.network(trial.seed)
     judge = copy.deepcopy(network).eval()
-    entrant = field(task.steps)[trial.entrant]
-    trainer = entrant.build(trial.entrant, network, **entrant.options)
-    random = torch.Generator().manual_seed(trial.seed)
-    losses, sent, like = [], [], []
-    before = bytes_on_sockets()
-    for step in itertools.count(1):
+    step_time = _step_time(network, _batches(data.train, trial), trial) if trial.link else None
+    due = evaluations(trial.steps) if trial.link else [trial.steps]
+    points: list[Point] = []
+    gc.collect()  # an earlier run's sockets must not close while this one's are counted
+
+    meter = Meter()
+    trainer = entrant.build(network, lr=trial.lr, **entrant.options)
+    for step, batch in enumerate(_batches(data.train, trial), start=1):
         for group in trainer.optimizer.param_groups:
-            group["lr"] = trial.lr * rate(step, task.steps)
-        chosen = torch.randint(len(data.train[0]), (ranks, task.batch), generator=random)[rank]
-        network.zero_grad()
-        models.loss(trainer.network, *(part[chosen] for part in data.train)).backward()
-        like.append(trainer.step(step))
-        due = step % (task.steps // EVALUATIONS // (1 if step < task.steps else 2)) == 0
-        if due:
-            trainer.settle()
-            dist.barrier()  # so that all has been delivered
-        sent.append(bytes_on_sockets() - before)
-        before += sent[-1]
-        if due:
-            losses.append((step, _evaluate(judge, network, data.held_out)))
-            if finished(losses, task.steps, trial.target):
+            group["lr"] = trial.lr * rate(step, trial.steps)
+        models.loss(trainer.network, *batch).backward()
+        trainer.step()
+        trainer.optimizer.zero_grad()
+        if step == trial.steps:
+            trainer.synchronize()
+        if step in due:
+            trainer.wait()
+            seconds, sent = meter.stop()
+            loss = _evaluate(judge, network, data.held_out)
+            points.append(Point(step=step, loss=loss, seconds=seconds, sent=sent))
+            if finished(points, trial, limit):
                 break
-            before = bytes_on_sockets()
-    most = torch.tensor(sent)
-    totals = [torch.empty_like(most) for _ in range(ranks)]
-    dist.all_gather(totals, most)
+            meter.start()
     size = sum(p.numel() for p in network.parameters())
-    return Curve(parameters=size, losses=losses, sent=max(totals, key=sum).tolist(), like=like)
+    return Curve(parameters=size, step_time=step_time, points=points)
 
 
-def finished(losses: list[tuple[int, float]], steps: int, target: float) -> bool:
-    step, latest = losses[-1]
-    if step < steps:
-        return math.isinf(latest)
-    reached = any(loss <= target for _, loss in losses)
-    return reached or latest > HOPELESS * target or step >= steps * (1 + EXTRA)
+class Meter:
+    """Adds up seconds and bytes while it runs, as it does at first. Every rank makes each call."""
+
+    def __init__(self) -> None:
+        self.seconds, self.sent = 0.0, 0
+        self.start()
+
+    def start(self) -> None:
+        dist.barrier()
+        self.sent -= bytes_on_sockets()
+        self.seconds -= time.perf_counter()
+
+    def stop(self) -> tuple[float, int]:
+        """Returns the totals of the slowest and of the busiest rank."""
+        dist.barrier()  # so that all has been delivered
+        self.seconds += time.perf_counter()
+        self.sent += bytes_on_sockets()
+        return max(gather(self.seconds)), max(gather(self.sent))
+
+
+def gather(own: object) -> list[Any]:
+    everyones: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, own)
+    return everyones
+
+
+def _batches(examples: Batch, trial: Trial) -> Iterator[Batch]:
+    """This rank's part of global batches, which are the same on any number of ranks."""
+    (inputs, labels), random = examples, torch.Generator().manual_seed(trial.seed)
+    while True:
+        chosen = torch.randint(len(inputs), (TASKS[trial.model].batch,), generator=random)
+        own = chosen.chunk(trial.ranks)[dist.get_rank()]
+        yield inputs[own], labels[own]
+
+
+def _step_time(network: nn.Module, batches: Iterator[Batch], trial: Trial) -> float:
+    """As a user would measure it for a plan: on a copy, with no wrapper and no communication."""
+    network, times = copy.deepcopy(network), []
+    optimizer = torch.optim.AdamW(network.parameters())  # the first one imports for seconds
+    dist.barrier()
+    for _ in range(min(TIMED_PASSES, trial.steps)):
+        batch, start = next(batches), time.perf_counter()
+        models.loss(network, *batch).backward()
+        times.append(time.perf_counter() - start)
+        optimizer.zero_grad()
+    return float(max(gather(statistics.median(times))))
 
 
 @torch.no_grad()
 def _evaluate(judge: nn.Module, network: nn.Module, held_out: Batch) -> float:
     """The loss of the mean of the replicas, which differ after local steps and in batch norms."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    judge.load_state_dict(network.state_dict())
-    for tensor in judge.state_dict().values():
-        if tensor.is_floating_point():
-            dist.all_reduce(tensor.div_(ranks))
+    own, copies = ([*each.parameters(), *each.buffers()] for each in (network, judge))
+    checksums = gather([zlib.crc32(tensor.detach().numpy().data) for tensor in own])
+    for tensor, mean, *by_rank in zip(own, copies, *checksums, strict=True):
+        mean.copy_(tensor)
+        if len(set(by_rank)) > 1:  # the others would only take the link's time
+            dist.all_reduce(mean.div_(ranks))
     batches = zip(*(part[rank::ranks].split(128) for part in held_out), strict=True)
     total = torch.stack([models.loss(judge, *batch) * len(batch[0]) for batch in batches]).sum()
     dist.all_reduce(total)

@@ -1,1 +1,1 @@
-"""Who takes part in the race, and how its results are judged and drawn."""
+"""The race's links, and how its results are judged and drawn."""
