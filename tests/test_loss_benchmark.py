@@ -1,157 +1,168 @@
-"""The arithmetic and the bookkeeping of benchmarks/convergence.py."""
+"""The training loop that the benchmarks share, and the bookkeeping of benchmarks/convergence.py."""
 
 import json
 import math
 import sys
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch import nn
 
 from benchmarks import convergence
-from benchmarks.losses import clock
-from benchmarks.losses.cache import Cache, NotRun
-from benchmarks.losses.contest import Contest, search
-from benchmarks.losses.training import FLOOR, Trial, finished, rate
-from benchmarks.racing.entrants import DDP, NO_COMMUNICATION, POST_LOCAL, WARM_UP
+from benchmarks.losses import contest, models, training
+from benchmarks.losses.cache import Cache
+from benchmarks.losses.field import DDP, OVERLAP
+from benchmarks.losses.training import FLOOR, Trial, evaluations, finished, rate, train
 from tests.helpers import on_gloo
 
-# A plain step takes 0.5 s, and each bit per parameter is 1.25 MB, or 0.1 s on the link.
-RACE = {
-    name: {"seconds": {"median": seconds}, "over no communication": {"median": seconds / 0.5}}
-    | {"MB": 1.25 * bits}
-    for name, seconds, bits in [
-        (NO_COMMUNICATION, 0.5, 0),
-        (DDP, 3.7, 32),
-        (WARM_UP, 3.8, 32),
-        ("OneBitAdam", 0.6, 1),
-        (POST_LOCAL, 1.5, 8),
-        ("ZeroOneAdam", 0.52, 0.25),
-    ]
-}
-
-
-def curve(like, bits, losses=()):
-    return {"parameters": 800, "like": like, "sent": [100 * b for b in bits], "losses": losses}
+TRIAL = Trial("gpt", "OneBitAdam", 1e-3, steps=100, ranks=2, target=3)
 
 
 @pytest.mark.parametrize(
-    ("like", "bits", "seconds"),
+    ("losses", "limit", "ends"),
     [
-        ([WARM_UP, "OneBitAdam"], [32, 1], 3.8 + 0.6),
-        (["OneBitAdam"] * 2, [9, 1], 1.2 + 0.8),  # an early refresh
-        (["OneBitAdam"], [0], 0.6),  # never faster than in the race
-        (["ZeroOneAdam"] * 4, [1, 0, 0, 0], 4 * 0.52),
-        ([NO_COMMUNICATION] * 2, [0, 32], 1 + 4.0),  # an average costs what it did in the race
+        ({50: 2.9}, math.inf, False),
+        ({50: 2.9}, 10, False),  # it has arrived, so it finishes its schedule
+        ({50: 3.5}, 10, True),
+        ({50: 2.9, 100: 3.01}, math.inf, True),
+        ({100: 3.01}, math.inf, False),
+        ({100: 4}, math.inf, True),
+        ({125: 3.01}, math.inf, True),
+        ({50: math.inf}, math.inf, True),
     ],
 )
-def test_steps_cost_the_races_time_and_their_surplus_bytes(like, bits, seconds):
-    assert clock.elapsed(curve(like, bits), RACE)[-1] == pytest.approx(seconds)
+def test_a_run_goes_on_only_while_it_may_reach_the_target_in_time(losses, limit, ends):
+    points = [{"step": step, "loss": loss, "seconds": step} for step, loss in losses.items()]
+    assert finished(points, TRIAL, limit) == ends
 
 
-def test_the_first_crossing_of_the_target_is_interpolated():
-    losses = [(10, 5.0), (20, 4.0), (30, 4.5), (40, 3.0)]
-    found = [clock.steps_to(target, losses) for target in (6, 4.25, 3, 2.9)]
-    assert found == [10, 17.5, 40, None]
-
-
-def test_a_run_goes_on_at_the_floor_only_while_it_may_reach_the_target():
-    assert rate(100, 100) == rate(120, 100) == pytest.approx(FLOOR)
-    assert not finished([(50, 2.9)], 100, 3)
-    assert finished([(50, 2.9), (100, 3.01)], 100, 3)
-    assert not finished([(100, 3.01)], 100, 3)
-    assert finished([(100, 4)], 100, 3)
-    assert finished([(125, 3.01)], 100, 3)
-    assert finished([(50, math.inf)], 100, 3)
+@pytest.mark.parametrize("steps", [1, 7, 1000])
+def test_extra_steps_are_at_the_floor_and_end_with_an_evaluation(steps):
+    due = evaluations(steps)
+    assert steps in due
+    assert due[-1] == math.ceil(1.25 * steps)
+    assert rate(steps, steps) == rate(due[-1], steps) == pytest.approx(FLOOR)
 
 
 @pytest.mark.parametrize(("best", "tried"), [(8, [2, 4, 8, 16]), (4, [2, 4, 8]), (2, [1, 2, 4])])
 def test_the_search_ends_with_a_worse_rate_on_either_side(best, tried):
-    assert list(search(lambda lr: abs(math.log(lr / best)), 4)) == tried
+    assert list(contest.search(lambda lr: abs(math.log(lr / best)), 4)) == tried
 
 
-def test_the_cache_tells_runs_apart_by_their_settings(tmp_path):
-    cache, trial = Cache(tmp_path), Trial("gpt", "OneBitAdam", 1e-3)
-    cache.put(trial.settings(), [1, math.inf])
-    assert cache.get(trial.settings()) == [1, math.inf]
-    with pytest.raises(NotRun):
-        cache.get(replace(trial, seed=1).settings())
+def test_the_cache_tells_runs_apart_by_their_settings_and_our_defaults(tmp_path, monkeypatch):
+    cache = Cache(tmp_path)
+    cache.put(TRIAL.settings(), [1, math.inf])
+    assert cache.get(TRIAL.settings()) == [1, math.inf]
+    assert cache.get(replace(TRIAL, ranks=8).settings()) is None
+    monkeypatch.setattr("benchmarks.losses.field.default_options", lambda name: "others")
+    assert cache.get(TRIAL.settings()) is None
 
 
-def run_command(monkeypatch, folder, *arguments):
-    monkeypatch.chdir(folder)
-    monkeypatch.setattr(sys, "argv", ["convergence", *arguments])
-    monkeypatch.setattr("os.environ", {})
-    convergence.main()
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Returns the invented runs that a command trained, and what it saved."""
+    trained = []
 
-
-def test_cached_curves_are_timed_and_plotted_without_training(tmp_path, monkeypatch):
-    results = tmp_path / convergence.RESULTS
-    cache = Cache(results / "convergence-cache")
-
-    def invent(trial):
-        final = 3 + abs(math.log2(trial.lr / 2e-3))
-        made = curve([DDP] * 800, [32] * 800, [(200, 7), (400, 6), (600, 5), (800, final)])
+    def invent(trial, images):
+        trained.append(trial)
+        loss, sent = 3 + abs(math.log2(trial.lr / 2e-3)), 900
         if trial.entrant != DDP:
-            made = curve([trial.entrant] * 900, [1] * 900, [(800, 3.03), (900, 2.97)])
-        cache.put(trial.settings(), made)
-        return made
+            loss, sent = loss * (1.002, 1.012)[trial.seed], 20
+        return {"points": [{"loss": loss, "sent": sent}]}
 
-    invent(Contest(["gpt"], [], 1, cache, Path()).trial("gpt", "OneBitAdam", 0, invent))
-    (results / "race.json").write_text(json.dumps({"links": {clock.LINK: RACE}}))
-    run_command(monkeypatch, tmp_path, "--cached")
-    rows = json.loads((results / "convergence.json").read_text())["models"]["gpt"]["entrants"]
-    (exact,), (ours,) = (row["seeds"] for row in rows.values())
-    assert rows["OneBitAdam"]["lr"] == 2e-3
-    assert ours["cost in %"] == pytest.approx(1)
-    seconds = [seed["until reached or given up"]["modelled seconds"] for seed in (exact, ours)]
-    assert seconds == pytest.approx([800 * 3.7, 850 * 0.6])
-    assert (results / "convergence.png").read_bytes().startswith(b"\x89PNG")
+    def run(*arguments):
+        trained.clear()
+        monkeypatch.setattr(sys, "argv", ["convergence", "--models=gpt", "--seeds=2", *arguments])
+        convergence.main()
+        saved = json.loads((tmp_path / "runs/benchmarks/convergence.json").read_text())
+        return list(trained), saved["results"]
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(contest, "train", invent)
+    monkeypatch.setattr(convergence, "on_gloo_ranks", lambda work, _: work())
+    monkeypatch.setattr(convergence, "keep_freed_memory", lambda: None)
+    return run
+
+
+def test_targets_depend_on_the_ranks_and_are_judged_on_the_mean_over_seeds(run):
+    two, eight = (result["rows"] for result in run()[1])
+    assert two["OneBitAdam"]["by seed"] == pytest.approx([0.2, 1.2])
+    assert [two[name]["cost met"] for name in ("OneBitAdam", "ZeroOneAdam")] == [False, True]
+    assert [rows["ZeroOneAdam"]["saving met"] for rows in (two, eight)] == [False, True]
+
+
+def test_the_search_runs_only_on_request(run, capsys):
+    assert {trial.lr for trial in run()[0]} == {models.TASKS["gpt"].lr}
+    assert run("--search")[1][0]["rows"]["OneBitAdam"]["lr"] == 2e-3
+    assert "best learning rate is 0.002" in capsys.readouterr().out
+
+
+def test_finished_runs_are_reused_unless_named_with_fresh(run):
+    run()
+    assert not run()[0]
+    trained, _ = run("--fresh", "--entrants=OneBitAdam")
+    assert [trial.entrant for trial in trained] == ["OneBitAdam"] * 4
 
 
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
-        (["--images", "."], "apt-get install dataset-fashion-mnist"),
-        (["--race", "absent.json"], "make bench-race"),
-        (["--models", "gpt", "--lr", "0.1"], "give --scenarios too"),
-        (["--seeds", "0"], "must be positive"),
-        (["--fine-tune"], "make bench-fine-tuning"),
-        (["--fine-tune", "--cached"], "runs alone"),
+        (["--models=convnet", "--images=."], "apt-get install dataset-fashion-mnist"),
+        (["--images=."], "drop --images"),
+        (["--ranks=3"], "divide gpt's batch"),
+        (["--ranks=1"], "at least 2"),
+        (["--seeds=0"], "must be positive"),
+        (["--lr=0.1", "--search"], "not allowed with"),
     ],
 )
-def test_bad_arguments_fail_before_any_training(tmp_path, monkeypatch, capsys, arguments, advice):
+def test_bad_arguments_fail_before_any_training(run, capsys, arguments, advice):
     with pytest.raises(SystemExit):
-        run_command(monkeypatch, tmp_path, *arguments)
+        run(*arguments)
     assert advice in capsys.readouterr().err
 
 
-def test_a_launcher_must_start_two_ranks(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["convergence", "--cached"])
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "3")
-    with pytest.raises(SystemExit):
-        convergence.arguments()
-    assert "trains on 2 ranks, but the launcher started 3" in capsys.readouterr().err
-
-
-def resumed_with_a_disk_each(folder):
-    cache, trained = Cache(folder / str(dist.get_rank())), []
-
-    def train(trial, images):
-        trained.append(trial.lr)
-        return curve([DDP], [32], [(800, 3 + abs(math.log2(trial.lr / 1e-3)))])
-
-    if dist.get_rank() == 0:
-        cache.put(Trial("gpt", DDP, 1e-3).settings(), curve([DDP], [32], [(800, 3)]))
-    with patch("benchmarks.losses.contest.train", train):
-        Contest(["gpt"], [], 1, cache, Path()).run()
-    return trained
+def with_a_disk_each(folder):
+    cache = Cache(folder / str(dist.get_rank()))
+    return [cache.once({}, lambda result=result: result) for result in ("first", "second")]
 
 
 @pytest.mark.slow
-def test_ranks_train_the_same_runs_though_only_the_first_has_the_cache(tmp_path):
-    assert on_gloo(2, partial(resumed_with_a_disk_each, tmp_path)) == [[5e-4, 2e-3]] * 2
+def test_ranks_skip_the_same_runs_though_only_the_first_has_the_cache(tmp_path):
+    assert on_gloo(2, partial(with_a_disk_each, tmp_path)) == [["first", "first"]] * 2
+
+
+def linear(seed):
+    torch.manual_seed(seed)
+    return nn.Linear(256, 256)
+
+
+def with_and_without_evaluations():
+    random = torch.Generator().manual_seed(0)
+    examples = torch.randn(64, 256, generator=random), torch.arange(64)
+    task = models.TASKS["gpt"]._replace(network=linear)
+    with (
+        patch.dict(training.TASKS, gpt=task),
+        patch.object(models, "text", lambda _: models.Data(examples, examples)),
+    ):
+        return {
+            name: [
+                train(Trial("gpt", name, 1e-3, 160, 2, link=link))["points"][-1]
+                for link in (None, "any")
+            ]
+            for name in (DDP, "OneBitAdam", "ZeroOneAdam", OVERLAP)
+        }
+
+
+@pytest.mark.slow
+def test_evaluations_change_neither_the_run_nor_its_bytes():
+    finals = on_gloo(2, with_and_without_evaluations)[0]
+    weights = 4 * 257 * 256
+    for plain, evaluated in finals.values():
+        assert evaluated["loss"] == plain["loss"] < math.log(256)
+        assert evaluated["sent"] == pytest.approx(plain["sent"], abs=weights / 4)
+    # One for each step, and DDP's broadcast as it wraps the model. The rest is Gloo's headers.
+    assert 161 < finals[DDP][0]["sent"] / weights < 163

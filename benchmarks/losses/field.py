@@ -62,9 +62,6 @@ def field(steps: int) -> dict[str, Entrant]:
     }
 
 
-ENTRANTS = list(field(steps=0))
-
-
 def defaults(entrant: str) -> str:
     """Those of one of ours, by which the cache tells its runs from those with other defaults."""
     return repr(default_options(entrant.partition(",")[0])) if entrant in OURS else ""
@@ -117,3 +114,6 @@ def _ours(kind: Callable[..., Any], network: nn.Module, **options: Any) -> Train
     trainer = Trainer(wrapped, optimizer, optimizer.step, synchronize=optimizer.synchronize)
     # state_dict() waits for the exchange, and unlike synchronize() leaves its update pending.
     return trainer._replace(wait=optimizer.state_dict) if "overlap" in options else trainer
+
+
+ENTRANTS = list(field(steps=0))
