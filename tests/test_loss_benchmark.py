@@ -13,10 +13,11 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks import convergence
-from benchmarks.losses import contest, models, training
+from benchmarks.losses import contest, field, models, training
 from benchmarks.losses.cache import Cache
 from benchmarks.losses.field import DDP, OVERLAP
 from benchmarks.losses.training import FLOOR, Trial, evaluations, finished, rate, train
+from compressed_optim import OneBitAdam, ZeroOneAdam
 from tests.helpers import on_gloo
 
 TRIAL = Trial("gpt", "OneBitAdam", 1e-3, steps=100, ranks=2, target=3)
@@ -144,13 +145,16 @@ def with_and_without_evaluations():
     random = torch.Generator().manual_seed(0)
     examples = torch.randn(64, 256, generator=random), torch.arange(64)
     task = models.TASKS["gpt"]._replace(network=linear)
+    # So that a short run has compressed and local steps, whatever the defaults.
+    local = partial(ZeroOneAdam, freeze_step=2, var_freeze_step=4, local_step_scaler=1)
     with (
+        patch.multiple(field, OneBitAdam=partial(OneBitAdam, freeze_step=2), ZeroOneAdam=local),
         patch.dict(training.TASKS, gpt=task),
         patch.object(models, "text", lambda _: models.Data(examples, examples)),
     ):
         return {
             name: [
-                train(Trial("gpt", name, 1e-3, 160, 2, link=link))["points"][-1]
+                train(Trial("gpt", name, 1e-3, 30, 2, link=link))["points"][-1]
                 for link in (None, "any")
             ]
             for name in (DDP, "OneBitAdam", "ZeroOneAdam", OVERLAP)
@@ -165,4 +169,4 @@ def test_evaluations_change_neither_the_run_nor_its_bytes():
         assert evaluated["loss"] == plain["loss"] < math.log(256)
         assert evaluated["sent"] == pytest.approx(plain["sent"], abs=weights / 4)
     # One for each step, and DDP's broadcast as it wraps the model. The rest is Gloo's headers.
-    assert 161 < finals[DDP][0]["sent"] / weights < 163
+    assert 31 < finals[DDP][0]["sent"] / weights < 31.5
