@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import warnings
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
@@ -147,6 +148,7 @@ def with_and_without_evaluations():
     task = models.TASKS["gpt"]._replace(network=linear)
     # So that a short run has compressed and local steps, whatever the defaults.
     local = partial(ZeroOneAdam, freeze_step=2, var_freeze_step=4, local_step_scaler=1)
+    warnings.filterwarnings("ignore", "Unlike in DeepSpeed")
     with (
         patch.multiple(field, OneBitAdam=partial(OneBitAdam, freeze_step=2), ZeroOneAdam=local),
         patch.dict(training.TASKS, gpt=task),
