@@ -143,7 +143,7 @@ def linear(seed):
 
 
 def with_and_without_evaluations():
-    random = torch.Generator().manual_seed(0)
+    random = torch.Generator().manual_seed(1)  # not the weights' seed, or they would correlate
     examples = torch.randn(64, 256, generator=random), torch.arange(64)
     task = models.TASKS["gpt"]._replace(network=linear)
     # So that a short run has compressed and local steps, whatever the defaults.
