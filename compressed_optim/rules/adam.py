@@ -120,9 +120,10 @@ class AdamRule(Rule):
         if self.early.applies(self.attached) and self.next_is_exact():
             summed = yield from self.early.take(stats, streamed=streamed)
         else:
-            if not (self.gradient_sum and self.gradient_sum.is_for(stats.present, streamed)):
-                self.gradient_sum, dtype = None, self.options.communication_dtype  # frees it first
-                self.gradient_sum = GradientSum(self.placement, stats.present, dtype, streamed)
+            wanted = stats.present, self.sum_dtype(), streamed
+            if not (self.gradient_sum and self.gradient_sum.is_for(*wanted)):
+                self.gradient_sum = None  # frees its memory first
+                self.gradient_sum = GradientSum(self.placement, *wanted)
             summed = self.gradient_sum
             yield from summed.start(grads, stats.sum_of_squares)
         others = others + stats.other_squares * self.replicas.world_size**2
@@ -131,6 +132,10 @@ class AdamRule(Rule):
         )
         self.grad_norm = self.grad_norm if mean.norm is None else mean.norm
         return mean
+
+    def sum_dtype(self) -> torch.dtype | None:
+        """In which the next step's gradients travel."""
+        return self.options.communication_dtype
 
     def stop_exact_steps(self) -> None:
         """Free their buffers."""

@@ -68,7 +68,8 @@ class GradientSum:
         streamed: bool,
         batches: list[list[int]] | None = None,
     ) -> None:
-        self.present, self._placement, self._replicas = present, placement, placement.replicas
+        self._placement, self._replicas = placement, placement.replicas
+        self._asked = present.tobytes(), dtype, streamed
         self._dtype = dtype if dtype and self._replicas.world_size > 1 else torch.float32
         sizes, device = placement.sizes, placement.device
         self._buckets: list[_Bucket] = []
@@ -91,8 +92,8 @@ class GradientSum:
             self._buckets.append(_Bucket(buffer, placed, slices, numbers, own))
         self._total = TensorList(views, sizes, torch.float32, device)
 
-    def is_for(self, present: Flags, streamed: bool) -> bool:
-        return self.streamed == streamed and np.array_equal(self.present, present)
+    def is_for(self, present: Flags, dtype: torch.dtype | None, streamed: bool) -> bool:
+        return self._asked == (present.tobytes(), dtype, streamed)
 
     def start(self, grads: TensorList, sum_of_squares: Floats) -> Collectives:
         """Send what there is room for. ``sum_of_squares`` is that of the gradient statistics."""

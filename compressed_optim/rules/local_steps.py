@@ -36,17 +36,20 @@ from compressed_optim.rules.variance_sync import SYNCED_SUM, Growth
 
 
 class LocalStepsOptions(OneBitOptions):
+    BRIEF_WARM_UP: ClassVar = 8
+
     var_freeze_step: Count = option(
-        200,
+        0,
         "No step is local until after this one. Rule `deepspeed` also freezes the variance there.",
     )
-    var_update_scaler: Positive = option(
-        8,
-        "The step number over this is the interval between variance syncs. Rule `deepspeed`: the "
-        "interval between exact steps doubles after this many of them.",
+    var_update_scaler: Positive | None = option(
+        None,
+        "The step number over this is the interval between variance syncs, up to 128. Rule "
+        "`deepspeed`: the interval between exact steps doubles after this many of them.",
+        "1, up to 256",
     )
     local_step_scaler: Positive = option(
-        200, "The steps per exchange double after each stretch of this many steps"
+        75, "The steps per exchange double after each stretch of this many steps"
     )
     local_step_clipper: Positive = option(4, "The most steps per exchange")
 
@@ -61,11 +64,13 @@ class LocalStepsOptions(OneBitOptions):
         given = [f"{key} {text}" for key, text in meanings.items() if key in self.model_fields_set]
         return super().unlike_deepspeed() + given
 
-    def sync_interval(self, step: int, scaler: int = 8) -> int:
-        return super().sync_interval(step, self.var_update_scaler)
+    def sync_interval(self, step: int) -> int:
+        if scaler := self.var_update_scaler:
+            return self.refresh_interval or min(128, max(1, step // scaler))
+        return super().sync_interval(2 * step)  # syncs would be a large part of the traffic
 
     def steps_per_exchange(self, step: int) -> int:
-        start, most = max(self.var_freeze_step, self.freeze_step), self.local_step_clipper
+        start, most = max(self.var_freeze_step, self.exact_steps), self.local_step_clipper
         doublings = max(step - start - 1, 0) // self.local_step_scaler
         return min(1 << min(doublings, most.bit_length()), most)
 

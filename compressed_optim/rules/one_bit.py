@@ -46,23 +46,35 @@ Pack = Callable[[Slices, Tensor, Received | None], None]
 
 
 class OneBitOptions(CompressedOptions):
-    freeze_step: Count = option(100, "The length of the exact warm-up")
+    BRIEF_WARM_UP: ClassVar = 16
+
+    freeze_step: Count | None = option(
+        None,
+        "The length of the exact warm-up",
+        "a brief one, in which gradients travel as bfloat16",
+    )
     refresh_interval: Positive | None = option(
-        None, "The steps between variance syncs, under the live rule", "grows to 128"
+        None, "The steps between variance syncs, under the live rule", "grows to 256"
     )
     bias_correction: Flag = option(True, "Correct the moments for starting at zero")
     eps_inside_sqrt: Flag = option(False, "Add `eps` to the variance, under the root")
 
     @property
     def exact_steps(self) -> int:
-        return self.freeze_step
+        return self.BRIEF_WARM_UP if self.freeze_step is None else self.freeze_step
+
+    @property
+    def warm_up_dtype(self) -> torch.dtype:
+        """Early gradients decide the variance, and twice as many of them beat exact ones."""
+        default = torch.bfloat16 if self.freeze_step is None else torch.float32
+        return self.communication_dtype or default
 
     def unlike_deepspeed(self) -> list[str]:
         return ["eps_inside_sqrt takes effect"] * self.eps_inside_sqrt
 
-    def sync_interval(self, step: int, scaler: int = 8) -> int:
+    def sync_interval(self, step: int) -> int:
         """Variances change fastest early in a run."""
-        return self.refresh_interval or min(variance_sync.LONGEST_INTERVAL, max(1, step // scaler))
+        return self.refresh_interval or min(variance_sync.LONGEST_INTERVAL, max(1, step // 2))
 
 
 @dataclass
@@ -93,6 +105,7 @@ class OneBitRule(ExactRule):
         self.zeros = ZeroGradients(self.placement, self.state, self.progress)
         self.masks = masks.Masks(self.placement)
         self.host_copy = host_copy.HostCopy(self.placement, self.state, self.progress)
+        self.early.overlaps &= self.options.freeze_step is not None  # too brief to gain from it
         self.members: Flags = np.zeros(0, np.bool_)  # the tensors that have a place on the wire
         self._kept_exact: Flags = np.zeros(0, np.bool_)
 
@@ -101,13 +114,16 @@ class OneBitRule(ExactRule):
     ) -> Collectives:
         if self.can_compress(self.placement):
             noise.update(self.state, stats)
-        if self.next_is_exact():
+        if self.next_is_exact() and not self._briefly_warming():
             yield from super().step(grads, stats, hyper, max_norm)
+            return
+        clip = clip_factor(stats.squared_norm, max_norm)
+        if self.next_is_exact():
+            yield from self._uncompressed_step(grads, stats, hyper, clip)
             return
         if not self.progress.compressing:
             self.stop_exact_steps()
             self.progress.compressing = self.progress.has_masks = True
-        clip = clip_factor(stats.squared_norm, max_norm)
         stats = yield from self.step_exact_groups(grads, stats, hyper, clip)
         grads = self.placement.with_zeros(grads, stats.present)
         yield from self.compressed_step(grads, stats, hyper, clip)
@@ -218,10 +234,27 @@ class OneBitRule(ExactRule):
         self._kept_exact = exact
         if not exact.any():
             return stats
-        mean = yield from self.mean_gradient(grads, stats.only(exact), max_norm=0.0)
-        scale = clip / self.replicas.world_size
-        yield from self.adam_step(mean._replace(scale=scale), stats.only(exact), hyper)
+        yield from self._uncompressed_step(grads, stats.only(exact), hyper, clip)
         return stats.only(~exact)
+
+    def _uncompressed_step(
+        self, grads: TensorList, stats: GradStats, hyper: Hyperparameters, clip: float
+    ) -> Collectives:
+        """Clipping by an estimate lets each bucket step as it arrives, and so saves memory."""
+        mean = yield from self.mean_gradient(grads, stats, max_norm=0.0)
+        yield from self.adam_step(mean._replace(scale=mean.scale * clip), stats, hyper)
+
+    def _briefly_warming(self) -> bool:
+        """The default warm-up goes by estimated norms, as compressed steps do."""
+        progress = self.progress
+        brief = self.options.freeze_step is None and progress.step < self.options.exact_steps
+        return brief and not progress.compressing and self.can_compress(self.placement)
+
+    def sum_dtype(self) -> torch.dtype | None:
+        return self.options.warm_up_dtype if self._briefly_warming() else super().sum_dtype()
+
+    def squared_norms(self, stats: GradStats, *, together: bool) -> Floats | None:
+        return super().squared_norms(stats, together=together and not self._briefly_warming())
 
     @property
     def link(self) -> Transport:
@@ -301,7 +334,7 @@ class OneBitRule(ExactRule):
 
     def next_is_exact(self) -> bool:
         progress = self.progress
-        warm = progress.step >= max(self.options.freeze_step, progress.rebuilt_at)
+        warm = progress.step >= max(self.options.exact_steps, progress.rebuilt_at)
         return not (progress.compressing or (warm and self.can_compress(self.placement)))
 
     def can_compress(self, placement: Placement) -> bool:

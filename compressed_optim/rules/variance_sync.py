@@ -17,7 +17,7 @@ from compressed_optim.params.placement import Placement
 from compressed_optim.rules.spec import Entry
 from compressed_optim.rules.state import State
 
-LONGEST_INTERVAL = 128
+LONGEST_INTERVAL = 256
 STALE_FACTOR = 2.0  # a tensor whose variance has grown this much cannot wait for its turn
 ROUNDS = 16  # in which all blocks are synced at once, so that the buffers stay small
 SMALLEST_ROUND = 1024  # blocks

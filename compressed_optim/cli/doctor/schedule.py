@@ -4,8 +4,6 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-
 from compressed_optim.config.optimizer_params import COMPRESSED
 from compressed_optim.kernels import wire
 from compressed_optim.rules.local_steps import LocalStepsOptions
@@ -38,8 +36,7 @@ def default_options(optimizer: str) -> OneBitOptions:
 
 def warm_up_size(parameters: int, options: OneBitOptions) -> int:
     """The bytes of an exact step's gradients."""
-    dtype: torch.dtype = options.communication_dtype or torch.float32
-    return parameters * dtype.itemsize
+    return parameters * options.warm_up_dtype.itemsize
 
 
 def stretches(options: OneBitOptions, steps: int) -> Iterator[tuple[int, Pace]]:

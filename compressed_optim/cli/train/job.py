@@ -26,7 +26,7 @@ DEFAULT_CONFIG = {
     "gradient_clipping": 1.0,
     "optimizer": {
         "type": "OneBitAdam",
-        "params": {"lr": 0.002, "betas": [0.9, 0.99], "weight_decay": 0.01, "freeze_step": 100},
+        "params": {"lr": 0.002, "betas": [0.9, 0.99], "weight_decay": 0.01},
     },
     "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 50, "warmup_type": "linear"}},
 }
@@ -34,7 +34,7 @@ FINE_TUNING_CONFIG = DEFAULT_CONFIG | {
     "train_micro_batch_size_per_gpu": 4,
     "optimizer": {
         "type": "OneBitAdam",
-        "params": {"lr": 5e-5, "betas": [0.9, 0.99], "weight_decay": 0.01, "freeze_step": 100},
+        "params": {"lr": 5e-5, "betas": [0.9, 0.99], "weight_decay": 0.01},
     },
 }
 DEFAULT_SAVE_EVERY = 100
