@@ -6,7 +6,7 @@ PEER := .venv-deepspeed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: help setup train test test-slow gpu-check lint format reference bench-race bench-convergence bench-fine-tuning bench-scenarios bench-kernels bench-scaling bench-faults clean
+.PHONY: help setup train test test-slow gpu-check lint format reference bench-race bench-convergence bench-fine-tuning bench-scenarios bench-kernels bench-memory bench-scaling bench-faults clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
@@ -72,6 +72,9 @@ bench-scenarios: setup ## Train a small GPT on many ranks, and at our weak spots
 
 bench-kernels: setup ## Time a step's own computation, and each large kernel; ARGS adds options
 	$(BIN)/python -m benchmarks.kernels $(ARGS)
+
+bench-memory: setup ## Measure peak memory in each phase, beside fused AdamW; ARGS adds options
+	$(BIN)/python -m benchmarks.memory $(ARGS)
 
 bench-scaling: setup ## Measure a step on up to 16 ranks and 250M parameters; ARGS adds options
 	$(BIN)/python -m benchmarks.scaling $(ARGS)

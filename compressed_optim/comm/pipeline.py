@@ -64,19 +64,24 @@ class Pipeline:
             self._waiting.append((pending, stages))
 
 
-def sum_in_parts(transport: Transport, values: Tensor, dtype: torch.dtype) -> Collectives:
+def sum_in_parts(
+    transport: Transport, values: Tensor, dtype: torch.dtype, room: Tensor | None = None
+) -> Collectives:
     """An all-reduce of flat ``values`` that travel as ``dtype``, which no transport need know.
 
     Each rank adds up a part, in the type of ``values`` and in rank order, and sends it to all.
+    ``room`` is flat memory of that type, for twice ``values`` and twice the number of ranks.
     """
     ranks, count = transport.world_size, len(values)
-    parts = values.new_empty(ranks, -(-count // ranks), dtype=dtype)
-    flat, received = parts.view(-1), torch.empty_like(parts)
+    each = -(-count // ranks)
+    room = values.new_empty(2 * ranks * each, dtype=dtype) if room is None else room
+    parts, received = room[: 2 * ranks * each].view(2, ranks, each)
+    flat = parts.view(-1)
     flat[:count], flat[count:] = values, 0
     yield transport.all_to_all(received.view(torch.uint8), parts.view(torch.uint8))
     own, *others = received
-    total = own.to(values.dtype)
-    for row in others:
-        total += row
+    total, widened = values[:each].copy_(own), values[each : 2 * each]
+    for row in others:  # adding two types would allocate
+        total += widened.copy_(row) if row.dtype != total.dtype and len(widened) == each else row
     yield transport.all_gather(parts.view(torch.uint8), own.copy_(total).view(torch.uint8))
     values.copy_(flat[:count])

@@ -89,10 +89,12 @@ def _phases(config: Config, steps: int | None, world_size: int | None) -> str:
         whose = "the" if steps else "the scheduler's"
         exact = min(exact, total)
         line = f"the first {exact:,} of {whose} {total:,} steps are exact ({exact / total:.1%})."
-    if values["freeze_step"] is None:
+    if values["freeze_step"] is None and values["rule"] == "deepspeed":
         line += " More follow, at growing intervals."
+    elif values["freeze_step"] is None:
+        line = line.replace("the first", "at most the first").replace("exact", "uncompressed")
     if values.get("local_step_clipper", 1) > 1:
-        local = max(values["var_freeze_step"], values["freeze_step"] or 0)
+        local = max(values["var_freeze_step"], exact if values["rule"] == "live" else 0)
         reached = total is None or local < total
         line += f" No step is local until after step {local:,}"
         line += "." if reached else ", so none will be."

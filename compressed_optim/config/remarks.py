@@ -91,12 +91,12 @@ def _on_warmup(config: Config, total_steps: int | None) -> list[str]:
         return []
     freeze_step = values["freeze_step"] or 0
     if total_steps is not None and total_steps <= exact:
-        cause = f"freeze_step is {freeze_step}" if freeze_step else f"the first {exact} are exact"
+        cause = f"freeze_step is {freeze_step}" if freeze_step else f"the warm-up takes {exact}"
         return [f"Nothing will be compressed: {cause}, of {total_steps} steps in all."]
     if total_steps is None and freeze_step >= DEEPSPEED_FREEZE_STEP:
         return [
             f"freeze_step is {freeze_step:,}, which is probably a mistake: most runs end sooner, "
             f"with nothing compressed. DeepSpeed's default is {DEEPSPEED_FREEZE_STEP:,}; "
-            + ("a few hundred will do." if values["rule"] == "live" else "try 15% of the run.")
+            + ("leave it out." if values["rule"] == "live" else "try 15% of the run.")
         ]
     return []

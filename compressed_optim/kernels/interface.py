@@ -184,20 +184,16 @@ class Kernels(ABC):
         """Decode a message into ``values``."""
         self.run(Job(Operation.UNPACK, slices, [values], message=message))
 
-    def encoded(self, values: Tensor, residual: Tensor) -> Tensor:
-        """``pack`` one contiguous tensor into a new message."""
-        whole, device = _whole(values.numel()), values.device
-        message = torch.empty(whole.message_bytes, dtype=torch.uint8, device=device)
-        own, lost = (TensorList([t], whole.sizes, t.dtype, device) for t in (values, residual))
-        self.pack(whole, own, lost, message)
-        return message
+    def encode(self, values: Tensor, residual: Tensor, out: Tensor) -> None:
+        """``pack`` one contiguous tensor."""
+        whole = _whole(values)
+        own, lost = (TensorList([t], whole.sizes, t.dtype, t.device) for t in (values, residual))
+        self.pack(whole, own, lost, out)
 
-    def decoded(self, message: Tensor, count: int) -> Tensor:
-        """``unpack`` the message of one tensor into a new, flat one."""
-        whole, device = _whole(count), message.device
-        values = torch.empty(count, dtype=torch.float32, device=device)
-        self.unpack(whole, TensorList([values], whole.sizes, values.dtype, device), message)
-        return values
+    def decode(self, message: Tensor, out: Tensor) -> None:
+        """``unpack`` one contiguous tensor."""
+        whole = _whole(out)
+        self.unpack(whole, TensorList([out], whole.sizes, out.dtype, out.device), message)
 
     def apply_update(
         self,
@@ -263,5 +259,5 @@ class Kernels(ABC):
         self.run(Job(operation, slices, [values], message=message))
 
 
-def _whole(count: int) -> Slices:
-    return Slices.whole(np.array([count], np.int64), np.array([True]))
+def _whole(tensor: Tensor) -> Slices:
+    return Slices.whole(np.array([tensor.numel()], np.int64), np.array([True]))

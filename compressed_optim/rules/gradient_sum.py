@@ -20,7 +20,7 @@ from compressed_optim.params.placement import Placement
 FLOAT16_EXPONENT = 15  # sums stay below 2^15, half of where float16 ends
 BUCKETS = 16  # their edges are not DDP's, and small ones wait less for its next
 SMALLEST_BUCKET = 2**20
-STREAMED_SHARE = 6  # a streamed sum has room for one bucket in so many, and for at least two
+STREAMED_SHARE = 8  # a streamed sum has room for one bucket in so many, and for at least two
 
 
 def batches_of(sizes: Ints, chosen: Flags) -> list[list[int]]:
@@ -51,6 +51,7 @@ class _Bucket(NamedTuple):
     slices: Slices
     numbers: list[int]
     views: list[Tensor]
+    narrow: Tensor | None  # room for it in 16 bits
 
 
 class GradientSum:
@@ -85,11 +86,17 @@ class GradientSum:
             torch.zeros(max(needed[first :: self.room]), dtype=torch.float32, device=device)
             for first in range(self.room)
         ]
+        ranks, kept = self._replicas.world_size, streamed and self._dtype is not torch.float32
+        narrow = [
+            m.new_empty(2 * (len(m) + ranks), dtype=self._dtype) if kept else None for m in memory
+        ]
         for index, numbers in enumerate(batches):
             buffer, placed = make_room(sizes, numbers, views, device, memory[index % self.room])
             slices = Slices.whole(sizes, np.isin(np.arange(len(sizes)), numbers))
             own = [view for number in numbers if (view := views[number]) is not None]
-            self._buckets.append(_Bucket(buffer, placed, slices, numbers, own))
+            self._buckets.append(
+                _Bucket(buffer, placed, slices, numbers, own, narrow[index % self.room])
+            )
         self._total = TensorList(views, sizes, torch.float32, device)
 
     def is_for(self, present: Flags, dtype: torch.dtype | None, streamed: bool) -> bool:
@@ -177,7 +184,7 @@ def _travel(
     if dtype is torch.float32:
         yield replicas.all_reduce(bucket.buffer)
     else:
-        yield from sum_in_parts(replicas, bucket.buffer, dtype)
+        yield from sum_in_parts(replicas, bucket.buffer, dtype, bucket.narrow)
     if gains is not None:
         _multiply(bucket, 1 / gains)
 

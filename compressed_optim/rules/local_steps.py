@@ -36,8 +36,6 @@ from compressed_optim.rules.variance_sync import SYNCED_SUM, Growth
 
 
 class LocalStepsOptions(OneBitOptions):
-    BRIEF_WARM_UP: ClassVar = 8
-
     var_freeze_step: Count = option(
         0,
         "No step is local until after this one. Rule `deepspeed` also freezes the variance there.",
@@ -48,10 +46,12 @@ class LocalStepsOptions(OneBitOptions):
         "`deepspeed`: the interval between exact steps doubles after this many of them.",
         "1, up to 256",
     )
-    local_step_scaler: Positive = option(
-        75, "The steps per exchange double after each stretch of this many steps"
+    local_step_scaler: Positive | None = option(
+        None,
+        "The steps per exchange double after each stretch of this many steps",
+        "125 for two replicas, and 160 for more",
     )
-    local_step_clipper: Positive = option(4, "The most steps per exchange")
+    local_step_clipper: Positive = option(8, "The most steps per exchange")
 
     def unused(self) -> list[str]:
         return [*self.model_fields_set & {"var_update_scaler"}] if self.refresh_interval else []
@@ -69,9 +69,14 @@ class LocalStepsOptions(OneBitOptions):
             return self.refresh_interval or min(128, max(1, step // scaler))
         return super().sync_interval(2 * step)  # syncs would be a large part of the traffic
 
-    def steps_per_exchange(self, step: int) -> int:
-        start, most = max(self.var_freeze_step, self.exact_steps), self.local_step_clipper
-        doublings = max(step - start - 1, 0) // self.local_step_scaler
+    def warm_up_steps(self, replicas: int) -> int:
+        """Two replicas lose less by a short one, and by local steps, than more do."""
+        return self.exact_steps // (2 if self.freeze_step is None and replicas == 2 else 1)
+
+    def steps_per_exchange(self, step: int, replicas: int) -> int:
+        start = max(self.var_freeze_step, self.warm_up_steps(replicas))
+        stretch = self.local_step_scaler or (125 if replicas == 2 else 160)
+        doublings, most = max(step - start - 1, 0) // stretch, self.local_step_clipper
         return min(1 << min(doublings, most.bit_length()), most)
 
 
@@ -135,12 +140,14 @@ class LocalStepsRule(DelayedRule):
     def _prepare(self, present: Flags, hyper: Hyperparameters) -> Returning[Flags]:
         """Give tensors a momentum of their own, and an anchor. Returns all that have them."""
         state, members = self.state, (yield from self.enter(present, hyper))
-        for number in indices(state.create("update", members)):
-            values = self.kernels.decoded(
-                state[number]["update_bits"], self.placement.sizes[number]
-            )
-            update = arranged(state[number]["update"], self.placement.order(number))
+        placement, from_bits = self.placement, state.create("update", members)
+        scratch = self.scratch(from_bits)
+        for number in indices(from_bits):
+            update = arranged(state[number]["update"], placement.order(number))
+            values = scratch[: update.numel()]
+            self.kernels.decode(state[number]["update_bits"], values)
             clear_masked(update.copy_(values.view(update.shape)), state[number])
+        del scratch
         new = state.create("anchor", members)
         # Not where the last exchange left them, because the user may have changed them since.
         if (unanchored := new if self.progress.local_steps else members).any():
@@ -246,7 +253,8 @@ class LocalStepsRule(DelayedRule):
 
     def _ends_window(self) -> bool:
         progress = self.progress
-        return progress.local_steps + 1 >= self.options.steps_per_exchange(progress.step + 1)
+        window = self.options.steps_per_exchange(progress.step + 1, self.replicas.world_size)
+        return progress.local_steps + 1 >= window
 
     def _window(self) -> tuple[Floats, Floats]:
         """Each tensor's sum of learning rates, and product of decays, since the last exchange."""

@@ -43,11 +43,10 @@ from compressed_optim.rules.zero_gradients import MaskedProgress, ZeroGradients
 
 # Writes the message for some slices. The owner of a chunk also gets what the others sent for it.
 Pack = Callable[[Slices, Tensor, Received | None], None]
+BRIEF_WARM_UP = 16  # steps
 
 
 class OneBitOptions(CompressedOptions):
-    BRIEF_WARM_UP: ClassVar = 16
-
     freeze_step: Count | None = option(
         None,
         "The length of the exact warm-up",
@@ -61,7 +60,10 @@ class OneBitOptions(CompressedOptions):
 
     @property
     def exact_steps(self) -> int:
-        return self.BRIEF_WARM_UP if self.freeze_step is None else self.freeze_step
+        return BRIEF_WARM_UP if self.freeze_step is None else self.freeze_step
+
+    def warm_up_steps(self, replicas: int) -> int:
+        return self.exact_steps
 
     @property
     def warm_up_dtype(self) -> torch.dtype:
@@ -246,9 +248,11 @@ class OneBitRule(ExactRule):
 
     def _briefly_warming(self) -> bool:
         """The default warm-up goes by estimated norms, as compressed steps do."""
-        progress = self.progress
-        brief = self.options.freeze_step is None and progress.step < self.options.exact_steps
-        return brief and not progress.compressing and self.can_compress(self.placement)
+        brief = self.options.freeze_step is None and self.can_compress(self.placement)
+        return brief and not (self.progress.compressing or self._is_warm())
+
+    def _is_warm(self) -> bool:
+        return self.progress.step >= self.options.warm_up_steps(self.replicas.world_size)
 
     def sum_dtype(self) -> torch.dtype | None:
         return self.options.warm_up_dtype if self._briefly_warming() else super().sum_dtype()
@@ -281,9 +285,7 @@ class OneBitRule(ExactRule):
         if not (new := indices(members & ~state.holding("denominator"))):
             return members
         warm = [number for number in new if "exp_avg" in state[number]]
-        # One for all tensors: the allocator cannot give back memory that lies between new state.
-        largest = self.placement.sizes[warm].max(initial=0)
-        scratch = torch.empty(largest, dtype=torch.float32, device=self.placement.device)
+        scratch = self.scratch(state.holding("exp_avg") & members)
         for number in new:
             self._convert(number, of_tensor(hyper, number), scratch)
         if warm:
@@ -298,6 +300,11 @@ class OneBitRule(ExactRule):
                     {"variance_sum": total, SYNCED_SUM: total / corrections[number]}
                 )
         return members
+
+    def scratch(self, chosen: Flags) -> Tensor:
+        """For any of these tensors: the allocator cannot give back memory between new state."""
+        largest = self.placement.sizes[chosen].max(initial=0)
+        return torch.empty(largest, dtype=torch.float32, device=self.placement.device)
 
     def _convert(self, number: int, hyper: Hyperparameters, scratch: Tensor) -> None:
         state, eps, inside = self.state[number], float(hyper.eps), bool(hyper.eps_inside_sqrt)
@@ -319,7 +326,7 @@ class OneBitRule(ExactRule):
         # Adam's last direction becomes bits, and the next step gets the rest from the residual.
         order = self.placement.order(number)
         direction = arranged(state.pop("exp_avg").div_(denominator).div_(first), order)
-        state["update_bits"] = self.kernels.encoded(direction, arranged(state["residual"], order))
+        self.kernels.encode(direction, arranged(state["residual"], order), state["update_bits"])
         state["residual"] *= 1 - float(hyper.momentum_gain(state["step"] + 1))
 
     def end_step(self, stats: GradStats) -> None:
@@ -334,7 +341,7 @@ class OneBitRule(ExactRule):
 
     def next_is_exact(self) -> bool:
         progress = self.progress
-        warm = progress.step >= max(self.options.exact_steps, progress.rebuilt_at)
+        warm = self._is_warm() and progress.step >= progress.rebuilt_at
         return not (progress.compressing or (warm and self.can_compress(self.placement)))
 
     def can_compress(self, placement: Placement) -> bool:

@@ -135,7 +135,7 @@ class Options(Checked):
 
     @property
     def exact_steps(self) -> int | None:
-        """Before the first compressed one. None if all are exact."""
+        """The most that come before the first compressed one. None if all are exact."""
         return 0
 
     def unused(self) -> list[str]:

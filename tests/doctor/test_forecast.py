@@ -46,9 +46,9 @@ def test_in_a_hierarchy_every_step_also_averages_within_the_host():
 @pytest.mark.parametrize("name", COMPRESSED)
 def test_stretches_are_the_steps_one_by_one(name):
     options = schedule.default_options(name)
-    paces = (schedule.Pace.at(step, options) for step in range(options.exact_steps + 1, 20_001))
+    paces = (schedule.Pace.at(step, options, 4) for step in range(options.exact_steps + 1, 20_001))
     expected = [(len(list(steps)), pace) for pace, steps in itertools.groupby(paces)]
-    assert list(schedule.stretches(options, 20_000)) == expected
+    assert list(schedule.stretches(options, 20_000, 4)) == expected
 
 
 def test_a_run_too_long_to_walk_through_costs_what_its_late_steps_do():

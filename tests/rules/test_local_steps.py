@@ -34,7 +34,7 @@ def test_the_steps_per_exchange_double_up_to_the_clipper():
     given = OPTIONS | {"local_step_scaler": 10, "local_step_clipper": 6}
     options = ZeroOneAdam(parameters([(1,)]), **given).options
     steps = [1, 14, 15, 24, 25, 34, 35, 10**9]
-    assert [options.steps_per_exchange(step) for step in steps] == [1, 1, 2, 2, 4, 4, 6, 6]
+    assert [options.steps_per_exchange(step, 2) for step in steps] == [1, 1, 2, 2, 4, 4, 6, 6]
 
 
 def test_local_steps_call_no_collective_and_exchanges_leave_replicas_identical():

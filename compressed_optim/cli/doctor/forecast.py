@@ -69,8 +69,9 @@ def forecast(
 
     def phases(options: OneBitOptions) -> list[Forecast]:
         size = schedule.warm_up_size(parameters, options)
-        warm_up = exact(min(options.exact_steps, steps), size, link.statistics_seconds)
-        return [warm_up, *(compressed(*each) for each in schedule.stretches(options, steps))]
+        count = min(options.warm_up_steps(link.replicas), steps)
+        rest = (compressed(*each) for each in schedule.stretches(options, steps, link.replicas))
+        return [exact(count, size, link.statistics_seconds), *rest]
 
     broadcast = Forecast(link.travel(weights), link.sent(weights) / 2)  # as DDP wraps the model
     runs = {DDP: [exact(steps, weights)]}

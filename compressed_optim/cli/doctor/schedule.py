@@ -19,8 +19,10 @@ class Pace(NamedTuple):
     sync_interval: int
 
     @classmethod
-    def at(cls, step: int, options: OneBitOptions) -> "Pace":
-        local = isinstance(options, LocalStepsOptions) and options.steps_per_exchange(step)
+    def at(cls, step: int, options: OneBitOptions, replicas: int) -> "Pace":
+        local = isinstance(options, LocalStepsOptions) and options.steps_per_exchange(
+            step, replicas
+        )
         return cls(local or 1, options.sync_interval(step))
 
     def exchange_size(self, parameters: int) -> float:
@@ -39,14 +41,14 @@ def warm_up_size(parameters: int, options: OneBitOptions) -> int:
     return parameters * options.warm_up_dtype.itemsize
 
 
-def stretches(options: OneBitOptions, steps: int) -> Iterator[tuple[int, Pace]]:
+def stretches(options: OneBitOptions, steps: int, replicas: int) -> Iterator[tuple[int, Pace]]:
     """Each pace of a run, after the number of steps that keep it.
 
     Intervals only grow, so bisection finds where each ends, however long the run is.
     """
-    rest = range(options.exact_steps + 1, steps + 1)
+    rest = range(options.warm_up_steps(replicas) + 1, steps + 1)
     while rest:
-        pace = Pace.at(rest[0], options)
-        length = bisect_left(rest, True, key=lambda step: Pace.at(step, options) != pace)
+        pace = Pace.at(rest[0], options, replicas)
+        length = bisect_left(rest, True, key=lambda step: Pace.at(step, options, replicas) != pace)
         yield length, pace
         rest = rest[length:]
