@@ -2,10 +2,12 @@
 
 Each entrant has two fresh Gloo ranks, and a model of 67M parameters in DDP with bucket views.
 A peak is the largest resident set, less that of the process before it built the model.
+glibc is told to return freed tensors' pages, so that the figures are those of live memory.
 """
 
 import argparse
 import importlib
+import os
 import re
 from collections import defaultdict
 from functools import partial
@@ -80,6 +82,7 @@ def main() -> None:
     parser.add_argument("--entrants", nargs="+", choices=ENTRANTS, default=list(ENTRANTS))
     parser.add_argument("--no-clip", action="store_true", help="leave out clip_grad_norm_")
     args, results = parser.parse_args(), {}
+    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**16))
     print("Peak bytes per parameter on the larger rank, and over fused AdamW's")
     for name in dict.fromkeys([BASELINE, *args.entrants]):
         ranks = network.on_hosts(partial(peaks, name, not args.no_clip), 2)

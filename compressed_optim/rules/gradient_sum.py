@@ -20,7 +20,7 @@ from compressed_optim.params.placement import Placement
 FLOAT16_EXPONENT = 15  # sums stay below 2^15, half of where float16 ends
 BUCKETS = 16  # their edges are not DDP's, and small ones wait less for its next
 SMALLEST_BUCKET = 2**20
-STREAMED_SHARE = 8  # a streamed sum has room for one bucket in so many, and for at least two
+STREAMED_SHARE = 8  # a streamed sum has room for one bucket in so many
 
 
 def batches_of(sizes: Ints, chosen: Flags) -> list[list[int]]:
@@ -28,6 +28,13 @@ def batches_of(sizes: Ints, chosen: Flags) -> list[list[int]]:
     nbytes = {number: 4 * int(sizes[number]) for number in reversed(indices(chosen))}
     limit = min(max(sum(nbytes.values()) // BUCKETS, SMALLEST_BUCKET), fusing.FUSED_BYTES)
     return list(fusing.fuse(nbytes, limit))
+
+
+def _room(buckets: list[int]) -> int:
+    """Two buckets keep the link busy, and are the least unless they could both be huge."""
+    huge = max(sum(buckets) // STREAMED_SHARE, fusing.FUSED_BYTES // 4)
+    least = 1 if sum(size > huge for size in buckets) > 1 else 2
+    return min(max(len(buckets) // STREAMED_SHARE, least), len(buckets))
 
 
 class Mean(NamedTuple):
@@ -77,11 +84,12 @@ class GradientSum:
         self._sent: list[tuple[Pipeline, _Bucket]] = []
         self._gains: Floats | None = None
         views: list[Tensor | None] = [None] * len(sizes)
-        batches = batches or batches_of(placement.parameters.sizes, present)
-        batches = [sorted(number for number in batch if present[number]) for batch in batches]
-        self.streamed, count = streamed, len(batches)
-        self.room = min(max(-(-count // STREAMED_SHARE), 2), count) if streamed else count
+        asked = batches or batches_of(placement.parameters.sizes, present)
+        batches = [sorted(number for number in batch if present[number]) for batch in asked]
         needed = [room_needed(sizes[numbers]) for numbers in batches]
+        # By whole tensors, so that all ranks of a host choose alike.
+        whole = [int(placement.parameters.sizes[batch].sum()) for batch in asked]
+        self.streamed, self.room = streamed, _room(whole) if streamed else len(batches)
         memory = [
             torch.zeros(max(needed[first :: self.room]), dtype=torch.float32, device=device)
             for first in range(self.room)

@@ -122,6 +122,7 @@ class OneBitRule(ExactRule):
         clip = clip_factor(stats.squared_norm, max_norm)
         if self.next_is_exact():
             yield from self._uncompressed_step(grads, stats, hyper, clip)
+            self.gradient_sum = None  # the backward pass can use its memory
             return
         if not self.progress.compressing:
             self.stop_exact_steps()
@@ -325,7 +326,9 @@ class OneBitRule(ExactRule):
         state["denominator"].copy_(denominator)
         # Adam's last direction becomes bits, and the next step gets the rest from the residual.
         order = self.placement.order(number)
-        direction = arranged(state.pop("exp_avg").div_(denominator).div_(first), order)
+        direction = arranged(
+            self.state.take("exp_avg", number).div_(denominator).div_(first), order
+        )
         self.kernels.encode(direction, arranged(state["residual"], order), state["update_bits"])
         state["residual"] *= 1 - float(hyper.momentum_gain(state["step"] + 1))
 

@@ -84,8 +84,13 @@ class State:
     def discard(self, key: str, chosen: Flags) -> None:
         """Remove a key that the chosen tensors have, and let go of its memory."""
         for number in indices(chosen):
-            del self._states[number][key]
-            self._lists.pop(key, None)
+            self.take(key, number)
+
+    def take(self, key: str, number: int) -> Tensor:
+        """Remove a key from one tensor, and return its value. No list here keeps it alive."""
+        self._lists.pop(key, None)
+        value: Tensor = self._states[number].pop(key)
+        return value
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy must not use our pointers."""
