@@ -19,9 +19,10 @@ from torch.multiprocessing.spawn import start_processes
 
 from compressed_optim.comm.transports.base import Pending, Transport
 from compressed_optim.comm.transports.threads import ThreadTransport
+from compressed_optim.rules.variance_sync import LONGEST_INTERVAL
 
 WIDTH, LAYERS, TOKENS = 512, 4, 256
-STEADY_INTERVAL = 128  # the steps between variance syncs in a run that is past step 1,024
+STEADY_INTERVAL = LONGEST_INTERVAL  # the steps between variance syncs, from step 512
 
 
 class Transformer(nn.Module):

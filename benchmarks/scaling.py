@@ -36,7 +36,7 @@ from compressed_optim.comm.transports.torch_distributed import TorchTransport
 
 TENSORS, UNTIMED, TIMED = 50, 3, 7
 STEPS_BEFORE = 2000  # so that variance syncs have their steady interval
-PACE = Pace.at(STEPS_BEFORE, default_options("OneBitAdam"))
+PACE = Pace.at(STEPS_BEFORE, default_options("OneBitAdam"), replicas=2)  # or any other number
 Case = tuple[int, int]  # ranks, and millions of parameters
 Row = dict[str, Any]
 # The test bed's options, the cases that the model is fitted to, and those that check it.

@@ -19,7 +19,7 @@ from compressed_optim.comm.transports.base import Transport
 from compressed_optim.comm.transports.threads import simulate
 
 SAMPLES = 8
-UNTIMED_STEPS = 2 * STEADY_INTERVAL
+UNTIMED_STEPS = STEADY_INTERVAL + 64
 CPU = torch.device("cpu")
 
 

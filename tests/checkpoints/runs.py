@@ -96,7 +96,8 @@ def assert_same(one, other):
     """Nested containers, to the bit."""
     if isinstance(one, dict):
         assert one.keys() == other.keys()
-        for key in one.keys() - {"bytes_sent"}:  # a resumed run checks on its ranks once more
+        # A resumed run checks on its ranks once more, and renews the host's copy at once.
+        for key in one.keys() - {"bytes_sent", "host_copy"}:
             assert_same(one[key], other[key])
     elif isinstance(one, list | tuple):
         for pair in zip(one, other, strict=True):

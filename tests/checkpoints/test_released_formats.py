@@ -4,13 +4,13 @@
 """
 
 from collections import Counter
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.checkpoints import formats
+from tests.checkpoints.released_rule import released_rule
 from tests.helpers import on_gloo
 
 SAVED = Path(__file__).parent / "saved"
@@ -28,16 +28,19 @@ def saved_in(*ways):
 
 
 def assert_goes_on(found, expected):
-    """A step moves a weight by about 0.01. Processors differ in the last bits."""
+    """A step moves a weight by about 0.01. Some of the state is now rounded to float16."""
     for ours, theirs in zip(found, expected, strict=True):
         for now, then in zip(ours, theirs, strict=True):
             assert now["stats"] == then["stats"]
-            torch.testing.assert_close(now["weights"], then["weights"], rtol=0, atol=2e-6)
+            torch.testing.assert_close(now["weights"], then["weights"], rtol=0, atol=1e-4)
 
 
 def tensors_in(value):
+    """The momentum of local steps migrates from float32 to float16."""
     if isinstance(value, torch.Tensor):
         return Counter([(value.dtype, *value.flatten().tolist())])
+    if isinstance(value, dict) and "update" in value and "denominator" in value:
+        value = value | {"update": value["update"].half()}
     parts = value.values() if isinstance(value, dict) else value
     if isinstance(value, dict | list | tuple):
         return sum(map(tensors_in, parts), Counter())
@@ -58,10 +61,12 @@ def test_no_tensor_of_a_state_dict_is_lost(commit, way, case):
 @saved_in("state-dicts", "folders")
 def test_an_unsharded_run_goes_on(commit, way, case):
     through = formats.through_a_folder if way == "folders" else formats.through_state_dicts
-    found = formats.on_threads(through, SAVED / commit / way, case, False)
+    with released_rule():
+        found = formats.on_threads(through, SAVED / commit / way, case, False)
     assert_goes_on(found, OUTCOMES[commit, way, case])
 
 
+@released_rule()
 def on_a_mesh():
     ways = {RELEASE: ["sharded-state-dicts", "sharded-folders"], VERSION_4: ["sharded-state-dicts"]}
     return {commit: formats.on_a_mesh(SAVED / commit, False, ways[commit]) for commit in ways}
@@ -77,9 +82,14 @@ def test_a_sharded_run_goes_on(sharded, commit, way, case):
     assert_goes_on([rank[commit][f"{way}/{case}"] for rank in sharded], OUTCOMES[commit, way, case])
 
 
+@released_rule()
+def in_frameworks():
+    return formats.in_frameworks(SAVED / RELEASE, False)
+
+
 @pytest.fixture(scope="module")
 def frameworks():
-    return formats.by_name(on_gloo(2, partial(formats.in_frameworks, SAVED / RELEASE, False)))
+    return formats.by_name(on_gloo(2, in_frameworks))
 
 
 @saved_in("accelerate", "lightning")

@@ -9,6 +9,7 @@ from torch import nn
 
 from compressed_optim import AdamW, load_checkpoint, save_checkpoint
 from compressed_optim.checkpoints.folder import FORMAT_VERSION
+from tests.checkpoints.released_rule import released_rule
 from tests.checkpoints.runs import IN_WINDOW, KINDS, UNLIKE_DEEPSPEED, Job, assert_same, on
 
 pytestmark = pytest.mark.filterwarnings(f"ignore:{UNLIKE_DEEPSPEED}")
@@ -102,6 +103,7 @@ def test_what_ranks_have_in_common_is_written_once(tmp_path):
     assert sum(sizes.values()) == pytest.approx(4 + 2 + 1 / 8 + 3 * (4 + 2), abs=0.5)
 
 
+@released_rule()
 def test_a_checkpoint_of_each_format_version_opens(tmp_path):
     """Each is ``Job(transport, "local", shapes=shapes).train(IN_WINDOW)``, as first saved."""
     shapes = [(), (2, 3, 2, 2), (7,)]

@@ -1,5 +1,7 @@
 """Every optimizer and scheduler, and the keys that DeepSpeed's users bring."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -85,7 +87,8 @@ def test_a_scheduler_type_gives_the_learning_rates_of_its_class(name):
     ],
 )
 def test_the_communication_type_reaches_the_exact_steps(top, overrides, dtype):
-    source, adam = config(gradient_clipping=0, **top), compressed_optim.OneBitAdam
+    source = config({"freeze_step": 100}, gradient_clipping=0, **top)
+    adam = partial(compressed_optim.OneBitAdam, freeze_step=100)
     loaded = on_two_ranks(lambda p, g: from_config(p, source, process_group=g, **overrides)[0])
     direct = on_two_ranks(lambda p, g: adam(p, process_group=g, communication_dtype=dtype))
     assert_identical([loaded[0], direct[0]])
@@ -162,7 +165,7 @@ CYCLE = {"cycle_min_lr": 0.1, "cycle_max_lr": 0.2}
         (config(bfloat16={"enabled": True}), None, "apply bf16"),
         (config({"rule": "deepspeed"}), None, "is 100,000, which is probably a mistake"),
         (config({"rule": "deepspeed"}), 5000, "Nothing will be compressed"),
-        (scheduled("CosineDecay", {"step_each_epoch": 10, "epochs": 10}), None, "Nothing will"),
+        (scheduled("CosineDecay", {"step_each_epoch": 4, "epochs": 4}), None, "Nothing will"),
         (scheduled("CosineDecay", {"step_each_epoch": 9, "epochs": 9}), 500, "ends after 81 of"),
         (scheduled("WarmupDecayLR", {"total_num_steps": 5000}, lr=0.1), None,
          "warmup_max_lr (0.001) takes the place of lr (0.1)"),

@@ -92,12 +92,12 @@ def test_a_file_as_people_type_it_means_the_same(tmp_path, retype):
         (b"", "optimizer: is missing"),
         (f"```json\n{TEXT}```".encode(), "Markdown code fence"),
         (b"[1, 2]", "should be a JSON object"),
-        (TEXT[:-5].encode(), "line 13: this { is never closed"),
+        (TEXT[:-5].encode(), "line 12: this { is never closed"),
         (TEXT.encode("utf-16"), "not UTF-8"),
         (b'{"a": 1 /* never closed', "line 1|ends unexpectedly"),
         (b'{"a": 1e999}', "optimizer|too large"),
-        (TEXT.replace("100", "9" * 400).encode(), "freeze_step: is too large"),
-        (TEXT.replace("100", "9" * 5000).encode(), "holds a number that is too large"),
+        (TEXT.replace(": 8", ": " + "9" * 400).encode(), "per_gpu: is too large"),
+        (TEXT.replace(": 8", ": " + "9" * 5000).encode(), "holds a number that is too large"),
         (b" " * 1_000_001, "larger than the limit"),
         (b'{"a":' + b"[" * 40 + b"]" * 40 + b"}", "nested deeper than 32"),
         (b'{"a":' + b"[" * 500_000, "nested deeper than 32"),
@@ -165,7 +165,7 @@ def test_one_warning_lists_all_that_the_caller_must_know():
         steps_per_print=10,
     )
     with pytest.warns(CompressedOptimWarning) as seen:
-        from_config(parameters(), everything, total_steps=100)
+        from_config(parameters(), everything, total_steps=10)
     (warning,) = seen
     for part in (
         "autocast",

@@ -53,7 +53,7 @@ def test_stretches_are_the_steps_one_by_one(name):
 
 def test_a_run_too_long_to_walk_through_costs_what_its_late_steps_do():
     size, steps = 10**6, 10**12
-    late = schedule.Pace.at(steps, schedule.default_options("OneBitAdam"))
+    late = schedule.Pace.at(steps, schedule.default_options("OneBitAdam"), 2)
     run = forecast(Workload(size, 0.3, steps), Link(2, 0.001, 1e9))["OneBitAdam"]
     assert run.bytes_sent == pytest.approx(steps * late.exchange_size(size))
 

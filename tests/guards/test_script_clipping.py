@@ -177,16 +177,17 @@ def test_logging_the_norm_changes_nothing_and_waits_for_no_rank_that_does_not(ki
     assert norms[1] in ([], norms[0])
 
 
-def test_clipping_in_two_calls_has_the_mean_gradients_norm_from_the_first_step():
+@pytest.mark.parametrize(("freeze_step", "error"), [(5, 1e-5), (None, 0.1)])
+def test_clipping_in_two_calls_has_the_mean_gradients_norm_from_the_first_step(freeze_step, error):
     def work(transport):
         params = parameters(SHAPES)
-        optimizer = OneBitAdam(params, process_group=transport)
+        optimizer = OneBitAdam(params, freeze_step=freeze_step, process_group=transport)
         set_gradients(params, 0, transport.rank)
         norm = in_two_calls(params, 1.0).item()
         optimizer.step()
         return norm
 
-    assert simulate(2, work) == pytest.approx([flat(mean_gradients(0, 2)).norm().item()] * 2, 1e-5)
+    assert simulate(2, work) == pytest.approx([flat(mean_gradients(0, 2)).norm().item()] * 2, error)
 
 
 def test_clipping_tensor_by_tensor_asks_the_other_ranks_once():

@@ -184,7 +184,7 @@ def variants(world):
     found["accumulation"] = job.weights()
 
     def configured(params, **options):
-        section = {"type": "OneBitAdam", "params": options}
+        section = {"type": "OneBitAdam", "params": options | {"freeze_step": 3}}
         return from_config(params, {"optimizer": section, "gradient_clipping": 0})[0]
 
     found["config"] = Job(world.mesh, configured).train(3).weights()
@@ -196,7 +196,7 @@ def variants(world):
     job.params, job.step = list(job.model.to_empty(device="cpu").parameters()), 0
     for p, values in zip(job.params, source.params, strict=True):
         p.detach().copy_(distribute_tensor(values.detach(), p.device_mesh, p.placements))
-    job.optimizer = OneBitAdam(job.params, lr=0.02, weight_decay=0.1)
+    job.optimizer = OneBitAdam(job.params, lr=0.02, weight_decay=0.1, freeze_step=3)
     found["meta"] = job.train(3).weights()
     return found
 

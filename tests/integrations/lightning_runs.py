@@ -205,7 +205,7 @@ def traffic(**options):
 
 
 def against_adamw(kind, **options):
-    builds = (OneBitAdam, torch.optim.AdamW)
+    builds = (partial(OneBitAdam, freeze_step=100), torch.optim.AdamW)
     modules = (kind(lambda m, b=b: b(m.parameters(), 3e-3, weight_decay=0)) for b in builds)
     return [exact(module, **options) for module in modules]
 

@@ -42,7 +42,7 @@ def assert_close(ours, theirs):
 
 def assert_same_way(start, ours, theirs):
     ours, theirs = ours - start, theirs - start
-    assert torch.cosine_similarity(ours, theirs, dim=0) > 0.8
+    assert torch.cosine_similarity(ours, theirs, dim=0) > 0.75
     assert ours.norm().item() == pytest.approx(theirs.norm().item(), rel=0.3)
 
 

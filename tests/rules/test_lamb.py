@@ -54,7 +54,7 @@ def train(transport, steps, **options):
     [{}, {"min_coeff": 0.1, "max_coeff": 0.5}, {"group": {"min_coeff": 0.1, "max_coeff": 0.5}}],
 )
 def test_exact_steps_are_lamb(hosts, options):
-    results = simulate(len(hosts), lambda t: train(t, 8, **options), hosts=hosts)
+    results = simulate(len(hosts), lambda t: train(t, 8, freeze_step=8, **options), hosts=hosts)
     expected, ratios = lamb(len(hosts), 8, *(0.1, 0.5) if options else ())[-1]
     assert_identical([final for final, _ in results])
     torch.testing.assert_close(results[0][0], expected, atol=1e-5, rtol=0)

@@ -54,16 +54,19 @@ def test_a_compressed_step_follows_the_formulas(step, growth):
     assert stale == (growth == 100)
     if stale:
         d, u, shrink = after[0]["denominator"], shrink * u, 1
-    x = beta1 * u + (1 - beta1) * g / torch.maximum(d, (v / (c * ranks)).sqrt())
+    gain = (1 - beta1) / (1 - beta1**step)
+    x = (1 - gain) * u + gain * g / torch.maximum(d, (v / (c * ranks)).sqrt())
     x += torch.stack([s.get("residual", torch.zeros(size)) for s in before])
     sent = torch.stack([one_bit(row) for row in x])
     owner = torch.arange(size) // 1024 == torch.arange(ranks)[:, None]
     total = torch.where(owner, x, sent).sum(0)
     u = one_bit(total) / ranks
 
+    slack = 1e-3 if step == 4 else 1e-6  # Adam's momentum passes through the float16 residual
+
     def close(key, expected, tolerance):
         actual = torch.stack([state[key] for state in after])
-        torch.testing.assert_close(actual, expected.expand_as(actual), atol=1e-6, rtol=tolerance)
+        torch.testing.assert_close(actual, expected.expand_as(actual), atol=slack, rtol=tolerance)
 
     close("exp_avg_sq", v, 1e-5)
     close("u", u, 1e-5)
@@ -166,13 +169,13 @@ def test_variance_syncs_cover_everything_once_per_interval_in_equal_parts(sizes,
     assert (synced.sum(dim=0) != 3).sum() <= wire.BLOCK
     firsts = torch.cat([torch.arange(size) % wire.BLOCK == 0 for size in sizes])
     blocks = synced[:, firsts].sum(dim=1)
-    assert blocks.max() - blocks.min() <= 2
+    assert blocks.max() - blocks.min() <= 3  # turns have a block for each of the two owners
 
 
-def test_the_interval_is_an_eighth_of_the_steps_up_to_128():
-    steps = [1, 15, 16, 100, 1023, 1024, 10**6]
+def test_the_interval_is_half_of_the_steps_up_to_256():
+    steps = [1, 3, 4, 100, 511, 512, 10**6]
     intervals = list(map(OneBitAdam(parameters([(1,)])).options.sync_interval, steps))
-    assert intervals == [1, 1, 2, 12, 127, 128, 128]
+    assert intervals == [1, 1, 2, 50, 255, 256, 256]
 
 
 def test_results_do_not_depend_on_the_bucket_size(monkeypatch):

@@ -59,9 +59,10 @@ def test_local_steps_call_no_collective_and_exchanges_leave_replicas_identical()
 @HOSTS
 def test_with_one_step_per_exchange_it_is_one_bit_adam(hosts):
     def work(transport):
-        params, optimizer = start(transport, local_step_clipper=1)
+        params, optimizer = start(transport, local_step_clipper=1, refresh_interval=4)
         twins = parameters()
-        plain = OneBitAdam(twins, 0.01, weight_decay=0.1, freeze_step=3, process_group=transport)
+        options = {"weight_decay": 0.1, "freeze_step": 3, "refresh_interval": 4}
+        plain = OneBitAdam(twins, 0.01, **options, process_group=transport)
         runs = (optimizer, params), (plain, twins)
         assert_identical([take_steps(*run, 12, transport.rank) for run in runs])
 

@@ -19,6 +19,7 @@ from compressed_optim.cli.train.learner import ResumeError
 from compressed_optim.cli.train.model import GPT
 from compressed_optim.warnings import CompressedOptimWarning
 from tests.checkpoints.crashes import crashes, restored, truncate
+from tests.checkpoints.released_rule import released_rule
 from tests.helpers import flat
 from tests.train.runs import TEXT, events, metrics, on_threads
 
@@ -104,7 +105,8 @@ def test_a_run_that_the_release_stopped_goes_on_as_it_would_have(train, tmp_path
     shutil.copytree(Path(__file__).parent / "saved" / "875211b", tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr(loop, "WIDTH", 4)
     case = {"data": tmp_path / "text.txt", "window": 4, "top": {"gradient_clipping": 1}}
-    records, expected = train("out", 12, resume=True, **case), torch.load("outcome.pt")
+    with released_rule():
+        records, expected = train("out", 12, resume=True, **case), torch.load("outcome.pt")
     assert not train.warnings
     assert [r["loss"] for r in records] == pytest.approx(expected["losses"], rel=1e-5)
     tokens, *others = torch.load("out/model.pt", weights_only=True)["model"].values()
