@@ -136,5 +136,5 @@ TASKS = {
     "gpt": Task("GPT from scratch", gpt, False, 1000, 16, 512, 1e-3, 8e-3),
     "trainer-gpt": Task("The trainer's GPT", trainers_gpt, False, 1000, 16, 2048, 2e-3, 8e-3),
     "resnet": Task("ResNet, fine-tuned", pretrained_resnet, True, 400, 32, 10_000, 2e-3, 2e-3),
-    "convnet": Task("ConvNet from scratch", convnet, True, 1000, 64, 10_000, 8e-3, 1.6e-2),
+    "convnet": Task("ConvNet from scratch", convnet, True, 1000, 64, 10_000, 1.6e-2, 1.6e-2),
 }

@@ -83,16 +83,16 @@ def _phases(config: Config, steps: int | None, world_size: int | None) -> str:
         return f"{config.optimizer}: all steps are exact, because one rank has nothing to send."
     scheduler = trial_scheduler(config)
     total = steps or (scheduler.length() if scheduler else None)
+    brief = values["freeze_step"] is None and values["rule"] == "live"
+    first, are = ("at most the first", "uncompressed") if brief else ("the first", "exact")
     if total is None:
-        line = f"the first {exact:,} steps are exact. Pass --steps to set that against the run."
+        line = f"{first} {exact:,} steps are {are}. Pass --steps to set that against the run."
     else:
         whose = "the" if steps else "the scheduler's"
         exact = min(exact, total)
-        line = f"the first {exact:,} of {whose} {total:,} steps are exact ({exact / total:.1%})."
-    if values["freeze_step"] is None and values["rule"] == "deepspeed":
+        line = f"{first} {exact:,} of {whose} {total:,} steps are {are} ({exact / total:.1%})."
+    if values["freeze_step"] is None and not brief:
         line += " More follow, at growing intervals."
-    elif values["freeze_step"] is None:
-        line = line.replace("the first", "at most the first").replace("exact", "uncompressed")
     if values.get("local_step_clipper", 1) > 1:
         local = max(values["var_freeze_step"], exact if values["rule"] == "live" else 0)
         reached = total is None or local < total

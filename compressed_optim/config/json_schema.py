@@ -35,9 +35,11 @@ def optimizer_schema(kind: str) -> Schema:
     schema = _section(OPTIMIZERS[kind], live := _defaults(kind))
     schema["properties"]["max_skipped_steps"]["type"] = ["integer", "null"]
     if kind in COMPRESSED:
-        published = _defaults(kind, rule="deepspeed")
+        published, rules = _defaults(kind, rule="deepspeed"), COMPRESSED[kind].RULES
+        of_live, of_published = (rule.declared("options").model_fields for rule in rules.values())
         for key, entry in schema["properties"].items():
-            if key != "rule" and published[key] != live[key]:
+            unused = key in of_live and key not in of_published
+            if key != "rule" and (unused or published[key] != live[key]):
                 entry[PUBLISHED_DEFAULT] = published[key]
     return schema
 

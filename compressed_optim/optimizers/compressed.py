@@ -82,13 +82,14 @@ class CompressedOptimizer(DataParallelOptimizer):
 
 @spelled_out
 class OneBitAdam(CompressedOptimizer):
-    """AdamW that, after an exact warm-up, exchanges one error-compensated bit per parameter.
+    """AdamW that, after a brief warm-up, exchanges one error-compensated bit per parameter.
 
     With ``g`` this rank's own gradient, ``r`` the measured ratio of its power to the mean
     gradient's, and ``d`` a shared, periodically synced Adam denominator::
 
         v = β2·v + (1 - β2)·g² / r
-        u = one_bit_mean(β1·u + (1 - β1)·g / max(d, sqrt(v / (1 - β2^k) / ranks)))
+        b = (1 - β1) / (1 - β1^k)
+        u = one_bit_mean((1 - b)·u + b·g / max(d, sqrt(v / (1 - β2^k) / ranks)))
         p = p·(1 - lr·weight_decay) - lr·u
 
     The step shrinks while ``d`` lags behind a growing variance. The rule descends from Tang et al.,
@@ -98,7 +99,7 @@ class OneBitAdam(CompressedOptimizer):
 
     Example::
 
-        optimizer = OneBitAdam(model.parameters(), lr=1e-3, freeze_step=100)
+        optimizer = OneBitAdam(model.parameters(), lr=1e-3)
         optimizer.attach(model)
         loss.backward(); optimizer.step(); optimizer.zero_grad()
 
@@ -106,16 +107,17 @@ class OneBitAdam(CompressedOptimizer):
         params: Parameters on one device, or groups of them. A group with ``non_freeze`` stays
             exact. Where its ``exp_avg_mask`` is 0, compressed steps only decay a parameter.
         lr: The learning rate.
-        freeze_step: The number of exact steps before compression starts: 100 by default.
-            DeepSpeed's rule takes one fewer, but at least one, and its default is 100,000.
+        freeze_step: The number of exact steps before compression starts. By default there are
+            16 whose gradients travel as bfloat16. DeepSpeed's rule takes one fewer, but at least
+            one, and its default is 100,000.
         betas: The decay rates of the momentum and the variance.
         eps: Added to the denominator. It must be positive.
         weight_decay: Decoupled, as in AdamW.
         max_grad_norm: Clips the mean gradient to this global norm; 0 turns clipping off. It
             does what ``clip_grad_norm_`` does, with one round trip fewer. The norm is exact in
-            warm-up, and estimated afterwards.
-        refresh_interval: The steps between variance syncs. By default an eighth of the steps
-            so far, up to 128.
+            the steps of a ``freeze_step``, and otherwise estimated.
+        refresh_interval: The steps between variance syncs. By default half of the steps so far,
+            up to 256.
         process_group: The ranks that share these parameters, as a torch.distributed group or an
             mpi4py communicator; by default all of them.
         comm_backend_name: ``"auto"``, or ``"gloo"``, ``"nccl"`` or ``"mpi"`` to insist on one.
@@ -127,7 +129,8 @@ class OneBitAdam(CompressedOptimizer):
         eps_inside_sqrt: Add ``eps`` to the variance instead. DeepSpeed's rule never does.
         amsgrad: Must be False.
         cuda_aware: Hand device buffers to MPI, instead of staging them in pinned memory.
-        communication_dtype: The type in which exact steps send gradients; by default float32.
+        communication_dtype: The type in which uncompressed steps send gradients. By default
+            float32, but bfloat16 in the default warm-up.
         max_skipped_steps: More steps than this in a row whose gradients are not finite raise an
             error. None is no limit.
         drift_check_interval: The steps between checks that replicas are identical; 0 is never.
@@ -159,18 +162,19 @@ class ZeroOneAdam(CompressedOptimizer):
 
     Example::
 
-        optimizer = ZeroOneAdam(model.parameters(), lr=1e-3, local_step_clipper=4)
+        optimizer = ZeroOneAdam(model.parameters(), lr=1e-3)
 
     Args:
-        var_freeze_step: Until this step, every step is exchanged. By default 200.
+        var_freeze_step: Until this step, or to the end of the warm-up, every step is exchanged.
         local_step_scaler: After that, the steps per exchange double once in so many steps. By
-            default 200.
-        local_step_clipper: The most steps per exchange. By default 4.
-        var_update_scaler: The steps between variance syncs are the step number over
-            this, up to 128. By default 8.
+            default 125 on two replicas, and 160 on more.
+        local_step_clipper: The most steps per exchange. By default 8.
+        var_update_scaler: The steps between variance syncs are the step number over this, up to
+            128. By default they are the step number, up to 256.
 
     Under ``rule="deepspeed"`` these four have DeepSpeed's meanings and defaults, and there is no
-    ``freeze_step``. The other arguments are OneBitAdam's, but for ``overlap``.
+    ``freeze_step``. The other arguments are OneBitAdam's, but for ``overlap``. On two replicas the
+    default warm-up has 8 steps.
     """
 
     RULES: ClassVar = {"live": LocalStepsRule, "deepspeed": DeepSpeedZeroOne}
@@ -178,7 +182,7 @@ class ZeroOneAdam(CompressedOptimizer):
 
 @spelled_out
 class OneBitLamb(CompressedOptimizer):
-    """LAMB that, after an exact warm-up, exchanges one error-compensated bit per parameter.
+    """LAMB that, after a brief warm-up, exchanges one error-compensated bit per parameter.
 
     It takes :class:`OneBitAdam`'s step, decay included, times each tensor's trust ratio::
 

@@ -44,7 +44,7 @@ class LocalStepsOptions(OneBitOptions):
         None,
         "The step number over this is the interval between variance syncs, up to 128. Rule "
         "`deepspeed`: the interval between exact steps doubles after this many of them.",
-        "1, up to 256",
+        "the interval is the step number, up to 256",
     )
     local_step_scaler: Positive | None = option(
         None,

@@ -50,7 +50,7 @@ class OneBitOptions(CompressedOptions):
     freeze_step: Count | None = option(
         None,
         "The length of the exact warm-up",
-        "a brief one, in which gradients travel as bfloat16",
+        "a brief warm-up in bfloat16",
     )
     refresh_interval: Positive | None = option(
         None, "The steps between variance syncs, under the live rule", "grows to 256"

@@ -6,6 +6,7 @@ import logging
 import os
 import runpy
 import warnings
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
