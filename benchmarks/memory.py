@@ -42,11 +42,11 @@ def resident(field: str) -> int:
     return 1024 * int(found[1])
 
 
-def peaks(name: str, clip: bool) -> dict[str, float]:
+def peaks(name: str, clip: bool, width: int = WIDTH) -> dict[str, float]:
     """Bytes per parameter, by phase. The start counts as part of the first."""
     torch.set_num_threads(1)
     _train(name, clip, width=8)  # loads all the code
-    return _train(name, clip, WIDTH)
+    return _train(name, clip, width)
 
 
 def _train(name: str, clip: bool, width: int) -> dict[str, float]:
