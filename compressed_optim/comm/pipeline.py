@@ -81,7 +81,8 @@ def sum_in_parts(
     yield transport.all_to_all(received.view(torch.uint8), parts.view(torch.uint8))
     own, *others = received
     total, widened = values[:each].copy_(own), values[each : 2 * each]
-    for row in others:  # adding two types would allocate
-        total += widened.copy_(row) if row.dtype != total.dtype and len(widened) == each else row
+    widened = widened if len(widened) == each else torch.empty_like(total)
+    for row in others:  # adding two types would allocate, if torch can do it at all
+        total += row if row.dtype == total.dtype else widened.copy_(row)
     yield transport.all_gather(parts.view(torch.uint8), own.copy_(total).view(torch.uint8))
     values.copy_(flat[:count])

@@ -84,13 +84,13 @@ def _phases(config: Config, steps: int | None, world_size: int | None) -> str:
     scheduler = trial_scheduler(config)
     total = steps or (scheduler.length() if scheduler else None)
     brief = values["freeze_step"] is None and values["rule"] == "live"
-    first, are = ("at most the first", "uncompressed") if brief else ("the first", "exact")
+    are = "send 8 bits per parameter" if brief else "are exact"
     if total is None:
-        line = f"{first} {exact:,} steps are {are}. Pass --steps to set that against the run."
+        line = f"the first {exact:,} steps {are}. Pass --steps to set that against the run."
     else:
         whose = "the" if steps else "the scheduler's"
         exact = min(exact, total)
-        line = f"{first} {exact:,} of {whose} {total:,} steps are {are} ({exact / total:.1%})."
+        line = f"the first {exact:,} of {whose} {total:,} steps {are} ({exact / total:.1%})."
     if values["freeze_step"] is None and not brief:
         line += " More follow, at growing intervals."
     if values.get("local_step_clipper", 1) > 1:

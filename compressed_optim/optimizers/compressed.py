@@ -108,7 +108,7 @@ class OneBitAdam(CompressedOptimizer):
             exact. Where its ``exp_avg_mask`` is 0, compressed steps only decay a parameter.
         lr: The learning rate.
         freeze_step: The number of exact steps before compression starts. By default there are
-            16 whose gradients travel as bfloat16. DeepSpeed's rule takes one fewer, but at least
+            16 whose gradients travel in 8 bits. DeepSpeed's rule takes one fewer, but at least
             one, and its default is 100,000.
         betas: The decay rates of the momentum and the variance.
         eps: Added to the denominator. It must be positive.
@@ -129,8 +129,8 @@ class OneBitAdam(CompressedOptimizer):
         eps_inside_sqrt: Add ``eps`` to the variance instead. DeepSpeed's rule never does.
         amsgrad: Must be False.
         cuda_aware: Hand device buffers to MPI, instead of staging them in pinned memory.
-        communication_dtype: The type in which uncompressed steps send gradients. By default
-            float32, but bfloat16 in the default warm-up.
+        communication_dtype: The type in which Adam's own steps send gradients. By default
+            float32, but float8 in the default warm-up.
         max_skipped_steps: More steps than this in a row whose gradients are not finite raise an
             error. None is no limit.
         drift_check_interval: The steps between checks that replicas are identical; 0 is never.
@@ -167,14 +167,13 @@ class ZeroOneAdam(CompressedOptimizer):
     Args:
         var_freeze_step: Until this step, or to the end of the warm-up, every step is exchanged.
         local_step_scaler: After that, the steps per exchange double once in so many steps. By
-            default 125 on two replicas, and 160 on more.
+            default 140 on two replicas, and 225 on more.
         local_step_clipper: The most steps per exchange. By default 8.
         var_update_scaler: The steps between variance syncs are the step number over this, up to
             128. By default they are the step number, up to 256.
 
     Under ``rule="deepspeed"`` these four have DeepSpeed's meanings and defaults, and there is no
-    ``freeze_step``. The other arguments are OneBitAdam's, but for ``overlap``. On two replicas the
-    default warm-up has 8 steps.
+    ``freeze_step``. The other arguments are OneBitAdam's, but for ``overlap``.
     """
 
     RULES: ClassVar = {"live": LocalStepsRule, "deepspeed": DeepSpeedZeroOne}

@@ -101,7 +101,7 @@ class EarlySum:
         assert self._sum
         self._armed = False
         if not self._sent:
-            self._sum.fit_to_float16(stats.sum_of_squares)
+            self._sum.fit_to_range(stats.sum_of_squares)
         self._send_the_rest()
         return self._sum
 

@@ -17,7 +17,8 @@ from compressed_optim.kernels.wire import Ints
 from compressed_optim.params.flat import make_room, room_needed
 from compressed_optim.params.placement import Placement
 
-FLOAT16_EXPONENT = 15  # sums stay below 2^15, half of where float16 ends
+SHORT_RANGE = torch.float16, torch.float8_e5m2
+LARGEST_EXPONENT = 15  # their sums stay below 2^15, about half of where they end
 BUCKETS = 16  # their edges are not DDP's, and small ones wait less for its next
 SMALLEST_BUCKET = 2**20
 STREAMED_SHARE = 8  # a streamed sum has room for one bucket in so many
@@ -58,7 +59,7 @@ class _Bucket(NamedTuple):
     slices: Slices
     numbers: list[int]
     views: list[Tensor]
-    narrow: Tensor | None  # room for it in 16 bits
+    narrow: Tensor | None  # room for it in the type that travels
 
 
 class GradientSum:
@@ -113,16 +114,16 @@ class GradientSum:
     def start(self, grads: TensorList, sum_of_squares: Floats) -> Collectives:
         """Send what there is room for. ``sum_of_squares`` is that of the gradient statistics."""
         yield from self.discard()  # what a step that raised has left behind
-        self.fit_to_float16(sum_of_squares)
+        self.fit_to_range(sum_of_squares)
         for index in range(self.room):
             self.send(index, grads)
 
-    def fit_to_float16(self, sum_of_squares: Floats) -> None:
+    def fit_to_range(self, sum_of_squares: Floats) -> None:
         """Send each tensor times the largest power of two that cannot make its sum overflow."""
-        if self._dtype is torch.float16:
+        if self._dtype in SHORT_RANGE:
             unseen = self._placement.sizes * float(np.finfo(np.float32).tiny)  # squares underflow
             _, exponents = np.frexp(self._replicas.world_size * np.sqrt(sum_of_squares + unseen))
-            self._gains = np.ldexp(1.0, FLOAT16_EXPONENT - exponents)
+            self._gains = np.ldexp(1.0, LARGEST_EXPONENT - exponents)
 
     def send(self, index: int, grads: TensorList) -> None:
         """Start on one bucket."""

@@ -49,7 +49,7 @@ class LocalStepsOptions(OneBitOptions):
     local_step_scaler: Positive | None = option(
         None,
         "The steps per exchange double after each stretch of this many steps",
-        "125 for two replicas, and 160 for more",
+        "140 for two replicas, and 225 for more",
     )
     local_step_clipper: Positive = option(8, "The most steps per exchange")
 
@@ -69,13 +69,10 @@ class LocalStepsOptions(OneBitOptions):
             return self.refresh_interval or min(128, max(1, step // scaler))
         return super().sync_interval(2 * step)  # syncs would be a large part of the traffic
 
-    def warm_up_steps(self, replicas: int) -> int:
-        """Two replicas lose less by a short one, and by local steps, than more do."""
-        return self.exact_steps // (2 if self.freeze_step is None and replicas == 2 else 1)
-
     def steps_per_exchange(self, step: int, replicas: int) -> int:
-        start = max(self.var_freeze_step, self.warm_up_steps(replicas))
-        stretch = self.local_step_scaler or (125 if replicas == 2 else 160)
+        """Two replicas lose less by local steps than more do."""
+        start = max(self.var_freeze_step, self.exact_steps)
+        stretch = self.local_step_scaler or (140 if replicas == 2 else 225)
         doublings, most = max(step - start - 1, 0) // stretch, self.local_step_clipper
         return min(1 << min(doublings, most.bit_length()), most)
 

@@ -50,7 +50,7 @@ class OneBitOptions(CompressedOptions):
     freeze_step: Count | None = option(
         None,
         "The length of the exact warm-up",
-        "a brief warm-up in bfloat16",
+        "16 steps of 8-bit gradients",
     )
     refresh_interval: Positive | None = option(
         None, "The steps between variance syncs, under the live rule", "grows to 256"
@@ -62,13 +62,10 @@ class OneBitOptions(CompressedOptions):
     def exact_steps(self) -> int:
         return BRIEF_WARM_UP if self.freeze_step is None else self.freeze_step
 
-    def warm_up_steps(self, replicas: int) -> int:
-        return self.exact_steps
-
     @property
     def warm_up_dtype(self) -> torch.dtype:
-        """Early gradients decide the variance, and twice as many of them beat exact ones."""
-        default = torch.bfloat16 if self.freeze_step is None else torch.float32
+        """Early gradients decide the variance, and many rounded ones beat a few exact ones."""
+        default = torch.float8_e5m2 if self.freeze_step is None else torch.float32
         return self.communication_dtype or default
 
     def unlike_deepspeed(self) -> list[str]:
@@ -253,7 +250,7 @@ class OneBitRule(ExactRule):
         return brief and not (self.progress.compressing or self._is_warm())
 
     def _is_warm(self) -> bool:
-        return self.progress.step >= self.options.warm_up_steps(self.replicas.world_size)
+        return self.progress.step >= self.options.exact_steps
 
     def sum_dtype(self) -> torch.dtype | None:
         return self.options.warm_up_dtype if self._briefly_warming() else super().sum_dtype()

@@ -36,7 +36,7 @@ def test_the_command_needs_no_other_ranks_even_under_a_launcher(tmp_path, monkey
     assert done.stderr.splitlines() == [
         f"warning: {path}: These keys are for DeepSpeed's engine, and unused: steps_per_print.",
         "gradient_clipping is left out, so it is 1.0 unless your script clips.",
-        "OneBitAdam: at most the first 16 of the 800 steps are uncompressed (2.0%).",
+        "OneBitAdam: the first 16 of the 800 steps send 8 bits per parameter (2.0%).",
     ]
 
 
@@ -92,12 +92,12 @@ SIZES = {"train_batch_size": 64, "train_micro_batch_size_per_gpu": 8}
 @pytest.mark.parametrize(
     ("source", "flags", "expected"),
     [
-        (config(), [], "the first 16 steps are uncompressed. Pass --steps"),
+        (config(), [], "the first 16 steps send 8 bits per parameter. Pass --steps"),
         (config(kind="Adam"), [], "AdamW: all steps are exact"),
         (config(), ["--world-size", "1"], "all steps are exact, because one rank"),
         (config({"freeze_step": 100_000}), [], "100,000, which is probably a mistake"),
         (config({"freeze_step": 800}), ["--steps", "800"], "Nothing will be compressed"),
-        (scheduled("WarmupDecayLR", LONG), [], "16 of the scheduler's 5,000 steps are uncom"),
+        (scheduled("WarmupDecayLR", LONG), [], "16 of the scheduler's 5,000 steps send 8 b"),
         (scheduled("WarmupDecayLR", LONG, rule="deepspeed"), [], "Nothing will be compressed"),
         (config({"var_freeze_step": 900}, "ZeroOneAdam"), ["--steps", "800"],
          "No step is local until after step 900, so none will be"),

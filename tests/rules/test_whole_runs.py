@@ -1,5 +1,6 @@
 """What default options send over a whole run, and the bounded buffers that they do it with."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from compressed_optim import AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam
 from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.rules import gradient_sum, variance_sync
-from tests.helpers import assert_identical, flat, parameters, take_steps
+from tests.helpers import assert_identical, flat, parameters, set_gradients, take_steps
 
 
 def by_step(kind, ranks, steps, **options):
@@ -46,32 +47,36 @@ def test_a_thousand_steps_send_a_small_part_of_ddps_bytes(kind, ranks, saving):
 @pytest.mark.parametrize(
     ("kind", "options", "steps", "bits"),
     [
-        (OneBitAdam, {}, 16, 16),
-        (OneBitLamb, {}, 16, 16),
-        (ZeroOneAdam, {}, 8, 16),
+        (OneBitAdam, {}, 16, 8),
+        (OneBitLamb, {}, 16, 8),
+        (ZeroOneAdam, {}, 16, 8),
         (OneBitAdam, {"communication_dtype": torch.float32}, 16, 32),
         (OneBitAdam, {"freeze_step": 16}, 16, 32),
         (ZeroOneAdam, {"freeze_step": 16}, 16, 32),
         (OneBitAdam, {"freeze_step": 5, "communication_dtype": torch.bfloat16}, 5, 16),
     ],
 )
-def test_the_warm_up_is_brief_and_in_16_bits_unless_an_option_says_otherwise(
+def test_the_warm_up_is_brief_and_in_8_bits_unless_an_option_says_otherwise(
     kind, options, steps, bits
 ):
     stats = by_step(kind, 2, 18, **options)
     sent = [each["bits_per_parameter"] for each in stats if each["phase"] == "warmup"]
-    assert sent == pytest.approx([bits] * steps, rel=0.01)
+    assert sent == pytest.approx([bits] * steps, rel=0.02)
 
 
-def test_the_default_warm_up_is_adamw_but_for_rounding():
-    def work(transport):
-        ours, theirs = parameters(), parameters()
-        start, options = flat(ours), {"weight_decay": 0.1, "process_group": transport}
-        runs = (OneBitAdam(ours, **options), ours), (AdamW(theirs, **options), theirs)
-        return [take_steps(*run, 16, transport.rank)[-1] - start for run in runs]
+@pytest.mark.parametrize("scale", [1e-12, 1, 1e12])
+def test_the_default_warm_up_is_adamw_but_for_rounding_at_any_scale(scale):
+    def moved(kind, transport):
+        start = flat(params := parameters())
+        optimizer = kind(params, eps=1e-8 * scale, weight_decay=0.1, process_group=transport)
+        for step in range(16):
+            set_gradients(params, step, transport.rank)
+            torch._foreach_mul_([p.grad for p in params], scale)
+            optimizer.step()
+        return flat(params) - start
 
-    moved, expected = simulate(3, work)[0]
-    assert 0 < (moved - expected).norm() < 0.01 * expected.norm()
+    ours, expected = (simulate(3, partial(moved, kind))[0] for kind in (OneBitAdam, AdamW))
+    assert 0 < (ours - expected).norm() < 0.03 * expected.norm()
 
 
 def test_a_var_update_scaler_keeps_its_limit_of_128():

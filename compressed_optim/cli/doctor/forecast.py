@@ -69,7 +69,7 @@ def forecast(
 
     def phases(options: OneBitOptions) -> list[Forecast]:
         size = schedule.warm_up_size(parameters, options)
-        count = min(options.warm_up_steps(link.replicas), steps)
+        count = min(options.exact_steps, steps)
         rest = (compressed(*each) for each in schedule.stretches(options, steps, link.replicas))
         return [exact(count, size, link.statistics_seconds), *rest]
 

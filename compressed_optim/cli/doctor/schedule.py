@@ -46,7 +46,7 @@ def stretches(options: OneBitOptions, steps: int, replicas: int) -> Iterator[tup
 
     Intervals only grow, so bisection finds where each ends, however long the run is.
     """
-    rest = range(options.warm_up_steps(replicas) + 1, steps + 1)
+    rest = range(options.exact_steps + 1, steps + 1)
     while rest:
         pace = Pace.at(rest[0], options, replicas)
         length = bisect_left(rest, True, key=lambda step: Pace.at(step, options, replicas) != pace)
