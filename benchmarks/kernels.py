@@ -14,13 +14,12 @@ from benchmarks.harness import save
 from benchmarks.steps import mirrored, threaded
 from benchmarks.steps.figures import Figures, show
 
-STEP_TARGETS = {"cpu": 1.2, "cuda": 1.25}
-BANDWIDTH_TARGET = 0.8
+STEP_TARGET, BANDWIDTH_TARGET = 1.25, 0.8
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=STEP_TARGETS, default="cpu")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=40)
     subject = parser.add_mutually_exclusive_group()
     subject.add_argument(
@@ -60,7 +59,7 @@ def main() -> None:
         runs[name] = figures
         print(f"\n{name} on {device}, {figures['kernel']} kernels, medians")
         show({f"{optimizer}, ms": ms for optimizer, ms in figures["step_ms"].items()})
-        show({f"OneBitAdam / fused (target {STEP_TARGETS[args.device]})": figures["ratio"]})
+        show({f"OneBitAdam / fused (target {STEP_TARGET})": figures["ratio"]})
         print(f"  Bandwidth over a copy's (target on a GPU {BANDWIDTH_TARGET})")
         show({f"  {kernel}": row for kernel, row in figures["bandwidth_over_copy"].items()})
     save(f"kernels-{args.device}", {"device": device, "runs": runs})

@@ -23,4 +23,5 @@ def step_figures(optimizer: OneBitAdam, times: dict[str, list[float]]) -> Figure
 
 def show(rows: dict[str, dict[str, float]]) -> None:
     for title, row in rows.items():
-        print(f"  {title:32}{row['median']:7.2f} (quartiles {row['q1']:.2f} to {row['q3']:.2f})")
+        others = f"quartiles {row['q1']:.2f} to {row['q3']:.2f}, mean {row['mean']:.2f}"
+        print(f"  {title:34}{row['median']:7.2f} ({others})")

@@ -19,6 +19,7 @@ from compressed_optim.rules.state import State
 
 LONGEST_INTERVAL = 256
 STALE_FACTOR = 2.0  # a tensor whose variance has grown this much cannot wait for its turn
+TURNS = 32  # per interval at most, since each costs a plan and two collectives
 ROUNDS = 16  # in which all blocks are synced at once, so that the buffers stay small
 SMALLEST_ROUND = 1024  # blocks
 SYNCED_SUM = "refreshed_sum"  # of the corrected variances, at the last sync
@@ -56,16 +57,14 @@ class _Turn:
 
 
 class VarianceSync:
-    """Goes round all the blocks once per interval, so that each step sends an equal part."""
+    """Goes round all the blocks once per interval, in small turns at an even pace."""
 
     def __init__(
         self, everything: Slices, link: Transport, placement: Placement, state: State
     ) -> None:
         self._line, self._link = Line(everything), link
         self._placement, self._state = placement, state
-        # Once the interval stops growing, the same turns come round again.
-        self._recent: dict[tuple[int, int], _Turn] = {}
-        self._fraction = 0.0
+        self._recent: dict[tuple[int, int], _Turn] = {}  # the same turns come round again
         self._memory = torch.empty(0)  # which they take turns to use
 
     def start(
@@ -75,7 +74,10 @@ class VarianceSync:
 
         Returns the last round, on its way.
         """
-        kernels, turn = self._placement.kernels, self._turn(cursor, fraction, growth.stale)
+        first, last = map(self._block_at, (cursor, cursor + fraction))
+        if first == last and not growth.stale.any():
+            return Pipeline()
+        kernels, turn = self._placement.kernels, self._turn(first, last, growth.stale)
         variance, denominator = map(self._state.tensors, ("exp_avg_sq", "denominator"))
         # A tensor that takes several steps counts as synced from the first.
         self._state.write(SYNCED_SUM, growth.level, turn.entered)
@@ -91,23 +93,20 @@ class VarianceSync:
             )
         return travelling
 
-    def _turn(self, cursor: float, fraction: float, stale: Flags) -> _Turn:
-        first, last = map(self._block_at, (cursor, cursor + fraction))
-        if fraction != self._fraction:
-            self._fraction, self._recent = fraction, {}
+    def _turn(self, first: int, last: int, stale: Flags) -> _Turn:
         if stale.any():
             return self._plan(first, last, stale)
         if (first, last) not in self._recent:
-            if len(self._recent) > LONGEST_INTERVAL:
+            if len(self._recent) > 2 * TURNS:
                 del self._recent[next(iter(self._recent))]
             self._recent[first, last] = self._plan(first, last, stale)
         return self._recent[first, last]
 
     def _block_at(self, place: float) -> int:
         """Turns have as many blocks for each owner, whose chunks would otherwise be padded."""
-        laps, within = divmod(place, 1)
+        laps, turns = divmod(math.floor(place * TURNS), TURNS)
         blocks, owners = self._line.blocks, self._link.world_size
-        return int(laps) * blocks + math.floor(within * blocks / owners) * owners
+        return laps * blocks + turns * blocks // (TURNS * owners) * owners
 
     def _plan(self, first: int, last: int, stale: Flags) -> _Turn:
         line, sizes, link = self._line, self._line.slices.sizes, self._link

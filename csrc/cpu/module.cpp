@@ -11,9 +11,13 @@
 
 namespace compressed_optim {
 
-// Zen 4 packs fastest with the short distance, and Ice Lake a tenth faster with the long one.
+// Zen 4 packs fastest with the short distance. With the long one Ice Lake is a tenth faster, and
+// Zen 5, the first of AMD's with VP2INTERSECT, a fifth.
 #if defined(__x86_64__)
-const uint64_t prefetch_bytes = (__builtin_cpu_init(), __builtin_cpu_is("intel")) ? 2048 : 512;
+const uint64_t prefetch_bytes =
+    (__builtin_cpu_init(), __builtin_cpu_is("intel") || __builtin_cpu_supports("avx512vp2intersect"))
+        ? 2048
+        : 512;
 #else
 const uint64_t prefetch_bytes = 512;
 #endif
