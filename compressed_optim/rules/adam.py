@@ -109,18 +109,24 @@ class AdamRule(Rule):
         super().restart(placement)
 
     def mean_gradient(
-        self, grads: TensorList, stats: GradStats, max_norm: float, others: Tensor | float = 0.0
+        self,
+        grads: TensorList,
+        stats: GradStats,
+        max_norm: float,
+        others: Tensor | float = 0.0,
+        dtype: torch.dtype | None = None,
     ) -> Returning[Mean]:
         """The exact mean of the present gradients, clipped. Its buckets may still be travelling.
 
         Args:
             others: The squared norm of the sum of any other gradients that count in the norm.
+            dtype: In which they travel, if not in the options' ``communication_dtype``.
         """
         streamed = self.streams_sums and not max_norm
         if self.early.applies(self.attached) and self.next_is_exact():
             summed = yield from self.early.take(stats, streamed=streamed)
         else:
-            wanted = stats.present, self.sum_dtype(), streamed
+            wanted = stats.present, dtype or self.options.communication_dtype, streamed
             if not (self.gradient_sum and self.gradient_sum.is_for(*wanted)):
                 self.gradient_sum = None  # frees its memory first
                 self.gradient_sum = GradientSum(self.placement, *wanted)
@@ -132,10 +138,6 @@ class AdamRule(Rule):
         )
         self.grad_norm = self.grad_norm if mean.norm is None else mean.norm
         return mean
-
-    def sum_dtype(self) -> torch.dtype | None:
-        """In which the next step's gradients travel."""
-        return self.options.communication_dtype
 
     def stop_exact_steps(self) -> None:
         """Free their buffers."""

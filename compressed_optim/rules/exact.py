@@ -41,7 +41,12 @@ class ExactRule(AdamRule):
         yield from self.adam_step(mean, stats, hyper)
 
     def mean_gradient(
-        self, grads: TensorList, stats: GradStats, max_norm: float, others: Tensor | float = 0.0
+        self,
+        grads: TensorList,
+        stats: GradStats,
+        max_norm: float,
+        others: Tensor | float = 0.0,
+        dtype: torch.dtype | None = None,
     ) -> Returning[Mean]:
         """A single replica's gradients are not copied."""
         if self.replicas.world_size == 1:
@@ -50,7 +55,7 @@ class ExactRule(AdamRule):
                 return Mean(
                     grads, clip, [(Pipeline(), Slices.whole(grads.sizes, stats.present))], clip
                 )
-        return (yield from super().mean_gradient(grads, stats, max_norm, others))
+        return (yield from super().mean_gradient(grads, stats, max_norm, others, dtype))
 
     def adam_step(self, mean: Mean, stats: GradStats, hyper: Hyperparameters) -> Collectives:
         """Each bucket steps as it arrives."""
@@ -147,7 +152,7 @@ class ExactRule(AdamRule):
             return exact
         unsent = state["residual"].float() * state["denominator"]  # would have joined the momentum
         if "anchor" in state:  # there it counted once for each step of a window
-            window = getattr(self.options, "local_step_clipper", 1)
+            window = self.options.steps_per_exchange(saved.header["step"], saved.replicas)
             unsent *= window * float(hyper.correction(hyper.beta1, 1))
         moments.clear_masked(arranged(unsent, order), state)
         exact["exp_avg"] += unsent * float(hyper.correction(hyper.beta1, state["step"]))

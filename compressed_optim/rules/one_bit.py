@@ -117,14 +117,14 @@ class OneBitRule(ExactRule):
             yield from super().step(grads, stats, hyper, max_norm)
             return
         clip = clip_factor(stats.squared_norm, max_norm)
-        if self.next_is_exact():
-            yield from self._uncompressed_step(grads, stats, hyper, clip)
-            self.gradient_sum = None  # the backward pass can use its memory
-            return
-        if not self.progress.compressing:
+        if not (warming := self.next_is_exact()) and not self.progress.compressing:
             self.stop_exact_steps()
             self.progress.compressing = self.progress.has_masks = True
         stats = yield from self.step_exact_groups(grads, stats, hyper, clip)
+        if warming:
+            yield from self._step_on_the_mean(grads, stats, hyper, clip, self.options.warm_up_dtype)
+            self.gradient_sum = None  # the backward pass can use its memory
+            return
         grads = self.placement.with_zeros(grads, stats.present)
         yield from self.compressed_step(grads, stats, hyper, clip)
 
@@ -234,14 +234,19 @@ class OneBitRule(ExactRule):
         self._kept_exact = exact
         if not exact.any():
             return stats
-        yield from self._uncompressed_step(grads, stats.only(exact), hyper, clip)
+        yield from self._step_on_the_mean(grads, stats.only(exact), hyper, clip)
         return stats.only(~exact)
 
-    def _uncompressed_step(
-        self, grads: TensorList, stats: GradStats, hyper: Hyperparameters, clip: float
+    def _step_on_the_mean(
+        self,
+        grads: TensorList,
+        stats: GradStats,
+        hyper: Hyperparameters,
+        clip: float,
+        dtype: torch.dtype | None = None,
     ) -> Collectives:
         """Clipping by an estimate lets each bucket step as it arrives, and so saves memory."""
-        mean = yield from self.mean_gradient(grads, stats, max_norm=0.0)
+        mean = yield from self.mean_gradient(grads, stats, max_norm=0.0, dtype=dtype)
         yield from self.adam_step(mean._replace(scale=mean.scale * clip), stats, hyper)
 
     def _briefly_warming(self) -> bool:
@@ -251,9 +256,6 @@ class OneBitRule(ExactRule):
 
     def _is_warm(self) -> bool:
         return self.progress.step >= self.options.exact_steps
-
-    def sum_dtype(self) -> torch.dtype | None:
-        return self.options.warm_up_dtype if self._briefly_warming() else super().sum_dtype()
 
     def squared_norms(self, stats: GradStats, *, together: bool) -> Floats | None:
         return super().squared_norms(stats, together=together and not self._briefly_warming())

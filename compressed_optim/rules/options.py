@@ -138,6 +138,10 @@ class Options(Checked):
         """The most that come before the first compressed one. None if all are exact."""
         return 0
 
+    def steps_per_exchange(self, step: int, replicas: int) -> int:
+        """Around the step of this number."""
+        return 1
+
     def unused(self) -> list[str]:
         """Those that were given, and that others leave without effect."""
         return []

@@ -118,7 +118,7 @@ class VarianceSync:
         entered = np.zeros_like(stale)
         entered[rows[rows[:, 1] == 0, 0]] = True
         turn = Line(Slices(rows, sizes, BFLOAT16))
-        count = -(-turn.blocks // max(line.blocks // ROUNDS, SMALLEST_ROUND))
+        count = -(-turn.blocks // max(math.ceil(line.blocks / ROUNDS), SMALLEST_ROUND))
         rows, piece = turn.cut(np.arange(count + 1) * turn.blocks // max(count, 1))
         rounds = (Slices(rows[piece == k], sizes, BFLOAT16) for k in range(count))
         return _Turn(

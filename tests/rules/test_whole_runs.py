@@ -79,6 +79,19 @@ def test_the_default_warm_up_is_adamw_but_for_rounding_at_any_scale(scale):
     assert 0 < (ours - expected).norm() < 0.03 * expected.norm()
 
 
+@pytest.mark.parametrize("hosts", ["aa", "aabb"])
+@pytest.mark.parametrize("kind", [OneBitAdam, ZeroOneAdam, OneBitLamb])
+def test_a_non_freeze_group_is_exact_in_the_default_warm_up_too(kind, hosts):
+    def work(transport, **options):
+        params = parameters()
+        groups = [{"params": params[:5], "non_freeze": True}, {"params": params[5:]}]
+        take_steps(kind(groups, process_group=transport, **options), params, 18, transport.rank)
+        return flat(params[:5])
+
+    runs = work, partial(work, freeze_step=18)
+    torch.testing.assert_close(*(simulate(len(hosts), run, hosts=hosts)[0] for run in runs))
+
+
 def test_a_var_update_scaler_keeps_its_limit_of_128():
     with pytest.warns(UserWarning, match="Unlike in DeepSpeed"):
         given = ZeroOneAdam(parameters([(1,)]), var_update_scaler=8).options

@@ -58,9 +58,8 @@ def forecast(
     shared = step_time + (within_host.exact_seconds(weights) if within_host else 0.0)
     ranks_per_host = within_host.replicas if within_host else 1
 
-    def exact(count: int, size: int, waiting: float = 0.0) -> Forecast:
-        seconds = shared + own.exact + waiting + link.exact_seconds(size, step_time)
-        return Forecast(count * seconds, count * link.sent(size))
+    def uncompressed(count: int, size: int, on_link: float) -> Forecast:
+        return Forecast(count * (shared + own.exact + on_link), count * link.sent(size))
 
     def compressed(count: int, pace: schedule.Pace) -> Forecast:
         exchanges, size = count / pace.steps_per_exchange, pace.exchange_size(parameters)
@@ -71,10 +70,13 @@ def forecast(
         size = schedule.warm_up_size(parameters, options)
         count = min(options.exact_steps, steps)
         rest = (compressed(*each) for each in schedule.stretches(options, steps, link.replicas))
-        return [exact(count, size, link.statistics_seconds), *rest]
+        return [
+            uncompressed(count, size, link.statistics_seconds + link.exact_seconds(size)),
+            *rest,
+        ]
 
     broadcast = Forecast(link.travel(weights), link.sent(weights) / 2)  # as DDP wraps the model
-    runs = {DDP: [exact(steps, weights)]}
+    runs = {DDP: [uncompressed(steps, weights, link.exact_seconds(weights, step_time))]}
     runs |= {name: phases(schedule.default_options(name)) for name in COMPRESSED}
     return {
         name: Forecast(*map(sum, zip(broadcast, *parts, strict=True)))

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from compressed_optim.config.optimizer_params import COMPRESSED
 from compressed_optim.kernels import wire
-from compressed_optim.rules.local_steps import LocalStepsOptions
 from compressed_optim.rules.one_bit import OneBitOptions
 
 UPDATE, VARIANCE_SYNC = wire.ONE_BIT, wire.BFLOAT16
@@ -20,10 +19,7 @@ class Pace(NamedTuple):
 
     @classmethod
     def at(cls, step: int, options: OneBitOptions, replicas: int) -> "Pace":
-        local = isinstance(options, LocalStepsOptions) and options.steps_per_exchange(
-            step, replicas
-        )
-        return cls(local or 1, options.sync_interval(step))
+        return cls(options.steps_per_exchange(step, replicas), options.sync_interval(step))
 
     def exchange_size(self, parameters: int) -> float:
         """The bytes of an update, and of the part of a variance sync that travels beside it."""
@@ -37,7 +33,7 @@ def default_options(optimizer: str) -> OneBitOptions:
 
 
 def warm_up_size(parameters: int, options: OneBitOptions) -> int:
-    """The bytes of an exact step's gradients."""
+    """The bytes of the gradients in a step of the warm-up."""
     return parameters * options.warm_up_dtype.itemsize
 
 
