@@ -33,8 +33,10 @@ from compressed_optim.cli.doctor.schedule import Pace, default_options
 from compressed_optim.comm.launchers import detect
 from compressed_optim.comm.transports.base import Done, Pending, gather_json
 from compressed_optim.comm.transports.torch_distributed import TorchTransport
+from compressed_optim.rules.variance_sync import LONGEST_INTERVAL, TURNS
 
-TENSORS, UNTIMED, TIMED = 50, 3, 7
+TENSORS, UNTIMED = 50, 3
+TIMED = LONGEST_INTERVAL // TURNS  # so that one turn of the variance sync is among them
 STEPS_BEFORE = 2000  # so that variance syncs have their steady interval
 PACE = Pace.at(STEPS_BEFORE, default_options("OneBitAdam"), replicas=2)  # or any other number
 Case = tuple[int, int]  # ranks, and millions of parameters
@@ -88,7 +90,7 @@ def one_case(ranks: int, millions: int, group: dist.ProcessGroup) -> Row:
         now, bits = time.perf_counter(), 8 * optimizer.stats()["bytes_sent"] / size
         # Busy is all but the waiting. It exceeds the CPU time where ranks share cores.
         readings.append([now, now - link.waited / 1000, time.thread_time(), bits, link.collectives])
-    own = np.median(np.diff(readings[UNTIMED - 1 :], axis=0), axis=0).tolist()
+    own = np.diff(readings[UNTIMED - 1 :], axis=0).mean(axis=0).tolist()
     everyone = np.array(gather_json(link, own, torch.device("cpu")))
     names = "seconds", "busy", "computation", "bits", "collectives"
     row = dict(zip(names, np.median(everyone, axis=0).tolist(), strict=True))
@@ -153,7 +155,7 @@ def show(name: str, link: dict[str, Any]) -> None:
     times = "computation", "busy", "seconds", "modelled"
     for row in link["runs"]:
         print(
-            f"{row['ranks']:5}{row['parameters']:12,}{row['bits']:7.3f}{row['collectives']:13.0f}"
+            f"{row['ranks']:5}{row['parameters']:12,}{row['bits']:7.3f}{row['collectives']:13.1f}"
             + "".join(f"{row[key] * 1e3:9.1f}" for key in times)
             + f" {row['modelled'] / row['seconds'] - 1:+.0%}{' (fitted)' * row['fitted']}",
             flush=True,

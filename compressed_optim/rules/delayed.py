@@ -31,6 +31,7 @@ from compressed_optim.rules.options import Flag, option
 from compressed_optim.rules.spec import Entry, Snapshot
 
 LEAD = 1.5  # the guess, in units of what the last update adds to the next
+UNDELAYED_STEPS = 100  # by default. A delay stalls a run whose learning rate is still rising.
 
 
 class DelayedOptions(OneBitOptions):
@@ -77,6 +78,10 @@ class DelayedRule(OneBitRule):
     ) -> Collectives:
         self.apply_pending(stats, hyper)
         yield from super().step(grads, stats, hyper, max_norm)
+        early = self.options.freeze_step is None and self.progress.step < UNDELAYED_STEPS
+        if early and self.progress.pending:
+            self.replicas.wait_for_background()
+            self.apply_pending(stats.only(np.False_), hyper)
 
     def send_update(
         self,

@@ -92,6 +92,24 @@ def test_a_non_freeze_group_is_exact_in_the_default_warm_up_too(kind, hosts):
     torch.testing.assert_close(*(simulate(len(hosts), run, hosts=hosts)[0] for run in runs))
 
 
+@pytest.mark.parametrize("hosts", ["aa", "aabb"])
+@pytest.mark.parametrize("kind", [OneBitAdam, OneBitLamb])
+def test_by_default_overlap_delays_no_update_before_step_101(kind, hosts):
+    def work(transport):
+        params, pending = parameters([(3000,), (7,)]), []
+        optimizer = kind(params, overlap=True, process_group=transport)
+        for steps in range(17), range(17, 100), [100]:
+            weights = take_steps(optimizer, params, steps, transport.rank)
+            optimizer.synchronize()
+            pending.append(not torch.equal(weights[-1], flat(params)))
+            assert weights.diff(dim=0).abs().amax(dim=1).all()
+        return pending, flat(params)
+
+    pending, weights = zip(*simulate(len(hosts), work, hosts=hosts), strict=True)
+    assert pending[0] == [False, False, True]
+    assert_identical(weights)
+
+
 def test_a_var_update_scaler_keeps_its_limit_of_128():
     with pytest.warns(UserWarning, match="Unlike in DeepSpeed"):
         given = ZeroOneAdam(parameters([(1,)]), var_update_scaler=8).options
