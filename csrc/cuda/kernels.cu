@@ -103,7 +103,7 @@ BLOCK_KERNEL(pack_update, 3) {
   const auto variance = b.elements<Float32>(1);
   const auto denominator = b.elements<BFloat16>(2);
   const Byte* const bits = b.packed(3);
-  const auto floats = b.elements<Half>(4);
+  const auto update = b.elements<Half>(4);
   const auto residual = b.elements<Half>(5);
   const Coefficients c = b.coefficients();
   const Raw raw = grad.load();
@@ -117,8 +117,8 @@ BLOCK_KERNEL(pack_update, 3) {
   variance.store(v);
   FOR_VALUES(i) x[i] /= guarded_denominator(shared[i], v[i], c);
   Values decayed = last_bits.decode(c.beta1);
-  if (floats.address) {  // for one step only, so it is not worth registers to load them early
-    const auto last = floats.load();
+  if (update.address) {  // for one step only, so it is not worth registers to load them early
+    const auto last = update.load();
     FOR_VALUES(i) decayed[i] = last[i] * c.beta1;
   }
   FOR_VALUES(i) x[i] = next_momentum(decayed[i], x[i], c) + lost[i];

@@ -12,7 +12,12 @@ STOP = 7  # in compressed steps, and for ZeroOneAdam between two exchanges
 OPTIONS = {
     OneBitAdam: {"freeze_step": 3},
     OneBitLamb: {"freeze_step": 3},
-    ZeroOneAdam: {"freeze_step": 3, "var_freeze_step": 3, "local_step_scaler": 1},
+    ZeroOneAdam: {
+        "freeze_step": 3,
+        "var_freeze_step": 3,
+        "local_step_scaler": 1,
+        "local_step_clipper": 4,
+    },
 }
 
 

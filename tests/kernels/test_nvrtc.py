@@ -18,7 +18,7 @@ STREAMS = {
     "adamw": ((4, 2), (3, 1)),
     "pack_float": ((2, 1), (1, 0)),
     "pack_half": ((1, 2), (0, 1)),
-    "pack_update": ((3, 3), (1, 1)),
+    "pack_update": ((2, 4), (1, 1)),
     "unpack": ((0, 0), (1, 0)),
     "apply_update": ((1, 1), (1, 1)),
     "find_nonzero": ((2, 1), (0, 0)),
