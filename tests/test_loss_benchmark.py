@@ -55,12 +55,13 @@ def test_the_search_ends_with_a_worse_rate_on_either_side(best, tried):
     assert list(contest.search(lambda lr: abs(math.log(lr / best)), 4)) == tried
 
 
-def test_the_cache_tells_runs_apart_by_their_settings_and_our_defaults(tmp_path, monkeypatch):
+def test_the_cache_tells_runs_apart_by_their_settings_and_our_rules(tmp_path, monkeypatch):
     cache = Cache(tmp_path)
     cache.put(TRIAL.settings(), [1, math.inf])
     assert cache.get(TRIAL.settings()) == [1, math.inf]
     assert cache.get(replace(TRIAL, ranks=8).settings()) is None
-    monkeypatch.setattr("benchmarks.losses.field.default_options", lambda name: "others")
+    (tmp_path / "one_bit.py").write_text("BRIEF_WARM_UP = 17")
+    monkeypatch.setattr("benchmarks.losses.field.RULES", tmp_path)
     assert cache.get(TRIAL.settings()) is None
 
 

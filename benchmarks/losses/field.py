@@ -1,7 +1,9 @@
 """The entrants: ours with their default options, and each peer set up for a slow link."""
 
+import hashlib
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +15,12 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.losses.deepspeed_peer import Peer
-from compressed_optim import OneBitAdam, OneBitLamb, ZeroOneAdam
-from compressed_optim.cli.doctor.schedule import default_options
+from compressed_optim import OneBitAdam, OneBitLamb, ZeroOneAdam, rules
 
 DDP, OVERLAP = "DDP", "OneBitAdam, overlap"
 CONTENDERS = ["OneBitAdam", "ZeroOneAdam"]  # those of ours that have targets
 OURS = [*CONTENDERS, "OneBitLamb", OVERLAP]
+RULES = Path(rules.__file__).parent
 COMMON: dict[str, Any] = {"betas": (0.9, 0.99), "weight_decay": 0.01}
 
 
@@ -62,9 +64,10 @@ def field(steps: int) -> dict[str, Entrant]:
     }
 
 
-def defaults(entrant: str) -> str:
-    """Those of one of ours, by which the cache tells its runs from those with other defaults."""
-    return repr(default_options(entrant.partition(",")[0])) if entrant in OURS else ""
+def rules_digest(entrant: str) -> str:
+    """For one of ours: by this the cache tells its runs from those of other rules or defaults."""
+    source = b"".join(path.read_bytes() for path in sorted(RULES.glob("*.py")))
+    return hashlib.sha256(source).hexdigest() if entrant in OURS else ""
 
 
 def _wrap(network: nn.Module, bucket_mb: int | None = None) -> DistributedDataParallel:

@@ -19,7 +19,7 @@ from benchmarks.harness import save
 from benchmarks.losses import targets
 from benchmarks.losses.arguments import new_parser, positive
 from benchmarks.losses.cache import FOLDER, Cache, is_first
-from benchmarks.losses.field import defaults
+from benchmarks.losses.field import rules_digest
 from benchmarks.losses.training import Meter
 from compressed_optim.comm.launchers import detect
 from compressed_optim.integrations.transformers import setup
@@ -103,7 +103,7 @@ def main() -> None:
     shared |= {"device": state.device.type, "tokens per rank": WINDOW * WINDOWS_PER_RANK}
     cache, runs = Cache(FOLDER / "fine-tuning"), {}
     for name in EXACT, OURS:
-        settings = shared | {"entrant": name, "defaults": defaults(name)}
+        settings = shared | {"entrant": name, "rules": rules_digest(name)}
         if name in args.entrants:
             cache.once(
                 settings, partial(fine_tune, name, args.model, args.steps, args.lr), args.fresh

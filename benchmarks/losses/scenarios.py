@@ -12,7 +12,7 @@ import torch
 from benchmarks.harness import keep_freed_memory, save
 from benchmarks.losses.arguments import new_parser, positive
 from benchmarks.losses.cache import FOLDER, Cache
-from benchmarks.losses.field import defaults
+from benchmarks.losses.field import rules_digest
 from benchmarks.losses.small_gpt import Run, final_loss
 
 
@@ -47,7 +47,7 @@ SCENARIOS = {
 def cached_loss(run: Run, fresh: bool) -> float:
     """``fresh`` leaves AdamW's runs alone, which no change to our optimizers affects."""
     name = "AdamW" if run.ranks == 1 else "ZeroOneAdam" if run.local_steps > 1 else "OneBitAdam"
-    settings, cache = asdict(run) | {"defaults": defaults(name)}, Cache(FOLDER / "scenarios")
+    settings, cache = asdict(run) | {"rules": rules_digest(name)}, Cache(FOLDER / "scenarios")
     return float(cache.once(settings, partial(final_loss, run), fresh and run.ranks > 1))
 
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks.losses import models
-from benchmarks.losses.field import COMMON, defaults, field
+from benchmarks.losses.field import COMMON, field, rules_digest
 from benchmarks.losses.models import TASKS, Batch
 from benchmarks.traffic import bytes_on_sockets
 
@@ -39,7 +39,8 @@ class Trial:
 
     def settings(self) -> dict[str, Any]:
         task = TASKS[self.model]
-        fixed = {"batch": task.batch, "held out": task.held_out, "defaults": defaults(self.entrant)}
+        fixed: dict[str, Any] = {"batch": task.batch, "held out": task.held_out}
+        fixed |= {"rules": rules_digest(self.entrant)}
         return asdict(self) | fixed | COMMON | field(self.steps)[self.entrant].options
 
 

@@ -17,6 +17,7 @@ OPTIONS = {
         "var_freeze_step": 3,
         "local_step_scaler": 1,
         "local_step_clipper": 4,
+        "refresh_interval": 1,
     },
 }
 

@@ -40,9 +40,9 @@ def assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
-def assert_same_way(start, ours, theirs):
+def assert_same_way(start, ours, theirs, cosine=0.75):
     ours, theirs = ours - start, theirs - start
-    assert torch.cosine_similarity(ours, theirs, dim=0) > 0.75
+    assert torch.cosine_similarity(ours, theirs, dim=0) > cosine
     assert ours.norm().item() == pytest.approx(theirs.norm().item(), rel=0.3)
 
 
@@ -117,7 +117,8 @@ def test_a_run_goes_on_with_other_shards_and_one_warning(results, kind, layout):
     assert (stats["step"], len(warned)) == (END, 1)
     if kind is AdamW:
         assert_close(end, family[0]["end"][0])
-    assert_same_way(start, end, family[0]["end"][0])
+    # After local steps, the two runs also differ in what their bits lose of a whole window.
+    assert_same_way(start, end, family[0]["end"][0], 0.6 if kind is ZeroOneAdam else 0.75)
 
 
 def test_a_hierarchical_run_goes_on_sharded(results):
