@@ -168,7 +168,7 @@ class ZeroOneAdam(CompressedOptimizer):
     Args:
         var_freeze_step: Until this step, or to the end of the warm-up, every step is exchanged.
         local_step_scaler: After that, the steps per exchange double once in so many steps. By
-            default 140 on two replicas, and 225 on more.
+            default 140 on two replicas, and 220 on more.
         local_step_clipper: The most steps per exchange. By default 8.
         var_update_scaler: The steps between variance syncs are the step number over this, up to
             128. By default they are the step number, up to 256.

@@ -49,7 +49,7 @@ class LocalStepsOptions(OneBitOptions):
     local_step_scaler: Positive | None = option(
         None,
         "The steps per exchange double after each stretch of this many steps",
-        "140 for two replicas, and 225 for more",
+        "140 for two replicas, and 220 for more",
     )
     local_step_clipper: Positive = option(8, "The most steps per exchange")
 
@@ -72,7 +72,7 @@ class LocalStepsOptions(OneBitOptions):
     def steps_per_exchange(self, step: int, replicas: int) -> int:
         """Two replicas lose less by local steps than more do."""
         start = max(self.var_freeze_step, self.exact_steps)
-        stretch = self.local_step_scaler or (140 if replicas == 2 else 225)
+        stretch = self.local_step_scaler or (140 if replicas == 2 else 220)
         doublings, most = max(step - start - 1, 0) // stretch, self.local_step_clipper
         return min(1 << min(doublings, most.bit_length()), most)
 
