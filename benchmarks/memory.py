@@ -22,8 +22,9 @@ from benchmarks import network
 from benchmarks.harness import save
 from compressed_optim import OneBitAdam, OneBitLamb, ZeroOneAdam
 
-WIDTH, LAYERS, BATCH, STEPS = 2048, 16, 8, 28
-JUMP = 22  # the step from which gradients are so much larger that every variance is synced at once
+WIDTH, LAYERS, BATCH = 2048, 16, 8
+STEPS = 12  # after the warm-up
+JUMP = 6  # from this one, gradients are so much larger that every variance is synced at once
 BASELINE = "Fused AdamW"
 ENTRANTS: dict[str, Any] = {
     BASELINE: partial(torch.optim.AdamW, fused=True),
@@ -64,7 +65,8 @@ def _train(name: str, clip: bool, width: int) -> dict[str, float]:
     optimizer = ENTRANTS[name](model.parameters(), lr=1e-5)
     if name != BASELINE:
         optimizer.attach(model)
-    for step in range(1, STEPS + 1):
+    warm_up = 0 if name == BASELINE else optimizer.options.exact_steps
+    for step in range(1 - warm_up, STEPS + 1):
         loss = nn.functional.mse_loss(model(torch.randn(BATCH, width)), torch.randn(BATCH, width))
         (loss * (1 if step >= JUMP else 0.01)).backward()
         if clip:

@@ -138,8 +138,8 @@ class OneBitAdam(CompressedOptimizer):
         timeout: The seconds that a step waits for other ranks. By default the process group's
             own limit, or 30 minutes under MPI.
         overlap: Exchange in the background, during the next forward and backward passes, and
-            delay each compressed update by a step, from step 101 or after ``freeze_step``.
-            ``synchronize()`` applies the last.
+            delay each compressed update by a step. ``synchronize()`` applies the last. The
+            default warm-up then has 100 steps.
         maximize: Climb the gradient instead. A group can set its own.
         foreach, capturable, fused: Torch's hints, which change nothing here.
         differentiable: Must be False.

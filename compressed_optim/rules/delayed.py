@@ -31,13 +31,17 @@ from compressed_optim.rules.options import Flag, option
 from compressed_optim.rules.spec import Entry, Snapshot
 
 LEAD = 1.5  # the guess, in units of what the last update adds to the next
-UNDELAYED_STEPS = 100  # by default. A delay stalls a run whose learning rate is still rising.
+LONGER_WARM_UP = 100  # steps. A delay stalls a run whose learning rate is still rising.
 
 
 class DelayedOptions(OneBitOptions):
     overlap: Flag = option(
         False, "Exchange during the next forward and backward passes, and delay each update a step"
     )
+
+    @property
+    def exact_steps(self) -> int:
+        return LONGER_WARM_UP if self.overlap and self.freeze_step is None else super().exact_steps
 
 
 @dataclass
@@ -78,10 +82,6 @@ class DelayedRule(OneBitRule):
     ) -> Collectives:
         self.apply_pending(stats, hyper)
         yield from super().step(grads, stats, hyper, max_norm)
-        early = self.options.freeze_step is None and self.progress.step < UNDELAYED_STEPS
-        if early and self.progress.pending:
-            self.replicas.wait_for_background()
-            self.apply_pending(stats.only(np.False_), hyper)
 
     def send_update(
         self,

@@ -50,7 +50,7 @@ class OneBitOptions(CompressedOptions):
     freeze_step: Count | None = option(
         None,
         "The length of the exact warm-up",
-        "16 steps of 8-bit gradients",
+        "16 steps of 8-bit gradients, or 100 with `overlap`",
     )
     refresh_interval: Positive | None = option(
         None, "The steps between variance syncs, under the live rule", "grows to 256"

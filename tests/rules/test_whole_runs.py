@@ -50,6 +50,9 @@ def test_a_thousand_steps_send_a_small_part_of_ddps_bytes(kind, ranks, saving):
         (OneBitAdam, {}, 16, 8),
         (OneBitLamb, {}, 16, 8),
         (ZeroOneAdam, {}, 16, 8),
+        (OneBitAdam, {"overlap": True}, 100, 8),
+        (OneBitLamb, {"overlap": True}, 100, 8),
+        (OneBitAdam, {"overlap": True, "freeze_step": 5}, 5, 32),
         (OneBitAdam, {"communication_dtype": torch.float32}, 16, 32),
         (OneBitAdam, {"freeze_step": 16}, 16, 32),
         (ZeroOneAdam, {"freeze_step": 16}, 16, 32),
@@ -59,7 +62,7 @@ def test_a_thousand_steps_send_a_small_part_of_ddps_bytes(kind, ranks, saving):
 def test_the_warm_up_is_brief_and_in_8_bits_unless_an_option_says_otherwise(
     kind, options, steps, bits
 ):
-    stats = by_step(kind, 2, 18, **options)
+    stats = by_step(kind, 2, steps + 2, **options)
     sent = [each["bits_per_parameter"] for each in stats if each["phase"] == "warmup"]
     assert sent == pytest.approx([bits] * steps, rel=0.02)
 
@@ -90,24 +93,6 @@ def test_a_non_freeze_group_is_exact_in_the_default_warm_up_too(kind, hosts):
 
     runs = work, partial(work, freeze_step=18)
     torch.testing.assert_close(*(simulate(len(hosts), run, hosts=hosts)[0] for run in runs))
-
-
-@pytest.mark.parametrize("hosts", ["aa", "aabb"])
-@pytest.mark.parametrize("kind", [OneBitAdam, OneBitLamb])
-def test_by_default_overlap_delays_no_update_before_step_101(kind, hosts):
-    def work(transport):
-        params, pending = parameters([(3000,), (7,)]), []
-        optimizer = kind(params, overlap=True, process_group=transport)
-        for steps in range(17), range(17, 100), [100]:
-            weights = take_steps(optimizer, params, steps, transport.rank)
-            optimizer.synchronize()
-            pending.append(not torch.equal(weights[-1], flat(params)))
-            assert weights.diff(dim=0).abs().amax(dim=1).all()
-        return pending, flat(params)
-
-    pending, weights = zip(*simulate(len(hosts), work, hosts=hosts), strict=True)
-    assert pending[0] == [False, False, True]
-    assert_identical(weights)
 
 
 def test_a_var_update_scaler_keeps_its_limit_of_128():
