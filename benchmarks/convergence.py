@@ -22,7 +22,7 @@ from compressed_optim.comm.launchers import detect
 def arguments() -> argparse.Namespace:
     parser = new_parser(__doc__)
     add = parser.add_argument
-    add("--models", nargs="+", choices=TASKS, default=list(TASKS))
+    add("--models", nargs="+", choices=TASKS, default=["gpt", "trainer-gpt", "resnet", "convnet"])
     add("--entrants", nargs="+", choices=ENTRANTS, default=[DDP, *CONTENDERS], help="and DDP")
     add("--ranks", nargs="+", type=int, help="by default 2 and 8, which share one global batch")
     add("--seeds", type=positive(int), default=3)

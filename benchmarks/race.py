@@ -22,7 +22,7 @@ from benchmarks.racing.plot import plot
 from benchmarks.racing.standings import Rows
 from compressed_optim.comm.launchers import detect
 
-MODEL, TASK = "gpt", TASKS["gpt"]
+MODELS = ["gpt", "gpt-large-batch"]
 USUAL_ENTRANTS = [DDP, *CONTENDERS, "DDP, fp16 hook", "PowerSGD, rank 1", "PowerSGD, rank 4"]
 USUAL_LINKS = ["1 Gbit", "100 Mbit"]
 PATIENCE = 1.25
@@ -31,6 +31,7 @@ PATIENCE = 1.25
 def arguments() -> argparse.Namespace:
     parser = new_parser(__doc__)
     add = parser.add_argument
+    add("--model", choices=MODELS, default=MODELS[0], help="with 256 or 1,024 tokens per rank")
     add("--links", nargs="+", choices=LINKS, help="by default 1 Gbit and 100 Mbit")
     add("--entrants", nargs="+", choices=ENTRANTS, default=USUAL_ENTRANTS, help="and DDP")
     add(
@@ -39,8 +40,8 @@ def arguments() -> argparse.Namespace:
         choices=ENTRANTS,
         help="run these only at 1 Gbit, or on a faster one of --links; by default DDP",
     )
-    add("--steps", type=positive(int), default=TASK.steps)
-    add("--lr", type=positive(float), help=f"by default {TASK.lr}, and {TASK.lamb_lr} for LAMB")
+    add("--steps", type=positive(int), default=TASKS[MODELS[0]].steps)
+    add("--lr", type=positive(float), help="for every entrant; by default the model's")
     add(
         "--patience",
         type=float,
@@ -64,7 +65,7 @@ def arguments() -> argparse.Namespace:
     if args.patience is not None and not (args.patience >= 1 and {*CONTENDERS} <= {*args.entrants}):
         parser.error("--patience must be at least 1, with OneBitAdam and ZeroOneAdam as entrants")
     args.modelled = [DDP] if args.modelled is None else args.modelled
-    check_runs(parser, [MODEL], args.entrants, [args.ranks])
+    check_runs(parser, [args.model], args.entrants, [args.ranks])
     return args
 
 
@@ -76,13 +77,13 @@ class Race:
 
     def run(self) -> None:
         """DDP sets the target and ours set the time limit, so the peers come after them."""
-        args, target = self.args, math.inf
+        args, task, target = self.args, TASKS[self.args.model], math.inf
         for link in args.links:
             rows = self.links[link] = {}
             for name in (name for name in ENTRANTS if name in (DDP, *args.entrants)):
-                lr = args.lr or (TASK.lamb_lr if "Lamb" in name else TASK.lr)
+                lr = args.lr or (task.lamb_lr if "Lamb" in name else task.lr)
                 on = args.fastest if name in args.modelled else link
-                trial = Trial(MODEL, name, lr, args.steps, args.ranks, link=on)
+                trial = Trial(args.model, name, lr, args.steps, args.ranks, link=on)
                 if name != DDP:
                     trial = replace(trial, target=target)
                 # A run that is modelled on some link is never stopped: that would cut it there too.

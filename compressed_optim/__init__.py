@@ -7,6 +7,8 @@ from compressed_optim.comm.all_reduce import CompressedAllReduce
 from compressed_optim.config.building import from_config
 from compressed_optim.optimizers.adam import Adam, AdamScale, AdamW
 from compressed_optim.optimizers.compressed import OneBitAdam, OneBitLamb, ZeroOneAdam
+from compressed_optim.optimizers.diloco import OneBitDiLoCo
+from compressed_optim.optimizers.muon import Muon
 from compressed_optim.optimizers.scaler import GradScaler
 
 __all__ = [
@@ -15,7 +17,9 @@ __all__ = [
     "AdamW",
     "CompressedAllReduce",
     "GradScaler",
+    "Muon",
     "OneBitAdam",
+    "OneBitDiLoCo",
     "OneBitLamb",
     "ZeroOneAdam",
     "from_config",

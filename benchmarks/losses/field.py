@@ -1,7 +1,7 @@
 """The entrants: ours with their default options, and each peer set up for a slow link."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,12 +14,15 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 
+from benchmarks.losses import torchft_peer
 from benchmarks.losses.deepspeed_peer import Peer
-from compressed_optim import OneBitAdam, OneBitLamb, ZeroOneAdam, rules
+from compressed_optim import Muon, OneBitAdam, OneBitDiLoCo, OneBitLamb, ZeroOneAdam, rules
 
 DDP, OVERLAP = "DDP", "OneBitAdam, overlap"
 CONTENDERS = ["OneBitAdam", "ZeroOneAdam"]  # those of ours that have targets
-OURS = [*CONTENDERS, "OneBitLamb", OVERLAP]
+MUON, DILOCO, TORCHFT = "Muon", "OneBitDiLoCo", "torchft DiLoCo"
+DILOCO_OVERLAP, DILOCO_MUON = f"{DILOCO}, overlap", f"{DILOCO}, Muon"
+OURS = [*CONTENDERS, "OneBitLamb", OVERLAP, MUON, DILOCO, DILOCO_OVERLAP, DILOCO_MUON]
 RULES = Path(rules.__file__).parent
 COMMON: dict[str, Any] = {"betas": (0.9, 0.99), "weight_decay": 0.01}
 
@@ -30,6 +33,7 @@ class Trainer(NamedTuple):
     step: Callable[[], object]
     wait: Callable[[], object] = lambda: None  # for any exchange in the background
     synchronize: Callable[[], object] = lambda: None
+    kept: object = None  # alive
 
 
 class Entrant(NamedTuple):
@@ -53,6 +57,11 @@ def field(steps: int) -> dict[str, Entrant]:
         "ZeroOneAdam": Entrant(partial(_ours, ZeroOneAdam), {}),
         "OneBitLamb": Entrant(partial(_ours, OneBitLamb), {}),
         OVERLAP: Entrant(partial(_ours, OneBitAdam), delayed),
+        MUON: Entrant(partial(_ours, Muon), {}),
+        DILOCO: Entrant(partial(_diloco, _adamw), {}),
+        DILOCO_OVERLAP: Entrant(partial(_diloco, _adamw), {"overlap": True}),
+        DILOCO_MUON: Entrant(partial(_diloco, partial(Muon, **COMMON)), {}),
+        TORCHFT: Entrant(_torchft, {"sync_every": 32}),
         "DDP, fp16 hook": Entrant(fp16, small_buckets),
         "PowerSGD, rank 1": Entrant(_power_sgd, {"rank": 1, "exact": exact}),
         "PowerSGD, rank 4": Entrant(_power_sgd, {"rank": 4, "exact": exact}),
@@ -76,13 +85,17 @@ def _wrap(network: nn.Module, bucket_mb: int | None = None) -> DistributedDataPa
     )
 
 
+def _adamw(params: Iterable[nn.Parameter], lr: float) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(params, lr, fused=True, **COMMON)
+
+
 def _ddp(
     network: nn.Module, lr: float, bucket_mb: int | None, hook: Any = None, state: object = None
 ) -> Trainer:
     wrapped = _wrap(network, bucket_mb)
     if hook:
         wrapped.register_comm_hook(state, hook)
-    optimizer = torch.optim.AdamW(network.parameters(), lr, fused=True, **COMMON)
+    optimizer = _adamw(network.parameters(), lr)
     return Trainer(wrapped, optimizer, optimizer.step)
 
 
@@ -108,6 +121,18 @@ def _post_local(network: nn.Module, lr: float, period: int, exact: int) -> Train
 def _deepspeed(name: str, network: nn.Module, **options: Any) -> Trainer:
     peer = Peer(name, network, **COMMON, **options)
     return Trainer(network, peer.optimizer, peer.step)
+
+
+def _torchft(network: nn.Module, lr: float, sync_every: int) -> Trainer:
+    inner = _adamw(network.parameters(), lr)
+    kept = torchft_peer.take_over(network, inner, sync_every)
+    return Trainer(network, inner, inner.step, kept=kept)
+
+
+def _diloco(inner: Callable[..., Any], network: nn.Module, lr: float, **options: Any) -> Trainer:
+    optimizer = OneBitDiLoCo(inner(network.parameters(), lr), **options)
+    optimizer.attach(network)
+    return Trainer(network, optimizer, optimizer.step, optimizer.state_dict, optimizer.synchronize)
 
 
 def _ours(kind: Callable[..., Any], network: nn.Module, **options: Any) -> Trainer:

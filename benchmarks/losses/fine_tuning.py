@@ -1,7 +1,7 @@
-"""A pretrained model, fine-tuned through the Hugging Face Trainer with OneBitAdam and with AdamW.
+"""A pretrained model, fine-tuned through the Hugging Face Trainer with ours and with AdamW.
 
-Both get the same batches, dropout masks and learning rate. Each run is cached, so the two can be
-made at different times.
+All get the same batches, dropout masks and learning rate. Each run is cached, so they can be made
+at different times.
 """
 
 import sysconfig
@@ -25,7 +25,7 @@ from compressed_optim.comm.launchers import detect
 from compressed_optim.integrations.transformers import setup
 
 WINDOW, WINDOWS_PER_RANK, HELD_OUT = 128, 1, 96
-EXACT, OURS = "AdamW", "OneBitAdam"
+EXACT, OURS = "AdamW", list(targets.FINE_TUNING)
 Examples = list[dict[str, Tensor]]
 
 
@@ -67,22 +67,22 @@ def fine_tune(entrant: str, name: str, steps: int, lr: float) -> dict[str, Any]:
         model = AutoModelForCausalLM.from_pretrained(name)
         trainer = Trainer(model, arguments, train_dataset=data[0], eval_dataset=data[1])
         meter = Meter()
-        if entrant == OURS:
-            setup(trainer, {"optimizer": {"type": OURS}})
+        if entrant in OURS:
+            setup(trainer, {"optimizer": {"type": entrant}})
         trainer.train()
         _, sent = meter.stop()
         return {"sent": sent, "loss": trainer.evaluate()["eval_loss"]}
 
 
 def report(runs: dict[str, Any], settings: dict[str, Any]) -> None:
-    if not all(runs.values()):
-        ((name, run),) = [(name, run) for name, run in runs.items() if run]
-        print(f"{name}: {run['loss']:.4f}, {run['sent'] / 1e6:.1f} MB. The other has yet to run.")
+    if EXACT not in runs:
+        for name, run in runs.items():
+            print(f"{name}: {run['loss']:.4f}, {run['sent'] / 1e6:.1f} MB. AdamW has yet to run.")
         return
     print(targets.HEADER)
     rows = {}
     for name, run in runs.items():
-        target = targets.FINE_TUNING if name == OURS else None
+        target = targets.FINE_TUNING.get(name)
         rows[name] = {"lr": settings["lr"]} | targets.compare([run], [runs[EXACT]], target)
         print(targets.line(name, rows[name]))
     save("fine-tuning", settings | {"rows": rows})
@@ -92,7 +92,7 @@ def main() -> None:
     parser = new_parser(__doc__)
     add = parser.add_argument
     add("--model", default="distilbert/distilgpt2")
-    add("--entrants", nargs="+", choices=[EXACT, OURS], default=[EXACT, OURS])
+    add("--entrants", nargs="+", choices=[EXACT, *OURS], default=[EXACT, *OURS])
     add("--steps", type=positive(int), default=400)
     add("--lr", type=positive(float), default=2e-4)
     args, launch = parser.parse_args(), detect()
@@ -102,13 +102,14 @@ def main() -> None:
     shared = {"model": args.model, "steps": args.steps, "lr": args.lr, "ranks": launch.world_size}
     shared |= {"device": state.device.type, "tokens per rank": WINDOW * WINDOWS_PER_RANK}
     cache, runs = Cache(FOLDER / "fine-tuning"), {}
-    for name in EXACT, OURS:
+    for name in EXACT, *OURS:
         settings = shared | {"entrant": name, "rules": rules_digest(name)}
         if name in args.entrants:
             cache.once(
                 settings, partial(fine_tune, name, args.model, args.steps, args.lr), args.fresh
             )
-        runs[name] = cache.get(settings)
+        if run := cache.get(settings):
+            runs[name] = run
     if is_first():
         report(runs, shared)
     torch.distributed.destroy_process_group()

@@ -2,9 +2,12 @@
 
 import functools
 import gzip
+import sysconfig
+import tempfile
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import numpy as np
@@ -42,13 +45,42 @@ class Task(NamedTuple):
     held_out: int
     lr: float  # AdamW's best, by factors of two
     lamb_lr: float
+    texts: int = 1  # kinds, each of which has its own part of every batch
 
 
 @functools.cache
 def text(held_out: int) -> Data:
     corpus = load_corpus(None, CONTEXT)
-    train, validation = corpus.train.long().unfold(0, CONTEXT + 1, 1), corpus.validation(held_out)
+    return _windows(corpus.train, corpus.validation(held_out))
+
+
+@functools.cache
+def four_texts(held_out: int) -> Data:
+    """Python, English, C++ and YAML, one after the other. Each is about a quarter of the tokens."""
+    packages, stdlib = Path(torch.__file__).parents[1], Path(sysconfig.get_path("stdlib"))
+    files = [
+        sorted(stdlib.glob("*.py")),
+        sorted(packages.glob("torch/include/c10/core/*.h")),
+        [packages / "torchgen/packaged/ATen/native/native_functions.yaml"],
+    ]
+    kinds = ["".join(path.read_text(encoding="utf-8") for path in paths) for paths in files]
+    kinds.insert(1, "".join(topics.values()))
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        file.write("".join(kind[: min(map(len, kinds))] for kind in kinds))
+        file.flush()
+        corpus = load_corpus(Path(file.name), CONTEXT)
+    return _windows(corpus.train, corpus.validation(held_out))
+
+
+def _windows(tokens: Tensor, validation: Tensor) -> Data:
+    train = tokens.long().unfold(0, CONTEXT + 1, 1)
     return Data((train[:, :-1], train[:, 1:]), (validation[:, :-1], validation[:, 1:]))
+
+
+def data_of(task: Task, images: Path) -> Data:
+    if task.images:
+        return fashion_mnist(images, task.held_out)
+    return (text if task.texts == 1 else four_texts)(task.held_out)
 
 
 @functools.cache
@@ -134,6 +166,8 @@ def trainers_gpt(seed: int) -> nn.Module:
 
 TASKS = {
     "gpt": Task("GPT from scratch", gpt, False, 1000, 16, 512, 1e-3, 8e-3),
+    "gpt-four-texts": Task("GPT on four kinds of text", gpt, False, 1000, 16, 2048, 1e-3, 8e-3, 4),
+    "gpt-large-batch": Task("GPT, 2,048 tokens a step", gpt, False, 1000, 64, 512, 2e-3, 8e-3),
     "trainer-gpt": Task("The trainer's GPT", trainers_gpt, False, 1000, 16, 2048, 2e-3, 8e-3),
     "resnet": Task("ResNet, fine-tuned", pretrained_resnet, True, 400, 32, 10_000, 2e-3, 2e-3),
     "convnet": Task("ConvNet from scratch", convnet, True, 1000, 64, 10_000, 1.6e-2, 1.6e-2),

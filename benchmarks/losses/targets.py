@@ -16,7 +16,7 @@ TARGETS = {
     ("ZeroOneAdam", 2): Target(50, 1.0),
     ("ZeroOneAdam", 8): Target(40, 1.0),
 }
-FINE_TUNING = Target(14, 0.5)
+FINE_TUNING = {"OneBitAdam": Target(14, 0.5), "OneBitDiLoCo": Target(100, 0.5)}
 HEADER = f"{'':26}{'lr':>7}    loss{'MB':>9}  {'of DDP and target':26}cost and target; by seed"
 
 

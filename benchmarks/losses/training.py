@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 import torch.distributed as dist
@@ -49,6 +49,7 @@ class Point(TypedDict):
     loss: float  # held-out; infinite if the run diverged
     seconds: float  # so far, on the slowest rank
     sent: int  # bytes so far, at the busiest rank's sockets
+    alone: NotRequired[float]  # the seconds so far of the passes, and of any inner optimizer
 
 
 class Curve(TypedDict):
@@ -86,9 +87,7 @@ def at_step(points: list[Point], step: int) -> Point | None:
 def train(trial: Trial, images: Path = models.IMAGES, limit: float = math.inf) -> Curve:
     """Every rank calls it, and gets the same result."""
     task, entrant = TASKS[trial.model], field(trial.steps)[trial.entrant]
-    data = (
-        models.fashion_mnist(images, task.held_out) if task.images else models.text(task.held_out)
-    )
+    data = models.data_of(task, images)
     network = task.network(trial.seed)
     judge = copy.deepcopy(network).eval()
     step_time = _step_time(network, _batches(data.train, trial), trial) if trial.link else None
@@ -98,10 +97,16 @@ def train(trial: Trial, images: Path = models.IMAGES, limit: float = math.inf) -
 
     meter = Meter()
     trainer = entrant.build(network, lr=trial.lr, **entrant.options)
+    alone = _Stopwatch()
+    if inner := getattr(trainer.optimizer, "inner", None):
+        inner.register_step_pre_hook(alone.start)
+        inner.register_step_post_hook(alone.stop)
     for step, batch in enumerate(_batches(data.train, trial), start=1):
         for group in trainer.optimizer.param_groups:
             group["lr"] = trial.lr * rate(step, trial.steps)
+        alone.start()
         models.loss(trainer.network, *batch).backward()
+        alone.stop()
         trainer.step()
         trainer.optimizer.zero_grad()
         if step == trial.steps:
@@ -111,11 +116,23 @@ def train(trial: Trial, images: Path = models.IMAGES, limit: float = math.inf) -
             seconds, sent = meter.stop()
             loss = _evaluate(judge, network, data.held_out)
             points.append(Point(step=step, loss=loss, seconds=seconds, sent=sent))
+            if inner:
+                points[-1]["alone"] = max(gather(alone.seconds))
             if finished(points, trial, limit):
                 break
             meter.start()
     size = sum(p.numel() for p in network.parameters())
     return Curve(parameters=size, step_time=step_time, points=points)
+
+
+class _Stopwatch:
+    seconds = 0.0
+
+    def start(self, *_: object) -> None:
+        self.seconds -= time.perf_counter()
+
+    def stop(self, *_: object) -> None:
+        self.seconds += time.perf_counter()
 
 
 class Meter:
@@ -147,8 +164,11 @@ def gather(own: object) -> list[Any]:
 def _batches(examples: Batch, trial: Trial) -> Iterator[Batch]:
     """This rank's part of global batches, which are the same on any number of ranks."""
     (inputs, labels), random = examples, torch.Generator().manual_seed(trial.seed)
+    task = TASKS[trial.model]
+    each = len(inputs) // task.texts
+    starts = torch.arange(task.batch) * task.texts // task.batch * each
     while True:
-        chosen = torch.randint(len(inputs), (TASKS[trial.model].batch,), generator=random)
+        chosen = torch.randint(each, (task.batch,), generator=random) + starts
         own = chosen.chunk(trial.ranks)[dist.get_rank()]
         yield inputs[own], labels[own]
 

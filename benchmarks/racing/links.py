@@ -26,4 +26,5 @@ LINKS = {
     "1 Gbit": Shape(1000),
     "100 Mbit": Shape(100),
     "100 Mbit, 20 ms": Shape(100, 20),
+    "10 Mbit, 50 ms": Shape(10, 50),
 }

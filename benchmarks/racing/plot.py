@@ -8,8 +8,8 @@ from matplotlib.ticker import LogLocator
 from benchmarks.losses.field import DDP, ENTRANTS, OURS
 from benchmarks.racing.standings import Rows
 
-COLORS = "black tab:blue tab:green navy tab:cyan tab:gray tab:red tab:orange tab:brown tab:olive"
-COLORS += " tab:purple tab:pink indigo"
+COLORS = "black tab:blue tab:green navy tab:cyan gold darkviolet orchid teal crimson tab:gray"
+COLORS += " tab:red tab:orange tab:brown tab:olive tab:purple tab:pink indigo"
 
 
 def plot(links: dict[str, Rows], path: Path) -> None:

@@ -4,13 +4,15 @@ import math
 from itertools import pairwise
 from typing import Any
 
-from benchmarks.losses.field import CONTENDERS, DDP, OURS
+from benchmarks.losses.field import CONTENDERS, DDP, DILOCO, DILOCO_OVERLAP, OURS
 from benchmarks.losses.targets import verdict
 from benchmarks.losses.training import Curve, Point, at_step
 from benchmarks.racing.links import LINKS
 from compressed_optim.cli.doctor.forecast import Workload, forecast
 
 FORECAST_ERROR = 15  # percent
+WINDOWED = DILOCO, DILOCO_OVERLAP
+SLOWDOWN = 1.1  # of their steps, against those with no communication
 Rows = dict[str, dict[str, Any]]  # of one link, by entrant
 
 
@@ -40,6 +42,7 @@ def standing(name: str, link: str, curve: Curve, steps: int, target: float) -> d
     if end := at_step(curve["points"], steps):
         row |= {"seconds": end["seconds"], "MB": end["sent"] / 1e6, "loss": end["loss"]}
         row["cost"] = 100 * (end["loss"] / target - 1)
+        row |= {"slowdown": end["seconds"] / end["alone"]} if name in WINDOWED else {}
     if end and curve["step_time"] and link in LINKS and LINKS[link].mbit < math.inf:
         workload = Workload(curve["parameters"], curve["step_time"], steps)
         if plan := forecast(workload, LINKS[link].nominal()).get(name):
@@ -52,7 +55,7 @@ def judge(links: dict[str, Rows]) -> dict[str, bool]:
     targets = {}
     for link, rows in links.items():
         peers = {name: row for name, row in rows.items() if name not in OURS}
-        for name in (name for name in CONTENDERS if name in rows):
+        for name in (name for name in (*CONTENDERS, *WINDOWED) if name in rows):
             own = rows[name]["seconds to target"]
             ahead = [
                 peer
@@ -62,7 +65,10 @@ def judge(links: dict[str, Rows]) -> dict[str, bool]:
             said = f"{link}: {name} reaches AdamW's loss before every peer that raced"
             said += f" (behind {'; '.join(ahead)})" if ahead else ""
             targets[said] = own is not None and not ahead
-        for name in (DDP, *CONTENDERS):
+            if slowdown := rows[name].get("slowdown"):
+                said = f"{link}: {name} takes at most {SLOWDOWN} times as long as its own steps"
+                targets[f"{said} ({slowdown:.3f})"] = slowdown <= SLOWDOWN
+        for name in (DDP, *CONTENDERS, DILOCO):
             if "error" in (row := rows.get(name, {})) and not row["modelled"]:
                 said = f"{link}: {name}'s forecast is within {FORECAST_ERROR}%"
                 targets[f"{said} ({row['error']:+.1f}%)"] = abs(row["error"]) <= FORECAST_ERROR

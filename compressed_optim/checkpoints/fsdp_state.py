@@ -16,6 +16,7 @@ from compressed_optim.checkpoints import convert, fp16_wrappers, state
 from compressed_optim.checkpoints.state import BOXES, MASTER, Saved
 from compressed_optim.params import shards
 from compressed_optim.params.fsdp import FsdpPlacement
+from compressed_optim.rules import inner
 from compressed_optim.rules.base import Rule, of_tensor
 from compressed_optim.rules.moments import PENDING_DROPPED, PENDING_TENSORS
 from compressed_optim.rules.spec import Header, Snapshot, TensorState
@@ -90,12 +91,9 @@ def fitted(saved: Snapshot, rule: Rule) -> Snapshot:
     header, sizes = _common_header(saved, rule), rule.placement.parameters.sizes
     if isinstance(rule.placement, FsdpPlacement):
         header |= state.own_shard(rule)
-    used = {
-        n: own
-        for n, own in saved.states.items()
-        if sizes[n] and own and own.get("step", header["step"])
-    }
-    return replace(saved, states=used, header=header)
+    states, of_inner = state.split(saved.states, rule)
+    used = {n: own for n, own in states.items() if sizes[n] and own.get("step", header["step"])}
+    return replace(saved, states=used, header=header, inner=of_inner)
 
 
 def change_of_mesh(header: Header, rule: Rule) -> str | None:
@@ -108,7 +106,7 @@ def change_of_mesh(header: Header, rule: Rule) -> str | None:
 def complete(entry: TensorState, number: int, rule: Rule, hyper: Any) -> TensorState:
     """The common state and master of this rank's shard, with zeros for what it lacks so far."""
     parameters, hyper = rule.placement.parameters, of_tensor(hyper, number)
-    common = rule.common_state(entry, None, hyper) | {k: entry[k] for k in entry.keys() & {MASTER}}
+    common = state.common_state(entry, None, hyper, rule)
     for key in rule.fresh_keys(hyper, 1):
         if key not in common and (declared := rule.state_spec[key]).kind == "elements":
             common[key] = parameters.zeros(number, declared.dtype)
@@ -128,8 +126,9 @@ def spread(common: TensorState, number: int, rule: Rule) -> TensorState:
 
 def _common_header(saved: Snapshot, rule: Rule) -> Header:
     """The common state belongs to no rank, and to no phase."""
-    kept = "rule", "l2_decay", "step", "skipped_steps", "skip_streak", "bytes_sent", "repairs"
-    lasting = {key: saved.header[key] for key in (*kept, "rebuilt_at")}
+    kept = {"rule", "l2_decay", "step", "skipped_steps", "skip_streak", "bytes_sent", "repairs"}
+    kept |= {"rebuilt_at", inner.KIND, inner.REST}
+    lasting = {key: value for key, value in saved.header.items() if key in kept}
     return state.fresh_header(rule) | lasting | {"rank": None}
 
 
@@ -152,8 +151,9 @@ def _require_not_flattened(saved: Saved) -> None:
 
 def _own_part(whole: Snapshot, rule: Rule) -> Snapshot:
     parameters, hyper, states = rule.placement.parameters, rule.hyperparameters(whole.groups), {}
-    for number, entry in whole.states.items():
-        common = rule.common_state(entry, whole.order(number), of_tensor(hyper, number))
+    for number in sorted({*whole.states, *whole.inner}):
+        entry = whole.states.get(number, {}) | whole.inner.get(number, {})
+        common = state.common_state(entry, whole.order(number), of_tensor(hyper, number), rule)
         states[number] = _cut(common, number, rule)
         if parameters.sizes[number] and "step" in rule.state_spec.keys() - common.keys():
             raise ValueError(
@@ -168,6 +168,7 @@ def _cut(entry: TensorState, number: int, rule: Rule) -> TensorState:
     parameters, parts = rule.placement.parameters, {}
     box = parameters.box(tensor := parameters.tensors[number])
     shaped = {MASTER, *(key for key, each in rule.family_spec.items() if each.kind == "elements")}
+    shaped |= {k for k, v in entry.items() if isinstance(v, Tensor) and state.is_inners(k, rule)}
     for key in entry.keys() & shaped:
         name, theirs = f"{key} of {parameters.labels[number]}", shards.box_of(value := entry[key])
         if theirs.shape != box.shape:

@@ -85,6 +85,7 @@ def portable_form(own: Snapshot, rule: Rule) -> Saved:
         for number, tensor in enumerate(rule.placement.parameters.tensors):
             if tensor.requires_grad or number in entries:  # the keys for any number of ranks
                 keys = rule.fresh_keys(of_tensor(hyper, number), 2)
+                keys += own.inner.get(number, ())
                 keys += [MASTER] * (tensor.dtype in NARROW_DTYPES)
                 outer[number] = dict.fromkeys(keys) | outer.get(number, {})
     saved = state.as_state_dict(own, rule)

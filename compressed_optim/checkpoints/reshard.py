@@ -13,6 +13,7 @@ from compressed_optim.comm.sharding import bounds
 from compressed_optim.kernels.wire import ONE_BIT
 from compressed_optim.params import complex_pairs, flat
 from compressed_optim.params.placement import Placement
+from compressed_optim.rules import inner
 from compressed_optim.rules.base import Rule
 from compressed_optim.rules.spec import Entry, Snapshot, Spec, TensorState
 
@@ -43,7 +44,7 @@ class Pool:
     def __init__(self, rule: Rule) -> None:
         self._rule, self._spec = rule, rule.family_spec
         self._shards: dict[int, defaultdict[int, TensorState]] = {}
-        self._means, self._masters = Mean(), Mean()
+        self._means, self._masters, self._inner = Mean(), Mean(), Mean()
 
     def add(self, saved: Snapshot) -> None:
         if not self._shards:
@@ -51,11 +52,18 @@ class Pool:
         states = self._shards.setdefault(shard := saved.shard[0], defaultdict(dict))
         for number, master in saved.masters.items():
             self._masters.add(number, master)
+        for number, state in saved.inner.items():  # what cannot be averaged is the first replica's
+            self._first.inner.setdefault(number, dict(state))
+            for key, value in () if inner.is_opaque(state) else state.items():
+                if isinstance(value, Tensor):
+                    self._inner.add((number, key), value)
         for number, state in saved.states.items():
             for key, value in state.items():
                 how = self._spec.get(key, _UNDECLARED).on_resize
                 if how in ("mean", "residual"):
                     self._means.add((shard, number, key), value)
+                elif how == "any":
+                    states[number][key] = value | states[number].get(key, value)
                 elif key not in states[number] or (how == "max" and value > states[number][key]):
                     states[number][key] = value
 
@@ -69,6 +77,8 @@ class Pool:
             if self._spec[key].absent_is_zero:
                 mean = mean * (self._means.counts[shard, number, key] / first.replicas)
             self._shards[shard][number][key] = mean
+        for (number, key), mean in self._inner.values.items():
+            first.inner[number][key] = mean
         states = join(shards, first, self._rule) if first.hierarchical else dict(shards[0])
         restart(states.values(), self._spec, "zero")
         return first.pooling(states, [warning])

@@ -155,8 +155,8 @@ def _add_common_state(states: defaultdict[int, TensorState], saved: Snapshot, ru
     for number, entry in state.entries(saved, rule).items():
         own, tensor, boxes = states[number], parameters.tensors[number], saved.header.get(BOXES)
         theirs = Box(*boxes[number]) if boxes else Box.of(tensor.shape)
-        common = rule.common_state(entry, saved.order(number), of_tensor(hyper, number))
-        for key, value in (common | {key: entry[key] for key in entry.keys() & {MASTER}}).items():
+        common = state.common_state(entry, saved.order(number), of_tensor(hyper, number), rule)
+        for key, value in common.items():
             if not isinstance(value, Tensor):
                 own[key] = max(own[key], value) if key in own else value
                 continue

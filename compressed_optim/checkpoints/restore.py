@@ -40,9 +40,8 @@ def restore(original: Snapshot, rule: Rule) -> Restored:
         # then, ranks that did get their shard must agree with this one on being in local steps.
         header |= {"lacks_state": bool(header["step"]), "compressing": False}
         header["local_steps"] *= rule.takes_local_steps
-        return Restored(
-            Snapshot({}, saved.groups, header, saved.masters, warnings), placement, fallback
-        )
+        lacking = replace(saved, states={}, header=header, warnings=warnings)
+        return Restored(lacking, placement, fallback)
     if saved.header["local_steps"] and not rule.takes_local_steps:
         raise ValueError(
             "the state was saved between two exchanges, when replicas differ, so only ZeroOneAdam "
@@ -80,12 +79,18 @@ def replace_missing_state(rule: Rule, fallback: Snapshot | None) -> None:
     else:
         saved = Snapshot({}, rule.groups, state.fresh_header(rule) | rule.progress.saved())
         saved.forget_phase()
-        saved.header["rebuilt_at"] = rule.progress.step + REBUILD_STEPS
+        if rule.inner:
+            outlook = "The outer momentum restarts from zero."
+        else:
+            saved.header["rebuilt_at"] = rule.progress.step + REBUILD_STEPS
+            outlook = (
+                f"The next {REBUILD_STEPS} steps rebuild the state while the learning rate rises "
+                "to its value."
+            )
         saved.warnings.append(
             "The optimizer's state was saved in shards, one per rank of a host, and not every rank "
-            f"has loaded the shard that it needs. The next {REBUILD_STEPS} steps "
-            f"rebuild the state while the learning rate rises to its value. {_EXACT_RESUME}, with "
-            "the same ranks per host."
+            f"has loaded the shard that it needs. {outlook} {_EXACT_RESUME}, with the same ranks "
+            "per host."
         )
     saved.header["bytes_sent"] = rule.progress.bytes_sent
     install(Restored(replace(saved, masters=parameters.masters), placement), rule)
@@ -139,6 +144,8 @@ def _checked_copy(saved: Snapshot, rule: Rule) -> Snapshot:
     groups = [{k: v for k, v in group.items() if k not in idle} for group in saved.groups]
     copy = Snapshot({}, groups, dict(saved.header), {}, list(saved.warnings))
     rule.adopt_groups(copy)
+    if rule.inner:
+        copy.inner = rule.inner.checked(replace(saved, warnings=copy.warnings))
     for group, own in zip(copy.groups, rule.groups, strict=True):
         rule.check_group(group | {"params": own["params"]}, rule.options)
     parameters = rule.placement.parameters
@@ -171,7 +178,7 @@ def _copied(
     value: Any, key: str, rule: Rule, number: int, shape: tuple[int, ...], order: flat.Order
 ) -> Any:
     parameters, entry = rule.placement.parameters, rule.family_spec.get(key)
-    name, device = f"{key} of {parameters.labels[number]}", parameters.device
+    name = f"{key} of {parameters.labels[number]}"
     if entry is None or entry.kind in ("sum", "sketch"):
         return value
     if entry.kind == "number":
@@ -180,6 +187,7 @@ def _copied(
         if not isinstance(value, int | float) or not math.isfinite(value):
             raise ValueError(f"the saved {name} is {value!r}, but must be a finite number")
         return value
+    device = rule.home(key)
     if entry.kind == "bits":
         room = torch.empty(ONE_BIT.size(math.prod(shape)), dtype=torch.uint8, device=device)
     elif entry.kind == "other":

@@ -10,9 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from compressed_optim.params import masters
+from compressed_optim.params.flat import Order
 from compressed_optim.params.fsdp import FsdpPlacement
 from compressed_optim.params.parameters import Groups
-from compressed_optim.rules import host_copy
+from compressed_optim.rules import host_copy, inner
 from compressed_optim.rules.base import Rule
 from compressed_optim.rules.progress import Progress
 from compressed_optim.rules.spec import Header, Snapshot, TensorState
@@ -40,6 +41,7 @@ def fresh_header(rule: Rule) -> Header:
         **dict(zip(_PLACE, place, strict=True)),
         **{key: progress.get(key, default) for key, default in _FIXED.items()},
         **rule.header(),
+        **(rule.inner.header() if rule.inner else {}),
     }
 
 
@@ -72,15 +74,18 @@ def is_own(header: Header, rule: Rule) -> bool:
     return here == there and has_our_boxes(header, rule)
 
 
-def taken(saved: Saved, rule: Rule, more: Header) -> Snapshot:
-    """Given torch's state dict, all that a run needs in order to go on. Tensors are not copied."""
+def taken(groups: Groups, rule: Rule, more: Header) -> Snapshot:
+    """Given a state dict's groups, all that a run needs in order to go on. Nothing is copied."""
     parameters, fresh = rule.placement.parameters, type(rule.progress)().saved()
     progress = {key: value for key, value in rule.progress.saved().items() if value != fresh[key]}
+    states = map(rule.state.by_parameter.get, parameters.tensors)
+    of_inner, rest = rule.inner.saved() if rule.inner else ({}, {})
     return Snapshot(
-        {number: state for number, state in by_number(saved, rule).items() if state},
-        saved["param_groups"],
-        fresh_header(rule) | progress | more | own_shard(rule),
+        {number: dict(state) for number, state in enumerate(states) if state},
+        groups,
+        fresh_header(rule) | progress | more | rest | own_shard(rule),
         {n: masters.current(m, parameters.local[n]) for n, m in parameters.masters.items()},
+        inner=of_inner,
     )
 
 
@@ -95,14 +100,39 @@ def parse(saved: Saved, rule: Rule) -> Snapshot:
         for order, own in zip(header["dim_orders"], local, strict=True)
     ]
     kept = {number: state.pop(MASTER) for number, state in states.items() if MASTER in state}
-    blank = not header["step"] and header["rank"] is None
+    blank = not header["step"] and header["rank"] is None and not rule.inner
+    states, of_inner = split({} if blank else states, rule)
     return Snapshot(
-        {number: state for number, state in states.items() if state and not blank},
+        states,
         [{k: v for k, v in group.items() if k != KEY} for group in saved["param_groups"]],
         header,
         kept,
         [*header.pop(WARNINGS, ())],
+        of_inner,
     )
+
+
+def split(
+    entries: dict[int, TensorState], rule: Rule
+) -> tuple[dict[int, TensorState], dict[int, TensorState]]:
+    """Each tensor's entry as the rule's part and an inner optimizer's. Neither is ever empty."""
+    parts: tuple[dict[int, TensorState], dict[int, TensorState]] = {}, {}
+    for number, entry in entries.items():
+        for key, value in entry.items():
+            parts[is_inners(key, rule)].setdefault(number, {})[key] = value
+    return parts
+
+
+def is_inners(key: str, rule: Rule) -> bool:
+    return rule.inner is not None and key != MASTER and key not in rule.state_spec
+
+
+def common_state(entry: TensorState, order: Order, hyper: Any, rule: Rule) -> TensorState:
+    """Of one tensor's entry, that from which any FSDP mesh can go on, with its master."""
+    of_inner = inner.common({key: value for key, value in entry.items() if is_inners(key, rule)})
+    master = {MASTER: entry[MASTER]} if MASTER in entry else {}
+    own = {key: value for key, value in entry.items() if not is_inners(key, rule)}
+    return rule.common_state(own, order, hyper) | of_inner | master
 
 
 def as_state_dict(saved: Snapshot, rule: Rule) -> Saved:
@@ -111,13 +141,14 @@ def as_state_dict(saved: Snapshot, rule: Rule) -> Saved:
 
 
 def entries(saved: Snapshot, rule: Rule) -> dict[int, TensorState]:
-    """Each tensor's state with its master."""
+    """Each tensor's state with its master, and that of an inner optimizer."""
     found = {}
     for number, tensor in enumerate(rule.placement.parameters.tensors):
         master = {MASTER: saved.masters[number]} if number in saved.masters else {}
+        whole = saved.inner.get(number, {}) | master
         # A rank may have no shard of a trained tensor, but torch's set_state_dict needs an entry.
-        if number in saved.states or master or (tensor.requires_grad and saved.shard[1] > 1):
-            found[number] = saved.states.get(number, {}) | master
+        if number in saved.states or whole or (tensor.requires_grad and saved.shard[1] > 1):
+            found[number] = saved.states.get(number, {}) | whole
     return found
 
 

@@ -48,7 +48,7 @@ class Exchange:
         sizes = buffer_bytes(buckets, transport.world_size)
         if memory is None:
             memory = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
-        self._payload = 2 * (transport.world_size - 1) * sum(b.chunk_bytes for b in buckets)
+        self.payload = 2 * (transport.world_size - 1) * sum(b.chunk_bytes for b in buckets)
         parts = memory[: sum(sizes)].split_with_sizes(sizes)
         self._buffers = [_Buffers.within(part, transport.world_size) for part in parts]
 
@@ -80,4 +80,4 @@ class Exchange:
             encoded(bucket if chosen is None else bucket.only(chosen), buffers)
             for bucket, buffers in zip(self.buckets, self._buffers, strict=True)
         )
-        return Pipeline(started, self._payload)
+        return Pipeline(started, self.payload)

@@ -64,12 +64,12 @@ class Buffers:
         shapes = [t.shape for each in self._modules if each.changing for t in each.tensors]
         return zlib.crc32(repr((digests(unsure), shapes)).encode())
 
-    def broadcast(self, world: Group, *, agreed: bool) -> None:
+    def broadcast(self, world: Group, source: int, *, agreed: bool) -> None:
         """After the ranks' checksums have or have not ``agreed``."""
         self._looks += 1
         sent = [] if agreed else self._differing(world)
         sent += [t for each in self._modules if each.changing for t in each.tensors]
-        world.broadcast_tensors([t.data for t in sent])
+        world.broadcast_tensors([t.data for t in sent], source)
         for each in self._modules:
             each.seen = [] if each.changing else each.versions()
 

@@ -41,6 +41,7 @@ class Guards:
             has_skipped_alone=self.overflow.has_skipped_alone,
             has_clamped=bool(by_hand.bounds),
             discards_overflow=discarding and self.discards.passes.overflowed(),
+            left_out=self.overflow.left_out,
             factor=by_hand.factor or 1.0,
             settings=settings ^ self.divergence.checksum(rule, local=local),
             writes=self.writes.checksum(rule, local=local)
@@ -55,7 +56,9 @@ class Guards:
             UnequalWrites(self.writes, rule, local).reconcile()
         if not local:
             rule.cancel_pending(self.writes.finish())
-            self.buffers.broadcast(rule.placement.world, agreed=agreed)
+            world, left_out = rule.placement.world, status.left_out.only_some
+            source = world.gather(self.overflow.left_out).index(False) if left_out else 0
+            self.buffers.broadcast(world, source, agreed=agreed)
 
     def compare_ranks(self, rule: Rule, hyper: Any, stats: GradStats, status: GroupStatus) -> None:
         """Raise if their settings differ, and repair their weights if those do."""

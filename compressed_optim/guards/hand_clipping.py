@@ -51,8 +51,9 @@ class HandClipping(Guard):
         self._kept.clear()
         due = self.seen or step < FIRST_STEPS or not step % INTERVAL
         if not due or self._whole != self.clamps_by_hand:
-            self._stop()
-        if due and not self._hooks and rule.replicas.world_size > 1:
+            self.stop()
+        averaged = rule.replicas.world_size > 1 and not rule.all_steps_are_local
+        if due and averaged and not self._hooks:
             self._whole = self.clamps_by_hand
             keep = torch.compiler.disable(partial(_keep, self._kept, self._whole))
             tensors = rule.placement.parameters.tensors
@@ -86,7 +87,7 @@ class HandClipping(Guard):
         return bool(unsure) and self._clip_the_mean(rule.placement)
 
     def __del__(self) -> None:
-        self._stop()
+        self.stop()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HandClipping, (), self.saved()
@@ -128,7 +129,7 @@ class HandClipping(Guard):
         self.bounds = {}
         return True
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 

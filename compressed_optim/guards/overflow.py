@@ -19,6 +19,7 @@ class Overflow(Guard):
     def __init__(self) -> None:
         super().__init__()
         self._local_streak = 0  # of steps that this rank has skipped alone
+        self.left_out = False  # of this exchange, because its weights were not finite
         # For a loss scaler:
         self.scaler_overflowed: bool | None = None  # None without one
         self.measured_overflow = False  # when the script asked for a norm

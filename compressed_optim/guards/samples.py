@@ -13,14 +13,15 @@ _ROUNDING = 2**-7  # a bfloat16 parameter jumps by so much, however little its m
 class Samples:
     """It keeps evenly spaced elements of some tensors, to compare them later."""
 
-    def __init__(self, widest_gap: int = sys.maxsize) -> None:
-        """Each element costs a cache miss."""
-        self._widest_gap = widest_gap
+    def __init__(self) -> None:
+        self._widest_gap = sys.maxsize
         self._pointers: list[int] = []
         self._views: list[Tensor] = []
         self._values: Tensor | None = None
 
-    def keep(self, tensors: list[Tensor]) -> None:
+    def keep(self, tensors: list[Tensor], *, within_rows: bool) -> None:
+        """Each element costs a cache miss."""
+        self._widest_gap = WITHIN_ROWS if within_rows else sys.maxsize
         self._values = self._read(tensors) if tensors else None
 
     def changed(self, tensors: list[Tensor], by: float = 0.0) -> dict[int, float]:

@@ -18,13 +18,14 @@ class RankStatus(NamedTuple):
     has_skipped_alone: bool
     has_clamped: bool  # the script has, by hand
     discards_overflow: bool
+    left_out: bool  # its weights were not finite
     factor: float  # by which the script has scaled this rank's gradients
     settings: int  # a hash of what must be the same on all ranks
     writes: int  # and one of what the script has written into the model
 
     def flags(self) -> list[float]:
         level = math.log(self.factor)
-        return [*self[:8], level, level**2, *_bits(self.settings), *_bits(self.writes)]
+        return [*self[:9], level, level**2, *_bits(self.settings), *_bits(self.writes)]
 
 
 class Ranks(NamedTuple):
@@ -45,6 +46,7 @@ class GroupStatus(NamedTuple):
     discarding: Ranks
     saved: Ranks
     read_norm: Ranks
+    left_out: Ranks
     lacks_state: bool
     has_skipped_alone: bool
     clamped: bool
@@ -57,14 +59,15 @@ class GroupStatus(NamedTuple):
 
     @classmethod
     def of(cls, stats: GradStats) -> "GroupStatus":
-        *flags, levels, squares = zip(*[row[:10] for row in stats.flags], strict=True)
+        *flags, levels, squares = zip(*[row[:11] for row in stats.flags], strict=True)
         level, square = sum(levels) / len(levels), sum(squares) / len(squares)
-        settings = [row[10:-_HASH_BITS] for row in stats.flags]
+        settings = [row[11:-_HASH_BITS] for row in stats.flags]
         writes = [row[-_HASH_BITS:] for row in stats.flags]
-        measuring, discarding, saved, read_norm = (Ranks(any(f), min(f) == 1) for f in flags[:4])
-        lacks_state, has_skipped_alone, clamped, discards_overflow = map(any, flags[4:])
+        ranks = [Ranks(any(flag), min(flag) == 1) for flag in flags]
+        measuring, discarding, saved, read_norm, *rest, left_out = ranks
+        lacks_state, has_skipped_alone, clamped, discards_overflow = (each.any for each in rest)
         return cls(
-            *(measuring, discarding, saved, read_norm),
+            *(measuring, discarding, saved, read_norm, left_out),
             *(lacks_state, has_skipped_alone, clamped, discards_overflow),
             scaled=square > 1e-5,
             same_factors=square - level**2 < 1e-5 * (1 + square),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from compressed_optim.guards.base import Guard
-from compressed_optim.guards.samples import WITHIN_ROWS, Samples
+from compressed_optim.guards.samples import Samples
 from compressed_optim.params.checksums import digests, sums_of_bits
 from compressed_optim.params.parameters import Parameters
 from compressed_optim.rules.base import Rule
@@ -43,7 +43,7 @@ class Writes(Guard):
         self.starting = True  # the ranks have not been compared since the start or a load
         self._versions: tuple[list[int], list[int]] = [], []
         self._samples = Samples()  # of the last step
-        self._rows = Samples(WITHIN_ROWS)  # of the last exchange
+        self._rows = Samples()  # of the last exchange
         self._before_load: set[int] | None = None  # the tensors written then, until the next look
 
     def copies(self, parameters: Parameters, number: int) -> list[Tensor]:
@@ -53,11 +53,19 @@ class Writes(Guard):
         """Take the weights as they are, after the optimizer's own work on them."""
         parameters, local = rule.placement.parameters, rule.takes_local_steps
         self._versions = _versions(parameters.tensors), _versions(self.others)
-        self._samples.keep(parameters.local if local and rule.progress.compressing else [])
+        watched = parameters.local if local and rule.progress.compressing else []
+        self._samples.keep(watched, within_rows=not rule.steps_are_bounded)
+
+    def forget(self, rule: Rule) -> None:
+        """What was written into the trained tensors has been taken back."""
+        tensors = rule.placement.parameters.tensors
+        self.writes = {
+            n: w for n, w in self.writes.items() if n < 0 or not tensors[n].requires_grad
+        }
 
     def load(self, header: Header) -> None:
         """Weights are loaded before or after the state is, and perhaps on rank 0 alone."""
-        self._rows.keep([])
+        self._rows = Samples()
         self._before_load, self.starting = {*self.writes, *(self._before_load or ())}, True
         super().load(header)
 
@@ -69,6 +77,9 @@ class Writes(Guard):
         written = {*_changed(self._versions[0], parameters.tensors)}
         written |= {~place for place in _changed(self._versions[1], self.others)}
         sampled = self._samples.changed(parameters.local)
+        if sampled and not rule.steps_are_bounded:  # so ``checksum`` cannot tell a reset row
+            limit = _USUAL_MOVE[1] * float(rule.hyperparameters().lr.max())
+            written.update(self._samples.changed(parameters.local, limit))
         # A clamp through .data shows only now and then, and in few elements.
         slight = {number for number, fraction in sampled.items() if fraction < 0.5} - written
         written.update(sampled)
@@ -99,7 +110,8 @@ class Writes(Guard):
         """It first looks for rows that were reset through ``.data``, which ``look`` misses."""
         progress, parameters = rule.progress, rule.placement.parameters
         if not progress.local_steps:
-            self._rows.keep(parameters.local if local and rule.steps_are_bounded else [])
+            watched = parameters.local if local and rule.steps_are_bounded else []
+            self._rows.keep(watched, within_rows=True)
         elif not local:
             limit = _USUAL_MOVE[1] * max(progress.window_lr, default=0)
             for number in self._rows.changed(parameters.local, limit).keys() - parameters.ignored:

@@ -74,7 +74,7 @@ class Engine(DeepSpeedEngine):
         if self.optimizer.stats()["phase"] == "local":
             self._warn_once(
                 "evaluated",
-                "The model is being evaluated between two of ZeroOneAdam's exchanges, when "
+                "The model is being evaluated between two exchanges, when "
                 "replicas differ. Call optimizer.synchronize() on every rank first.",
             )
         super().eval()

@@ -19,7 +19,6 @@ from compressed_optim.checkpoints.state import Saved, read_header
 from compressed_optim.checkpoints.store import sync
 from compressed_optim.integrations._frameworks import Method, wrap
 from compressed_optim.optimizers.base import DataParallelOptimizer
-from compressed_optim.optimizers.compressed import CompressedOptimizer
 from compressed_optim.params.parameters import Groups
 from compressed_optim.warnings import warn
 
@@ -135,7 +134,7 @@ def _write(trainer: Any, filepath: Any, run_token: str | None) -> dict[str, Any]
 
     Given a ``run_token``, it waits for no other rank.
     """
-    optimizers = {n: o for n, o in ours(trainer).items() if isinstance(o, CompressedOptimizer)}
+    optimizers = {n: o for n, o in ours(trainer).items() if o.options.exact_steps is not None}
     if not optimizers or trainer.world_size == 1:
         return None
     if (path := _local(filepath)) is None:

@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
 
 from compressed_optim.optimizers.base import DataParallelOptimizer
 from compressed_optim.params.shards import is_sharded
+from compressed_optim.rules import inner
 
 __all__ = ["fully_shard"]
 
@@ -66,7 +67,8 @@ class _Guard:
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         """Only now is it known whether it merely wraps other optimizers."""
-        if isinstance(optimizer, DataParallelOptimizer) or optimizer in self._cleared:
+        ours = isinstance(optimizer, DataParallelOptimizer) or optimizer in inner.stepping
+        if ours or optimizer in self._cleared:
             return
         # torch's get_state_dict steps with a learning rate of zero, which trains nothing.
         trained = {p for g in optimizer.param_groups if g.get("lr") != 0 for p in g["params"]}

@@ -44,6 +44,11 @@ def attach(model: nn.Module, optimizer: SteppingOptimizer) -> None:
         if wrapper not in _started:
             _start(wrapper, ignored, placement)
             _started.add(wrapper)
+        if wrapper.broadcast_buffers and optimizer.rule.all_steps_are_local:
+            wrapper.broadcast_buffers = False  # or each forward pass would wait for rank 0
+            _relieved.add(wrapper)
+        if wrapper in _relieved:
+            optimizer.guards.buffers.add(wrapper, set(wrapper.buffers()) - ignored)
     wrapped = {tensor for wrapper in wrappers for _, tensor in _named_tensors(wrapper)} | ignored
     bare = {name: tensor for name, tensor in _named_tensors(model) if tensor not in wrapped}
     if bare and model not in _attached:
@@ -83,6 +88,7 @@ class _OtherGradients:
 
 _attached: WeakKeyDictionary[nn.Module, _OtherGradients] = WeakKeyDictionary()
 _started: WeakSet[DistributedDataParallel] = WeakSet()
+_relieved: WeakSet[DistributedDataParallel] = WeakSet()  # of broadcasting their buffers
 
 
 def _heard(listener: "ref[_OtherGradients]", _: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, overload
+from typing import Any, ClassVar, overload
 
 import torch
 from torch import nn
@@ -38,6 +38,7 @@ class DataParallelOptimizer(SteppingOptimizer):
         options: Those that the rule declares, and ``process_group``.
     """
 
+    _IGNORED: ClassVar = Ignored
     _wants_blank = False  # torch has asked a fresh optimizer for the keys of its state
 
     def __init__(
@@ -48,7 +49,7 @@ class DataParallelOptimizer(SteppingOptimizer):
         super().__init__(params, defaults)
         for group in self.param_groups:
             rule.check_group(group, checked)
-        self.guards, self._ignored = Guards(type(self).__name__), Ignored()
+        self.guards, self._ignored = Guards(type(self).__name__), self._IGNORED()
         self.rule = rule(
             checked, _placement(self.param_groups, rule, checked, process_group), self.param_groups
         )
@@ -96,8 +97,7 @@ class DataParallelOptimizer(SteppingOptimizer):
         require_still_alone(self.placement.world.transport)
         grads = (p.grad for p in self.placement.parameters.tensors)
         if not self.state and portable.torch_wants_keys(self.param_groups):
-            self._wants_blank = True
-            portable.add_placeholders(self.state, self.rule)
+            self._make_keys()
         elif passes.skipped and not any(grad is not None and grad.any() for grad in grads):
             passes.skipped = False  # zero_grad() has taken this rank's part
         else:
@@ -133,8 +133,8 @@ class DataParallelOptimizer(SteppingOptimizer):
     def synchronize(self) -> None:
         """Make replicas agree, before evaluating or saving. Every rank must call it.
 
-        Only ZeroOneAdam's local steps let them differ. With ``overlap``, this applies the last
-        step's update. Otherwise it does nothing.
+        The local steps of ZeroOneAdam and OneBitDiLoCo let them differ. With ``overlap``, this
+        applies the update that is on its way. Otherwise it does nothing.
         """
         if self.guards.discards.passes.cleared_in_local_step():
             self.after_clearing()
@@ -170,10 +170,10 @@ class DataParallelOptimizer(SteppingOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, with rank 0's values. Every rank must call it."""
         if not hasattr(self, "rule"):  # the constructor takes on all groups at once
-            super().add_param_group(param_group)
+            self._append(param_group)
             return
         with self.working():
-            super().add_param_group(param_group)
+            self._append(param_group)
             try:
                 self.rule.check_group(self.param_groups[-1], self.options)
                 self._require_agreement()
@@ -188,7 +188,7 @@ class DataParallelOptimizer(SteppingOptimizer):
         def complete(_: object, saved: Saved) -> None:
             more = self.guards.saved(self.rule) | self._ignored.saved()
             blank = self._wants_blank and not (self.rule.progress.step or self.state)
-            own = state.taken(saved, self.rule, more)
+            own = state.taken(saved["param_groups"], self.rule, more)
             if isinstance(self.placement, FsdpPlacement):
                 saved |= fsdp_state.common_form(
                     portable.blank(own, self.rule) if blank else own, self.rule
@@ -225,10 +225,13 @@ class DataParallelOptimizer(SteppingOptimizer):
 
         def install(_: object) -> None:
             rule, self._fallback = self.rule, restored.fallback
-            self.state = rule.state.by_parameter = States({})
+            states = self._keep_state({})
             rule.groups = self.param_groups
             restore.install(restored, rule)
-            self.state.settled(compressing=rule.progress.compressing)
+            if rule.inner:
+                rule.inner.load(restored.saved)
+                rule.groups = self.param_groups
+            states.settled(compressing=rule.progress.compressing)
             self.guards.load(restored.saved.header, rule)
             vars(self._ignored).update(vars(ignored))
             self.placement.parameters.ignored.update(ignored.numbers)
@@ -267,9 +270,21 @@ class DataParallelOptimizer(SteppingOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # A deep copy's is a plain dict. Torch also calls this, with no rule, to load a state dict.
-        if "rule" in state and not isinstance(self.state, States):
-            self.state = self.rule.state.by_parameter = States(self.state)
+        if "rule" in state and not isinstance(states := self.rule.state.by_parameter, States):
+            self._keep_state(states)
         clipping.register(self)
+
+    def _append(self, group: dict[str, Any]) -> None:
+        super().add_param_group(group)
+
+    def _keep_state(self, states: Any) -> States:
+        self.state = self.rule.state.by_parameter = kept = States(states)
+        return kept
+
+    def _make_keys(self) -> None:
+        """In place of the step with which torch makes a fresh optimizer's state."""
+        self._wants_blank = True
+        portable.add_placeholders(self.state, self.rule)
 
     def _require_agreement(self) -> None:
         guards = self.guards

@@ -74,3 +74,16 @@ class Ignored:
             | {"params": [parameters.tensors[number]]}
             for number, group in homes.items()
         ]
+
+
+class SteppedByInner(Ignored):
+    """An inner optimizer steps them with all others, so they only have to count in the norm."""
+
+    def saved(self) -> Header:
+        return {}
+
+    def follow(self, rule: Rule, alone: Callable[[Groups], Any]) -> None:
+        self.numbers = sorted(rule.placement.parameters.ignored)
+
+    def step(self, rule: Rule, max_norm: float) -> None:
+        pass

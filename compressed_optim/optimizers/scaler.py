@@ -1,8 +1,8 @@
 """Makes torch's ``GradScaler`` take one decision for all ranks, when it steps our optimizers.
 
-An overflow on any rank makes all ranks skip the step and lower the scale. In ZeroOneAdam's local
-steps a rank does both alone, and at the next exchange all take the lowest scale. With any other
-optimizer the scaler is as it was.
+An overflow on any rank makes all ranks skip the step and lower the scale. In local steps a rank
+does both alone, and at the next exchange all take the lowest scale. With any other optimizer the
+scaler is as it was.
 """
 
 from collections.abc import Callable

@@ -65,6 +65,7 @@ class SteppingOptimizer(torch.optim.Optimizer):
                 max_norm = guards.clipping.max_norm(rule.options)
                 if stats.usable or stats.local:  # a step that a rank skips alone still counts
                     self._advance(grads, stats, hyper, max_norm)
+                    self._after_step(hyper, purpose)
                 rule.end_step(stats)
         finally:
             passes, guards.clipping.next_step = guards.forget_gradients(), 0.0
@@ -153,9 +154,16 @@ class SteppingOptimizer(torch.optim.Optimizer):
 
     def _follow_script(self) -> States:
         """Take in what the script has done to groups, state and weights. It calls no collective."""
-        rule, resets = self.rule, self.guards.resets
+        rule = self.rule
         rule.groups = self.param_groups  # wrappers replace it
         self.placement.parameters.follow(rule.groups)
+        states = self._follow_state()
+        rule.state.bind()
+        self.guards.writes.look(rule)
+        return states
+
+    def _follow_state(self) -> States:
+        rule, resets = self.rule, self.guards.resets
         rule.replicas.wait_for_background()  # until then, the state may be changing
         states, removed = resets.follow(self.state, rule)
         self.state = states
@@ -163,9 +171,10 @@ class SteppingOptimizer(torch.optim.Optimizer):
         if not rule.progress.step:
             remove_placeholders(states)
         resets.defer(states, removed, rule)
-        rule.state.bind()
-        self.guards.writes.look(rule)
         return states
+
+    def _after_step(self, hyper: Any, purpose: Purpose) -> None:
+        """One that has been counted."""
 
     @abstractmethod
     def _alone(self, groups: Groups) -> Any:
@@ -243,14 +252,19 @@ class SteppingOptimizer(torch.optim.Optimizer):
         purpose: Purpose,
         without: Collection[int] = (),
         other_squares: float = 0.0,
+        *,
+        exchanging: bool = False,
     ) -> Statistics:
-        """One round, and what the guards do if it shows that ranks differ."""
+        """One round, and what the guards do if it shows that ranks differ.
+
+        An exchange that follows a local step takes that step's gradients again, on all ranks.
+        """
         rule, guards, placement = self.rule, self.guards, self.placement
         if purpose in (Purpose.CHECK, Purpose.FLUSH):
             own, local = TensorList.empty(placement.parameters.sizes, placement.device), False
             overflowed = False
         else:
-            own, local = placement.gradients(without), rule.next_is_local(hyper)
+            own, local = placement.gradients(without), rule.next_is_local(hyper) and not exchanging
             overflowed = purpose is Purpose.DISCARD or bool(guards.overflow.scaler_overflowed)
         flags, scattered = guards.status(rule, hyper, purpose, local=local).flags(), False
         while not scattered:
@@ -260,7 +274,7 @@ class SteppingOptimizer(torch.optim.Optimizer):
                 placement,
                 seed=rule.progress.step + 1,
                 held=own.held,
-                extras=rule.extras(grads, purpose),
+                extras=rule.extras(grads, Purpose.FLUSH if exchanging else purpose),
                 flags=flags,
                 other_squares=other_squares,
                 overflowed=overflowed or not math.isfinite(other_squares),

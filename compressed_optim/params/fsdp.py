@@ -14,6 +14,7 @@ from compressed_optim.comm.hosts import Levels, ranks_by_host
 from compressed_optim.comm.transports.base import Solo, Transport, gather_json
 from compressed_optim.comm.transports.grid import Grid
 from compressed_optim.comm.transports.torch_distributed import TorchTransport
+from compressed_optim.kernels.tables import Flags, TensorList
 from compressed_optim.params import complex_pairs, shards
 from compressed_optim.params.flat import Order
 from compressed_optim.params.parameters import Groups, Parameters, Weights
@@ -62,6 +63,21 @@ class FsdpPlacement(Placement):
         tensors = self.parameters.tensors
         for batch in fuse({n: tensors[n].nbytes for n in self._plain if weights.chosen[n]}):
             self._gather_plain(batch)
+
+    def scattered(self, chosen: Flags) -> list[int]:
+        return [number for number in self._plain if chosen[number]]
+
+    def unscatter(self, grads: TensorList, numbers: list[int]) -> dict[int, Tensor]:
+        own = {n: grads[n] if self.sizes[n] else self.zeros(n) for n in numbers}
+        return {number: self.like_parameter(number, part) for number, part in own.items()}
+
+    def like_parameter(self, number: int, values: Tensor) -> Tensor:
+        """For a plain parameter, all of this replica's ranks must call it."""
+        tensor = self.parameters.tensors[number]
+        spread = self.spread(number, values.view(self.parameters.local[number].shape))
+        if not is_sharded(tensor):
+            spread = spread.full_tensor().view(complex_pairs.shape(tensor))  # type: ignore[assignment]
+        return complex_pairs.as_complex(spread) if tensor.is_complex() else spread
 
     def shard_of(self, number: int, whole: Tensor) -> Tensor:
         return self.parameters.box(self.parameters.tensors[number]).cut(whole).reshape(-1)

@@ -57,6 +57,25 @@ class HierarchicalPlacement(Placement):
         # those that have had one, and is called again in the rare step that brings another.
         return self._floats_for(np.zeros_like(own.held)).scatter(own)
 
+    def scattered(self, chosen: Flags) -> list[int]:
+        return indices(chosen)
+
+    def unscatter(self, grads: TensorList, numbers: list[int]) -> dict[int, Tensor]:
+        sizes = self.parameters.sizes
+        chosen = np.isin(np.arange(len(sizes)), numbers)
+        tensors: list[Tensor | None] = [None] * len(sizes)
+        for number in numbers:
+            tensors[number] = torch.empty(int(sizes[number]), dtype=grads.dtype, device=self.device)
+        whole = TensorList(tensors, sizes, grads.dtype, self.device)
+        own = self._own_shards(whole)
+        for number in indices(chosen & own.held):
+            own[number].copy_(grads[number])
+        self._floats_for(chosen).gather(whole, chosen)
+        return super().unscatter(whole, numbers)
+
+    def rows(self, number: int) -> tuple[int, int]:
+        return int(self._starts[number]), super().rows(number)[1]
+
     def scatterer(self, numbers: list[int]) -> Callable[[TensorList], TensorList]:
         sizes = self.parameters.sizes
         members = np.isin(np.arange(len(sizes)), numbers)

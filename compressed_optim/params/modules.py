@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterable, Iterator
+from typing import Any
 from weakref import WeakValueDictionary, ref
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch.nn.modules import module as hooks
 from torch.utils.weak import WeakTensorKeyDictionary
 
 _IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"
+_EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
 _built: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 _homes = WeakTensorKeyDictionary()  # of replaced parameters: their module, and their name in it
 
@@ -52,6 +54,20 @@ def ignored(models: Iterable[nn.Module] | None = None) -> set[Tensor]:
 
 def renormalized() -> set[Tensor]:
     """Embeddings with a ``max_norm``. Each rank's forward pass rewrites the rows that it reads."""
-    kinds = nn.Embedding, nn.EmbeddingBag
-    alive = (found for found in gc.get_objects() if issubclass(type(found), kinds))
-    return {module.weight for module in alive if getattr(module, "max_norm", None)}
+    return {module.weight for module in _alive(*_EMBEDDINGS) if getattr(module, "max_norm", None)}
+
+
+def embeddings_and_heads(parameters: Iterable[Tensor]) -> set[Tensor]:
+    """Of the models that hold these parameters. A model's head is its last matrix."""
+    ours, alive = set(parameters), [m for m in _alive(nn.Module) if "_modules" in vars(m)]
+    found = {module.weight for module in alive if isinstance(module, _EMBEDDINGS)}
+    parts = {id(part) for module in alive for part in module._modules.values()}
+    for model in (module for module in alive if id(module) not in parts):
+        held = [p for _, p in model.named_parameters(remove_duplicate=False)]
+        if not ours.isdisjoint(held):
+            found.update([p for p in held if p.dim() > 1][-1:])
+    return found
+
+
+def _alive(*kinds: type[nn.Module]) -> list[Any]:
+    return [found for found in gc.get_objects() if issubclass(type(found), kinds)]

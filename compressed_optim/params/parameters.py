@@ -67,7 +67,7 @@ class Parameters:
         self.loss_scale = 1.0  # in the last step
         self.grad_scale = 1.0  # what each ``.grad`` is yet to be divided by
         self._complex: frozenset[int] = frozenset()
-        self._maximized: frozenset[int] = frozenset()
+        self.maximized: frozenset[int] = frozenset()
         self._listed: list[list[Tensor]] = []  # by group, as they were added
         self._unscaled: FloatCopies | None = None
 
@@ -142,7 +142,7 @@ class Parameters:
         for number in range(len(self)) if self._fsdp else self._complex:
             self.local[number] = self.local_of(self.tensors[number])
         rising = (group["params"] for group in groups if group.get("maximize"))
-        self._maximized = frozenset(self.numbers[tensor] for tensor in chain(*rising))
+        self.maximized = frozenset(self.numbers[tensor] for tensor in chain(*rising))
 
     def box(self, tensor: Tensor) -> Box:
         """Where ``local`` lies in a parameter."""
@@ -217,12 +217,12 @@ class Parameters:
 
     def to_descend(self, number: int, grad: Tensor) -> Tensor:
         """A gradient as the rules take it: real, and negated if its group maximizes."""
-        return complex_pairs.as_real(-grad if number in self._maximized else grad)
+        return complex_pairs.as_real(-grad if number in self.maximized else grad)
 
     def as_gradients(self, grads: list[Tensor | None], scale: float) -> TensorList:
         """Those of ``local``, divided by ``scale``. Each tensor stays as it is."""
         self._require_not_replaced()
-        for number in self._maximized | self._complex:
+        for number in self.maximized | self._complex:
             if (grad := grads[number]) is not None:
                 grads[number] = self.to_descend(number, grad)
         readable = self.kernels.grad_dtypes

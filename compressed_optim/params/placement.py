@@ -14,7 +14,7 @@ from compressed_optim.comm.group import Group
 from compressed_optim.comm.transports.base import Solo
 from compressed_optim.kernels.tables import Flags, Floats, Scalars, TensorList, indices, upload
 from compressed_optim.kernels.wire import Ints
-from compressed_optim.params import flat, modules, shards
+from compressed_optim.params import complex_pairs, flat, modules, shards
 from compressed_optim.params.checksums import digests
 from compressed_optim.params.flat import Order
 from compressed_optim.params.parameters import Groups, Parameters, Weights
@@ -74,6 +74,26 @@ class Placement:
     def scatter(self, own: TensorList) -> TensorList:
         """Given this rank's gradients, its shards of the replica's."""
         return own
+
+    def scattered(self, chosen: Flags) -> list[int]:
+        """The chosen tensors whose ``.grad`` is not that of the replica."""
+        return []
+
+    def unscatter(self, grads: TensorList, numbers: list[int]) -> dict[int, Tensor]:
+        """Given this rank's shards of some gradients, each in the form of its parameter."""
+        return {number: self.like_parameter(number, grads[number]) for number in numbers}
+
+    def like_parameter(self, number: int, values: Tensor) -> Tensor:
+        """Given real values in the order of ``Parameters.local``. It may be a view."""
+        parameters, order = self.parameters, self.parameters.orders[number]
+        values = values.view(parameters.arranged(number, parameters.local[number]).shape)
+        values = values if order is None else values.permute(np.argsort(order).tolist())
+        is_complex = parameters.tensors[number].is_complex()
+        return complex_pairs.as_complex(values) if is_complex else values
+
+    def rows(self, number: int) -> tuple[int, int]:
+        """The elements of a matrix that come before this rank's shard, and those of each row."""
+        return 0, self.parameters.arranged(number, self.parameters.local[number]).shape[1:].numel()
 
     def with_zeros(self, grads: TensorList, needed: Flags) -> TensorList:
         """These shards, with zeros in place of the needed ones that are missing."""

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from compressed_optim.comm.pipeline import Collectives
@@ -17,6 +18,7 @@ from compressed_optim.params.flat import Order
 from compressed_optim.params.parameters import Groups
 from compressed_optim.params.placement import Placement
 from compressed_optim.rules.grad_stats import GradStats
+from compressed_optim.rules.inner import Inner
 from compressed_optim.rules.options import GroupOptions, Options
 from compressed_optim.rules.progress import Progress
 from compressed_optim.rules.spec import Entry, Header, Snapshot, Spec, TensorState, keys_of
@@ -50,10 +52,12 @@ class Rule(ABC):
     options: Options
     group_options: GroupOptions
     progress: Progress
+    inner: Inner | None = None  # a torch optimizer that takes the steps, and keeps its own state
 
     family: ClassVar[str]  # rules of one family can load each other's state; by default its name
     hyper_type: ClassVar[Any]  # a named tuple; by default of the ``group_options``
     takes_local_steps: ClassVar[bool] = False
+    all_steps_are_local: ClassVar[bool] = False  # and exchanges come between them
     steps_are_bounded: ClassVar[bool] = True  # by some multiple of the learning rate
     trains_float64: ClassVar[bool] = False
     trains_sharded_models: ClassVar[bool] = True
@@ -94,7 +98,7 @@ class Rule(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         kept = "options", "groups", "progress", "state", "warn_once", "grad_norm", "placement"
-        return {name: getattr(self, name) for name in kept} | {"attached": False}
+        return {name: getattr(self, name) for name in (*kept, "inner")} | {"attached": False}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
@@ -218,6 +222,10 @@ class Rule(ABC):
     def needs_its_weights(self) -> bool:
         """Whether the state would go wrong with other weights than those it was saved with."""
         return self.progress.local_steps > 0
+
+    def home(self, key: str) -> torch.device:
+        """Where it keeps the tensors that have this key."""
+        return self.placement.device
 
     def header(self) -> Header:
         """What it adds to saved state, besides its progress."""

@@ -1,7 +1,7 @@
 """How a rule declares its state, and the form in which saved state reaches it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -32,15 +32,15 @@ class Entry:
             of a tensor have alike, ``"sum"`` one that adds up over them, and ``"sketch"`` a list
             whose squares do. ``"other"`` is a tensor of a shape that only the rule knows.
         on_resize: What other ranks than those that saved it go on with. All replicas hold a
-            ``"replicated"`` value alike. Of others they take the ``"mean"`` or the ``"max"``, or
-            start again from ``"zero"``. A ``"residual"`` is the mean if the state of all replicas
-            is at hand, and otherwise zero.
+            ``"replicated"`` value alike. Of others they take the ``"mean"``, the ``"max"`` or the
+            bits that ``"any"`` has set, or start again from ``"zero"``. A ``"residual"`` is the
+            mean if the state of all replicas is at hand, and otherwise zero.
         when: In which steps a tensor that has any state has this key.
         absent_is_zero: A rank that lacks it counts as zeros, where otherwise it does not count.
     """
 
     kind: Literal["elements", "bits", "number", "sum", "sketch", "other"]
-    on_resize: Literal["replicated", "mean", "max", "zero", "residual"]
+    on_resize: Literal["replicated", "mean", "max", "any", "zero", "residual"]
     when: Literal["always", "exact", "compressed", "sometimes"] = "always"
     dtype: torch.dtype = torch.float32
     absent_is_zero: bool = False
@@ -62,6 +62,7 @@ class Snapshot:
     header: Header
     masters: dict[int, Tensor] = field(default_factory=dict)  # of 16-bit parameters
     warnings: list[str] = field(default_factory=list)  # for whoever loads it
+    inner: dict[int, TensorState] = field(default_factory=dict)  # an inner optimizer's
 
     @property
     def replicas(self) -> int:
@@ -94,7 +95,7 @@ class Snapshot:
     def pooling(self, states: dict[int, TensorState], warnings: list[str]) -> "Snapshot":
         """With ``states`` that stand for all replicas, and are not cut into a host's shards."""
         place = {"rank": None, "world_size": self.replicas, "local_rank": 0, "ranks_per_host": 1}
-        return Snapshot(states, self.groups, self.header | place, self.masters, warnings)
+        return replace(self, states=states, header=self.header | place, warnings=warnings)
 
     def forget_phase(self) -> None:
         """Keep of the header only what still holds when the state has been rebuilt."""

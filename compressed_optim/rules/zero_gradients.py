@@ -15,7 +15,7 @@ from torch import Tensor
 from compressed_optim.comm.pipeline import Collectives, Pipeline
 from compressed_optim.comm.transports.base import Transport
 from compressed_optim.kernels import wire
-from compressed_optim.kernels.tables import Flags, Slices, TensorList, indices, upload
+from compressed_optim.kernels.tables import Flags, Floats, Slices, TensorList, indices, upload
 from compressed_optim.kernels.wire import BLOCK, ONE_BIT, Ints
 from compressed_optim.params.placement import Placement
 from compressed_optim.rules.grad_stats import GradStats
@@ -24,7 +24,7 @@ from compressed_optim.rules.progress import Progress
 from compressed_optim.rules.state import State
 
 # The statistics only add. The root of a sum of such powers bounds the largest count, and closely.
-_POWER = 4
+POWER = 4
 _EMPTY = -1.0  # in place of that power: the mask has no bit left
 _RECORD = ONE_BIT.size(BLOCK)
 
@@ -37,7 +37,7 @@ class MaskedProgress(Progress):
 class ZeroGradients:
     def __init__(self, placement: Placement, state: State, progress: MaskedProgress) -> None:
         self._placement, self._state, self._progress = placement, state, progress
-        self._found: _Found | None = None
+        self._found: Found | None = None
         self._dense: Flags | None = None  # the tensors with state, if none has or is due a mask
 
     def masks(self) -> TensorList | None:
@@ -53,10 +53,10 @@ class ZeroGradients:
             return torch.zeros(len(sizes), 1, dtype=torch.float32, device=device)
         known = state.holding("denominator") & self._progress.has_masks
         due_a_mask = (grads.held | state.holding("exp_avg_sq")) & ~known
-        column = upload((wire.blocks(sizes) * due_a_mask).astype(np.float32) ** _POWER, device)
+        column = upload((wire.blocks(sizes) * due_a_mask).astype(np.float32) ** POWER, device)
         if found := self._find(grads, by_variance=self._progress.local_steps > 0):
             masked, nonzero = found.counts()
-            column[found.numbers] += nonzero.pow(_POWER).where(masked > 0, _EMPTY)
+            column[found.numbers] += nonzero.pow(POWER).where(masked > 0, _EMPTY)
         return column[:, None]
 
     def start(self, grads: TensorList, stats: GradStats, link: Transport) -> Pipeline:
@@ -72,9 +72,7 @@ class ZeroGradients:
         masks = state.tensors(MASK)
         settled = not masks.held.any() and np.array_equal(members, state.holding("exp_avg_sq"))
         self._dense = members if settled else None
-        # The margin is for the rounding of float32.
-        bounds = (own.clip(min=0) * link.world_size) ** (1 / _POWER) * (1 + 1e-4)
-        counts = np.minimum(bounds.astype(np.int64), wire.blocks(placement.sizes)) * masks.held
+        counts = most_found(own, placement.sizes, link.world_size) * masks.held
         found = self._found
         if found is None or not np.array_equal(found.chosen, masks.held):
             found = self._find(grads, by_variance=True)
@@ -96,25 +94,31 @@ class ZeroGradients:
                 state["update"].masked_fill_(state["exp_avg_sq"] == 0, 0)
         self._progress.has_masks, self._found = True, None
 
-    def _find(self, grads: TensorList, *, by_variance: bool) -> "_Found | None":
+    def _find(self, grads: TensorList, *, by_variance: bool) -> "Found | None":
         placement, masks = self._placement, self._state.tensors(MASK)
         if not masks.held.any():
             self._found = None
             return None
         if self._found is None or not np.array_equal(self._found.chosen, masks.held):
             replicas = placement.replicas.world_size
-            self._found = _Found(placement.sizes, masks.held, replicas, placement.device)
+            self._found = Found(placement.sizes, masks.held, replicas, placement.device)
         found, records = self._found, self._found.records.view(-1)
         variance = self._state.tensors("exp_avg_sq") if by_variance else found.nothing
         placement.kernels.find_nonzero(found.slices, grads, variance, masks, records)
         return found
 
 
-class _Found:
+def most_found(powers: Floats, sizes: Ints, replicas: int) -> Ints:
+    """A bound on any replica's count of blocks in each tensor, given the mean of their powers."""
+    bounds = (powers.clip(min=0) * replicas) ** (1 / POWER) * (1 + 1e-4)  # float32 has rounded
+    return np.minimum(bounds.astype(np.int64), wire.blocks(sizes))
+
+
+class Found:
     """What ``find_nonzero`` wrote for the chosen tensors, in a whole record for each block."""
 
     def __init__(self, sizes: Ints, chosen: Flags, replicas: int, device: torch.device) -> None:
-        self.chosen = chosen
+        self.chosen, self._sizes = chosen, sizes
         self.nothing = TensorList.empty(sizes, device)
         numbers = np.flatnonzero(chosen)
         self._first = np.append(0, (wire.blocks(sizes) * chosen).cumsum())
@@ -125,6 +129,11 @@ class _Found:
         padded = -(-int(self._first[-1]) // replicas) * replicas
         self.records = torch.zeros(padded, _RECORD, dtype=torch.uint8, device=device)
         self._buffers: list[Tensor] = []  # another stream may use them until the next step
+
+    def of(self, number: int) -> Tensor:
+        """A view of one tensor's records, laid out as its mask is."""
+        records = self.records[int(self._first[number]) :].view(-1)
+        return records[: ONE_BIT.size(int(self._sizes[number]))]
 
     def counts(self) -> Tensor:
         """Each tensor's blocks that have masked elements, and those in which any was found."""
@@ -140,8 +149,7 @@ class _Found:
         def stages() -> Collectives:
             yield from self._unite_listed(listed, link) if listed <= in_full else self._unite(link)
             for number in indices(counts > 0):
-                found = self.records[int(self._first[number]) :].view(-1)
-                masks[number].bitwise_and_(~found[: len(masks[number])])
+                masks[number].bitwise_and_(~self.of(number))
 
         return Pipeline([stages()], (replicas - 1) * min(listed, in_full) * _RECORD)
 

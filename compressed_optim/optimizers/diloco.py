@@ -1,0 +1,136 @@
+"""Any torch optimizer, with one bit per parameter once in dozens of steps."""
+
+import inspect
+from typing import Any
+
+from torch.optim import Optimizer
+
+from compressed_optim.guards.status import GroupStatus
+from compressed_optim.optimizers.base import DataParallelOptimizer
+from compressed_optim.optimizers.muon import Muon
+from compressed_optim.optimizers.wrapping import WrappingOptimizer
+from compressed_optim.rules.base import Purpose
+from compressed_optim.rules.windowed import WindowedRule
+
+
+class OneBitDiLoCo(WrappingOptimizer):
+    """Each replica runs its own ``inner`` optimizer, and once in a window all exchange one bit.
+
+    With ``a`` the weights after the last exchange, ``S`` the sum of the learning rates since, and
+    ``Π`` the product of the decoupled weight decays::
+
+        x = one_bit((Π·a - p) / S)
+        y = one_bit(flatten(mean of x), as long as one replica's x)
+        m = outer_momentum·m + S·y
+        a = p = Π·a - outer_lr·(S·y + outer_momentum·m)
+
+    ``flatten`` evens out a matrix's singular values. The idea is from Douillard et al., "DiLoCo"
+    (arXiv 2311.08105). Replicas differ between exchanges, so call ``synchronize()`` before
+    evaluating or saving weights. With one replica it is the inner optimizer alone. Every rank must
+    construct it, and all then hold rank 0's parameters.
+
+    Example::
+
+        optimizer = OneBitDiLoCo(torch.optim.AdamW(model.parameters(), lr=1e-3))
+        optimizer.attach(model)
+
+    Args:
+        inner: A torch optimizer, or :class:`Muon`. Its ``param_groups`` and ``state`` become this
+            one's too. From now on, step only this one.
+        sync_every: The most steps per exchange. Early windows are shorter: 4 steps, and then a
+            twentieth of the steps so far.
+        overlap: Layers take turns to exchange, and travel during the steps that follow.
+        offload: Keep what only exchanges need, 10 bytes per parameter, in the host's memory.
+        outer_lr, outer_momentum: The defaults suit any number of replicas.
+        options: ``max_grad_norm``, which clips each replica's own gradient; and as for
+            :class:`OneBitAdam`, ``process_group``, ``hierarchical``, ``comm_backend_name``,
+            ``cuda_aware``, ``max_skipped_steps``, ``drift_check_interval``, ``on_drift`` and
+            ``timeout``.
+    """
+
+    rule: WindowedRule
+
+    def __init__(
+        self,
+        inner: Optimizer,
+        sync_every: int = 32,
+        *,
+        overlap: bool = False,
+        offload: bool = False,
+        outer_lr: float | None = None,
+        outer_momentum: float | None = None,
+        **options: Any,
+    ) -> None:
+        options |= {"sync_every": sync_every, "overlap": overlap, "offload": offload}
+        options |= {"outer_lr": outer_lr, "outer_momentum": outer_momentum}
+        super().__init__(_local(inner), WindowedRule, **options)
+
+    def flush(self) -> None:
+        self.rule.replicas.wait_for_background()
+        self._meet_once(hyper := self.rule.hyperparameters())
+        if self.rule.needs_flush(has_stepped=self._has_stepped):
+            self._leave_out_if_not_finite()
+            _, stats, status = self._statistics(hyper, Purpose.FLUSH)
+            self._count_left_out(status)
+            self._drive(self.rule.flush(stats, hyper), hyper)
+
+    def _after_step(self, hyper: Any, purpose: Purpose) -> None:
+        rule, guards = self.rule, self.guards
+        if not rule.exchange_is_due():
+            return
+        rule.replicas.wait_for_background()
+        self._leave_out_if_not_finite()
+        _, stats, status = self._statistics(hyper, purpose, exchanging=True)
+        guards.overflow.stepped_together = not status.discarding.any  # so scalers can be compared
+        if status.discarding.all:  # a routine of the script's, which may have the weights displaced
+            return
+        if stats.usable:
+            guards.misuse.check_gradients(rule, stats)
+        self._count_left_out(status)
+        self._drive(rule.exchange(stats), hyper)
+
+    def _leave_out_if_not_finite(self) -> None:
+        self.guards.overflow.left_out = self.rule.leave_out_if_not_finite()
+        if self.guards.overflow.left_out:  # or the others would take such weights for a load
+            self.guards.writes.forget(self.rule)
+
+    def _count_left_out(self, status: GroupStatus) -> None:
+        rule, progress = self.rule, self.rule.progress
+        self.guards.overflow.left_out = False
+        progress.lost_steps += progress.steps_since_sending
+        progress.lost_steps *= status.left_out.all
+        if not status.left_out.any:
+            return
+        ranks = [rank for rank, out in enumerate(self.placement.world.gather(rule.left_out)) if out]
+        problem = f"After step {progress.step}, the weights on ranks {ranks} were not finite."
+        if (limit := rule.options.max_skipped_steps) is not None and progress.lost_steps > limit:
+            lost, progress.lost_steps = progress.lost_steps, 0
+            raise RuntimeError(
+                f"{problem} No rank has had a finite window in {lost} steps. Lower the learning "
+                "rate, or raise max_skipped_steps."
+            )
+        rule.warn_once(
+            "left out",
+            f"{problem} Their window was left out of the mean, and they go on from the common "
+            "weights, with a fresh inner optimizer.",
+        )
+
+
+def _local(inner: Optimizer) -> Optimizer:
+    """That which takes its steps without communicating."""
+    if isinstance(inner, Muon):
+        if given := sorted(inner.options.model_fields_set):
+            raise ValueError(f"Muon's {given[0]} would have no effect; give it to OneBitDiLoCo")
+        inner.guards.clipping.by_hand.stop()
+        vars(inner)["_opt_called"] = True  # or a scheduler that was built on it would warn
+        return inner.inner
+    kind = f"{type(inner).__module__}.{type(inner).__name__}"
+    if isinstance(inner, DataParallelOptimizer) or not isinstance(inner, Optimizer):
+        raise TypeError(
+            "OneBitDiLoCo wraps a torch optimizer that does no communication of its own, as in "
+            f"OneBitDiLoCo(torch.optim.AdamW(model.parameters())), but got a {kind}"
+        )
+    closure = inspect.signature(inner.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise TypeError(f"{kind} evaluates the model within its step, which OneBitDiLoCo cannot do")
+    return inner
