@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from compressed_optim.config.constructors import options, scheduler_values, trial_scheduler
-from compressed_optim.config.loading import Config, load_config
+from compressed_optim.config.loading import DATA_TYPES, Config, load_config
 from compressed_optim.config.remarks import duties, remarks
+from compressed_optim.rules.one_bit import OneBitOptions
+from compressed_optim.rules.windowed import WindowedOptions
 
 
 def check(path: Path, steps: int | None, world_size: int | None) -> int:
@@ -79,12 +81,19 @@ def _phases(config: Config, steps: int | None, world_size: int | None) -> str:
     values, exact, _ = options(config)
     if exact is None:
         return f"{config.optimizer}: all steps are exact."
-    if world_size == 1 and values["rule"] == "live":
+    if world_size == 1 and values.get("rule", "live") == "live":
         return f"{config.optimizer}: all steps are exact, because one rank has nothing to send."
+    if every := values.get("sync_every"):
+        first = WindowedOptions(sync_every=every).steps_per_exchange(1, 2)
+        return f"{config.optimizer}: it exchanges every {first} steps at first, and up to {every}."
     scheduler = trial_scheduler(config)
     total = steps or (scheduler.length() if scheduler else None)
     brief = values["freeze_step"] is None and values["rule"] == "live"
-    are = "send 8 bits per parameter" if brief else "are exact"
+    are = "are exact"
+    if brief:
+        dtype = DATA_TYPES.get(config.document.communication_data_type or "")
+        bits = 8 * OneBitOptions(communication_dtype=dtype).warm_up_dtype.itemsize
+        are = f"send {bits} bits per parameter"
     if total is None:
         line = f"the first {exact:,} steps {are}. Pass --steps to set that against the run."
     else:

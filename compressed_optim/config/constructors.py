@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from compressed_optim import schedules
+from compressed_optim.config.diloco import InnerKeys
 from compressed_optim.config.loading import DATA_TYPES, Config
-from compressed_optim.config.optimizer_params import CLASSES, COMPRESSED
+from compressed_optim.config.optimizer_params import CLASSES, COMPRESSED, DILOCO, models_of
 from compressed_optim.config.reading import ConfigError
 from compressed_optim.optimizers.base import DataParallelOptimizer
 from compressed_optim.rules.adam import AdamGroup
@@ -40,7 +41,7 @@ def build_optimizer(
 ) -> DataParallelOptimizer:
     """``keywords`` are arguments of the constructor that no config holds."""
     arguments = config.params.arguments() | keywords
-    if data_type := config.document.communication_data_type:
+    if (data_type := config.document.communication_data_type) and config.optimizer != DILOCO:
         arguments["communication_dtype"] = DATA_TYPES[data_type]
     values, _, remarks = options(config)
     on_groups = [f"The {values['rule']} rule leaves these group keys"] if "rule" in values else []
@@ -61,9 +62,8 @@ def options(config: Config, **changes: Any) -> Options:
             _, checked, remarks = kind.resolve(own)
             of_groups = AdamGroup.of(given)
         else:
-            rule = kind.RULES["live"]
-            checked, remarks = rule.declared("options").of(given), []
-            of_groups = rule.declared("group_options").of(given)
+            of_groups, checked = (model.of(given) for model in models_of(config.optimizer))
+            remarks = of_groups.remarks() if isinstance(of_groups, InnerKeys) else []
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{config.name}: optimizer.params: {error}") from None
     values = dict(of_groups) | dict(checked) | {"hierarchical": checked.wanted_hierarchy}

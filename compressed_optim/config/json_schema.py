@@ -46,7 +46,7 @@ def optimizer_schema(kind: str) -> Schema:
 
 def _defaults(kind: str, **given: Any) -> dict[str, Any]:
     values = options(load_config({"optimizer": {"type": kind, "params": given}})).values
-    of_engine = {} if kind in COMPRESSED else dict(EngineKeys())
+    of_engine = dict(EngineKeys()) if kind in ("Adam", "AdamW") else {}
     return values | of_engine | {"max_grad_norm": None}  # it has no value of its own
 
 

@@ -1,18 +1,22 @@
 """The keys of ``optimizer.params``: the options that each optimizer's rules describe."""
 
-import itertools
 from typing import Any, ClassVar, Literal
 
 from pydantic import field_validator
 from pydantic.fields import FieldInfo
 
+from compressed_optim.config.diloco import InnerKeys, build_diloco
 from compressed_optim.config.sections import Section
 from compressed_optim.optimizers.adam import Adam, AdamScale, AdamW
 from compressed_optim.optimizers.compressed import OneBitAdam, OneBitLamb, ZeroOneAdam
+from compressed_optim.optimizers.muon import Muon
 from compressed_optim.rules.options import Checked, option
+from compressed_optim.rules.windowed import WindowedOptions
 
 COMPRESSED: dict[str, Any] = {c.__name__: c for c in (OneBitAdam, ZeroOneAdam, OneBitLamb)}
-CLASSES: dict[str, Any] = COMPRESSED | {c.__name__: c for c in (Adam, AdamW, AdamScale)}
+DILOCO = "OneBitDiLoCo"
+EXACT: dict[str, Any] = {c.__name__: c for c in (Adam, AdamW, AdamScale, Muon)}
+CLASSES: dict[str, Any] = COMPRESSED | {DILOCO: build_diloco} | EXACT
 _UNUSED = "For DeepSpeed's engine; it changes nothing here"
 
 
@@ -62,12 +66,19 @@ class AdamParams(OptimizerParams):
         return {key: value for key, value in given.items() if key not in EngineKeys.model_fields}
 
 
+def models_of(kind: str) -> list[Any]:
+    """The classes of an optimizer's group keys and of its options, for each of its rules."""
+    if kind == DILOCO:
+        return [InnerKeys, WindowedOptions]
+    rules = CLASSES[kind].RULES.values()
+    return [rule.declared(name) for rule in rules for name in ("group_options", "options")]
+
+
 def _params(kind: str) -> type[OptimizerParams]:
     """Where both of an optimizer's rules describe a key, the live one's words count."""
-    rules = CLASSES[kind].RULES.values()
     fields: dict[str, FieldInfo] = {}
-    for rule, attribute in itertools.product(rules, ("group_options", "options")):
-        for key, field in rule.declared(attribute).model_fields.items():
+    for model in models_of(kind):
+        for key, field in model.model_fields.items():
             if field.description:
                 fields.setdefault(key, field)
     if kind in ("Adam", "AdamW"):

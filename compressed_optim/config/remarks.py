@@ -2,6 +2,7 @@
 
 from compressed_optim.config.constructors import options, scheduler_values, trial_scheduler
 from compressed_optim.config.loading import Config
+from compressed_optim.config.optimizer_params import DILOCO
 from compressed_optim.schedules.base import Schedule, groups
 from compressed_optim.schedules.cyclical import CYCLE_BETA2
 from compressed_optim.warnings import warn
@@ -54,6 +55,8 @@ def remarks(config: Config, total_steps: int | None, built: Schedule | None = No
         notes.append("fp16 and bf16 are both enabled, which DeepSpeed refuses; keep one.")
     if config.optimizer == "AdamW" and getattr(config.params, "adam_w_mode", None) is False:
         notes.append("adam_w_mode is unused with type AdamW; for L2 decay, use type Adam.")
+    if config.optimizer == DILOCO and config.document.communication_data_type:
+        notes.append(f"communication_data_type is unused, because {DILOCO} sends only bits.")
     notes += options(config).remarks
     if scheduler := built or trial_scheduler(config):
         notes += _on_scheduler(config, scheduler, total_steps)
@@ -87,7 +90,7 @@ def _on_scheduler(config: Config, scheduler: Schedule, total_steps: int | None) 
 
 def _on_warmup(config: Config, total_steps: int | None) -> list[str]:
     values, exact, _ = options(config)
-    if exact is None:
+    if "freeze_step" not in values or exact is None:
         return []
     freeze_step = values["freeze_step"] or 0
     if total_steps is not None and total_steps <= exact:

@@ -33,7 +33,7 @@ def initialize(
     mesh_param: Any = None,
     config_params: configs.Source | None = None,
 ) -> tuple[Any, Any, Any, Any]:
-    """``deepspeed.initialize``, for configs that name OneBitAdam, ZeroOneAdam or OneBitLamb.
+    """``deepspeed.initialize``, for configs that name one of our compressed optimizers.
 
     The optimizer averages and clips in the engine's place, and each rank's own state goes into
     the engine's checkpoints. With an optimizer that DeepSpeed has, this is ``deepspeed.initialize``

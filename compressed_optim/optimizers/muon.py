@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,29 +11,22 @@ from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from compressed_optim.optimizers.adam import Betas
+from compressed_optim.optimizers.keywords import TorchKeywords
 from compressed_optim.optimizers.wrapping import WrappingOptimizer
 from compressed_optim.params import modules, shards
-from compressed_optim.rules.adam import MOMENTS, AdamGroup
-from compressed_optim.rules.averaged import AveragedRule
-from compressed_optim.rules.options import Beta, Flag, option
+from compressed_optim.rules.adam import MOMENTS
+from compressed_optim.rules.muon import MuonGroup, MuonRule
 from compressed_optim.rules.orthogonal import orthogonalized
 
 ADAMW_RMS = 0.2  # of its usual steps, in learning rates (Liu et al., arXiv 2502.16982)
 CHOSEN = "muon_params"  # in a group: for each of its parameters, whether Muon trains it
 
 
-class MuonGroup(AdamGroup):
-    momentum: Beta = option(0.95, "Muon's; `betas` and `eps` are for the parameters that it leaves")
-    use_muon: Flag | None = None
-
-
 class LocalMuon(Optimizer):
     """The steps of :class:`Muon`, from whatever ``.grad`` holds."""
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
-        checked = MuonGroup.of(defaults)
-        usual = checked.model_dump(include={"lr", "betas", "eps", "weight_decay", "momentum"})
-        super().__init__(params, usual | defaults | {"decoupled_weight_decay": True})
+        super().__init__(params, {"decoupled_weight_decay": True} | defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -125,6 +118,8 @@ class Muon(WrappingOptimizer):
             ``max_grad_norm``, ``communication_dtype`` and ``process_group``.
     """
 
+    RULES: ClassVar = {"live": MuonRule}
+
     def __init__(
         self,
         params: ParamsT,
@@ -136,8 +131,9 @@ class Muon(WrappingOptimizer):
         **options: Any,
     ) -> None:
         adam = {"betas": betas, "eps": eps, "weight_decay": weight_decay}
+        adam |= TorchKeywords.taken_from(options)
         inner = LocalMuon(params, lr=lr, momentum=momentum, **adam)
-        super().__init__(inner, AveragedRule, **options)
+        super().__init__(inner, MuonRule, **options)
 
     def _require_agreement(self) -> None:
         super()._require_agreement()

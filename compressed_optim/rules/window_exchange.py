@@ -61,7 +61,6 @@ class WindowExchange:
         link: Transport,
         *,
         left_out: bool,
-        flatten: bool,
     ) -> tuple[Collectives, int]:
         """What brings the chosen tensors' mean into their state, and the bytes that it will send.
 
@@ -94,7 +93,7 @@ class WindowExchange:
                     anchor, residual, weights = parts
                     own = anchor.mul(c.decay[number]).sub_(weights)
                     own *= np.nan if left_out else gain[number]
-                    rows = self._rows(number, start) if flatten else (0, 0)
+                    rows = self._rows(number, start)
                     mean = mean_direction(own, [row[place] for row in others], kernels, *rows)
                     kernels.encode(mean, residual.mul_(FORGETTING), out[place])
 

@@ -61,6 +61,10 @@ class WindowedOptions(HierarchicalOptions):
     )
     outer_momentum: Beta = option(0.7, "The Nesterov momentum of the outer step")
 
+    @property
+    def exact_steps(self) -> int:
+        return 0
+
     def steps_per_exchange(self, step: int, replicas: int) -> int:
         """Early steps change the most, and many replicas lose more by a long window than few."""
         return min(self.sync_every, max(FIRST_WINDOW, step // (20 if replicas <= 4 else 32)))
@@ -261,8 +265,6 @@ class WindowedRule(Rule):
             Scalars(lr=lr, decay=1 - decayed),
             self.replicas if wait else self.replicas.background.link,
             left_out=self.left_out,
-            # Muon's steps are flat already.
-            flatten="muon" not in type(self.inner.optimizer).__name__.lower(),
         )
         if wait:
             yield from stages

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -42,21 +43,21 @@ def test_two_windows_follow_the_formulas():
     def one_bit(x):
         return x.square().mean().sqrt().copysign(x)
 
-    (anchor,) = (p.detach().clone() for p in parameters([(700,)]))
-    replicas = [parameters([(700,)]) for _ in range(3)]
+    (anchor,) = (p.detach().clone() for p in parameters([(640,)]))
+    replicas = [parameters([(640,)]) for _ in range(3)]
     inners = [ADAMW(params, weight_decay=0.5) for params in replicas]
-    residuals, momentum, decay = torch.zeros(3, 700).half(), 0, (1 - 0.01 * 0.5) ** 4
-    found = simulate(3, partial(run, steps=8, inner=partial(ADAMW, weight_decay=0.5), shapes=[700]))
+    residuals, momentum, decay = torch.zeros(3, 640).half(), 0, (1 - 0.01 * 0.5) ** 4
+    found = simulate(3, partial(run, steps=8, inner=partial(ADAMW, weight_decay=0.5), shapes=[640]))
     for window in range(2):
         for rank, (inner, params) in enumerate(zip(inners, replicas, strict=True)):
             take_steps(inner, params, range(4 * window, 4 * window + 4), rank)
         x = torch.stack([(decay * anchor - flat(params)) / 0.04 for params in replicas])
-        for rank in (0, 2):
+        for rank in (0, 1):
             exact = x[rank] + 0.7 * residuals[rank]
             x[rank] = one_bit(exact)
             residuals[rank] = exact - x[rank]
-        mean = x.mean(0) * x.square().sum(1).mean().sqrt() / x.mean(0).norm() + 0.7 * residuals[1]
-        residuals[1] = mean - one_bit(mean)
+        mean = x.mean(0) * x.square().sum(1).mean().sqrt() / x.mean(0).norm() + 0.7 * residuals[2]
+        residuals[2] = mean - one_bit(mean)
         momentum = 0.7 * momentum + 0.04 * one_bit(mean)
         anchor = decay * anchor - 0.8 * (0.04 * one_bit(mean) + 0.7 * momentum)
         for (p,) in replicas:
@@ -79,7 +80,7 @@ def test_replicas_of_any_optimizer_agree_after_synchronize(inner, overlap):
     sizes=st.lists(st.integers(1, 70), min_size=2, max_size=6),
 )
 def test_replicas_are_identical_after_each_exchange_and_only_then(ranks, every, sizes):
-    shapes = [(1500,), *zip(sizes, sizes[1:], strict=False)]
+    shapes = [(1500,), *pairwise(sizes)]
     found = simulate(ranks, partial(run, steps=8, shapes=shapes, sync_every=every))
     for step in range(1, 9):
         same = all(torch.equal(history[step - 1], found[0][step - 1]) for history in found)

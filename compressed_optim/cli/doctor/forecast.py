@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 from compressed_optim.cli.doctor import schedule
 from compressed_optim.cli.doctor.model import Link
-from compressed_optim.config.optimizer_params import COMPRESSED
+from compressed_optim.config.optimizer_params import COMPRESSED, DILOCO
 from compressed_optim.kernels.wire import FLOAT32
 from compressed_optim.rules.one_bit import OneBitOptions
 
 DDP = "DDP"
 # How many times as fast as DDP each must be. The model cannot tell 5% from nothing, and local steps
 # cost some loss. OneBitLamb is left out: it is another rule, which needs its own learning rate.
-HANDICAPS = {DDP: 1.0, "OneBitAdam": 1.05, "ZeroOneAdam": 1.2}
+HANDICAPS = {DDP: 1.0, "OneBitAdam": 1.05, "ZeroOneAdam": 1.2, DILOCO: 1.3}
 FASTEST_CPU_STEP = 10e-9  # seconds of forward and backward per parameter, for a few hundred tokens
 
 
@@ -66,18 +66,17 @@ def forecast(
         on_link = exchanges * link.compressed_seconds(size, own.compressed, ranks_per_host)
         return Forecast(count * (shared + own.compressed) + on_link, exchanges * link.sent(size))
 
-    def phases(options: OneBitOptions) -> list[Forecast]:
-        size = schedule.warm_up_size(parameters, options)
-        count = min(options.exact_steps, steps)
-        rest = (compressed(*each) for each in schedule.stretches(options, steps, link.replicas))
-        return [
-            uncompressed(count, size, link.statistics_seconds + link.exact_seconds(size)),
-            *rest,
-        ]
+    def phases(options: schedule.Options) -> list[Forecast]:
+        parts = [compressed(*each) for each in schedule.stretches(options, steps, link.replicas)]
+        if isinstance(options, OneBitOptions):  # which begins with a warm-up
+            size = parameters * options.warm_up_dtype.itemsize
+            on_link = link.statistics_seconds + link.exact_seconds(size)
+            parts.append(uncompressed(min(options.exact_steps, steps), size, on_link))
+        return parts
 
     broadcast = Forecast(link.travel(weights), link.sent(weights) / 2)  # as DDP wraps the model
     runs = {DDP: [uncompressed(steps, weights, link.exact_seconds(weights, step_time))]}
-    runs |= {name: phases(schedule.default_options(name)) for name in COMPRESSED}
+    runs |= {name: phases(schedule.default_options(name)) for name in (*COMPRESSED, DILOCO)}
     return {
         name: Forecast(*map(sum, zip(broadcast, *parts, strict=True)))
         for name, parts in runs.items()

@@ -10,6 +10,7 @@ REASONS = {
     DDP: "Compression will not pay on this link, so keep exact AdamW.",
     "OneBitAdam": "It exchanges in every step, which keeps the loss closest to AdamW's.",
     "ZeroOneAdam": "Its local steps cost a little loss, but here they save much time.",
+    "OneBitDiLoCo": "It exchanges only once in up to 32 steps, and can run Muon in between.",
 }
 
 
@@ -49,7 +50,8 @@ def verdict(workload: Workload, forecasts: dict[str, Forecast], sender: str) -> 
     return (
         f"Modelled, for {workload.parameters:,} parameters and a whole run of {workload.steps:,} "
         f"steps with default options,\nat {show_seconds(workload.step_time)} of forward and "
-        f"backward per step:\n{table(rows)}\n\nRecommended: {best}. {REASONS[best]}\n"
+        f"backward per step:\n{table(rows)}\nOn its own, Muon sends what DDP does.\n\n"
+        f"Recommended: {best}. {REASONS[best]}\n"
         f"Put your AdamW's lr, betas and weight_decay into this config's params:\n"
         f"{json.dumps(config)}"
     )

@@ -1,25 +1,29 @@
 """When an optimizer exchanges and how much, as its options and the wire formats say."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from compressed_optim.config.optimizer_params import COMPRESSED
+from compressed_optim.config.optimizer_params import COMPRESSED, DILOCO
 from compressed_optim.kernels import wire
 from compressed_optim.rules.one_bit import OneBitOptions
+from compressed_optim.rules.windowed import WindowedOptions
 
 UPDATE, VARIANCE_SYNC = wire.ONE_BIT, wire.BFLOAT16
+Options = OneBitOptions | WindowedOptions
 
 
 class Pace(NamedTuple):
     """Of the steps after the warm-up."""
 
     steps_per_exchange: int
-    sync_interval: int
+    sync_interval: float
 
     @classmethod
-    def at(cls, step: int, options: OneBitOptions, replicas: int) -> "Pace":
-        return cls(options.steps_per_exchange(step, replicas), options.sync_interval(step))
+    def at(cls, step: int, options: Options, replicas: int) -> "Pace":
+        interval = options.sync_interval(step) if isinstance(options, OneBitOptions) else math.inf
+        return cls(options.steps_per_exchange(step, replicas), interval)
 
     def exchange_size(self, parameters: int) -> float:
         """The bytes of an update, and of the part of a variance sync that travels beside it."""
@@ -27,17 +31,14 @@ class Pace(NamedTuple):
         return UPDATE.size(parameters) + synced * VARIANCE_SYNC.size(parameters)
 
 
-def default_options(optimizer: str) -> OneBitOptions:
+def default_options(optimizer: str) -> Options:
+    if optimizer == DILOCO:
+        return WindowedOptions()
     options: OneBitOptions = COMPRESSED[optimizer].resolve({}).options
     return options
 
 
-def warm_up_size(parameters: int, options: OneBitOptions) -> int:
-    """The bytes of the gradients in a step of the warm-up."""
-    return parameters * options.warm_up_dtype.itemsize
-
-
-def stretches(options: OneBitOptions, steps: int, replicas: int) -> Iterator[tuple[int, Pace]]:
+def stretches(options: Options, steps: int, replicas: int) -> Iterator[tuple[int, Pace]]:
     """Each pace of a run, after the number of steps that keep it.
 
     Intervals only grow, so bisection finds where each ends, however long the run is.

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from compressed_optim.cli.doctor.forecast import StepCosts
 from compressed_optim.cli.doctor.link import seconds_taken
-from compressed_optim.cli.doctor.schedule import default_options
 from compressed_optim.comm.transports.base import Done, Pending, Solo
 from compressed_optim.optimizers.compressed import OneBitAdam
+from compressed_optim.rules.one_bit import OneBitOptions
 from compressed_optim.warnings import CompressedOptimWarning
 
 TENSORS = 16
@@ -42,7 +42,7 @@ def measure_step_costs(parameters: int, replicas: int, device: torch.device) -> 
         return OneBitAdam(
             params,
             freeze_step=1,
-            refresh_interval=default_options("OneBitAdam").sync_interval(LATE_STEP),
+            refresh_interval=OneBitOptions().sync_interval(LATE_STEP),
             process_group=_Echo(replicas),
             hierarchical=False,
         )

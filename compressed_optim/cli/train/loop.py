@@ -28,7 +28,7 @@ VALIDATION_TOKENS = 2**15
 
 
 def run(job: Job, world: World, told_to_stop: Callable[[], bool] = lambda: False) -> bool:
-    """Returns whether it finished. All ranks stop after the step in which any was told to."""
+    """Returns whether it finished. If any rank is told to stop, all do when they next meet."""
     loop = _Loop(job, world, told_to_stop)
     try:
         return loop.run()
@@ -86,13 +86,21 @@ class _Loop:
             report.begin(name, max(self.step, 1))
         if restored:
             self._conclude(learner, restored, start)
+        unreported: list[Record] = []
         while self.step < job.steps and not stopping:
             self.step += 1
             record = {"optimizer": name, **learner.step(self.step), "step": self.step}
-            loss, stops = self._sums(record["loss"], self._told_to_stop())
-            record |= {"loss": loss / job.world_size, "seconds": time.perf_counter() - start}
-            stopping = bool(stops)
+            record["seconds"] = time.perf_counter() - start
+            unreported.append(record)
             due = job.save_every and self.step % job.save_every == 0
+            if record["phase"] == "local" and not (due or self._validates()):
+                continue  # so that it waits for no other rank
+            *losses, stops = self._sums(*(r["loss"] for r in unreported), self._told_to_stop())
+            for each, loss in zip(unreported, losses, strict=True):
+                each["loss"] = loss / job.world_size
+                if report and each is not record:
+                    report.add(each)
+            unreported, stopping = [], bool(stops)
             # Before validating: the last step's extra exchange is no part of a longer run.
             if checkpoint and (due or stopping or self.step == job.steps):
                 if report:
@@ -102,8 +110,11 @@ class _Loop:
         if report:
             report.end()
 
+    def _validates(self) -> bool:
+        return self.step % VALIDATE_EVERY == 0 or self.step == self._job.steps
+
     def _conclude(self, learner: Learner, record: Record, start: float) -> None:
-        if self.step % VALIDATE_EVERY == 0 or self.step == self._job.steps:
+        if self._validates():
             learner.optimizer.synchronize()  # at the last step, also to compare and save replicas
             count = len(self._validation)
             total, count = self._sums(learner.model.evaluate(self._validation) * count, count)

@@ -42,7 +42,7 @@ class Report:
 
             self._board = Board(self._job.out / TENSORBOARD / optimizer, self._runs[optimizer])
         self._bar = tqdm(
-            desc=f"{optimizer:11}",
+            desc=f"{optimizer:12}",
             initial=first_step - 1,
             total=self._job.steps,
             bar_format="{desc} {bar} {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]",
@@ -113,9 +113,9 @@ def _final(records: list[Record]) -> Record:
 
 def summary(finals: list[Record]) -> str:
     """A table of each run's last record, and how the first compares with the baseline."""
-    lines = ["optimizer   validation loss  MB sent per rank  bits/parameter, last step  seconds"]
+    lines = ["optimizer     validation loss  MB sent per rank  bits/parameter, last step  seconds"]
     lines += [
-        f"{r['optimizer']:11}{r['validation_loss']:16.4f}{r['bytes_sent'] / 1e6:18.1f}"
+        f"{r['optimizer']:13}{r['validation_loss']:16.4f}{r['bytes_sent'] / 1e6:18.1f}"
         f"{r['bits_per_parameter']:27.2f}{r['seconds']:9.1f}"
         for r in finals
     ]

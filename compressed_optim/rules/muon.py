@@ -1,23 +1,29 @@
-"""An inner optimizer's steps on the exact mean of the replicas' gradients."""
+"""Muon on its own: its steps, which are an inner optimizer's, on the exact mean gradient."""
 
 from compressed_optim.comm.pipeline import Collectives
 from compressed_optim.kernels.tables import TensorList, indices
-from compressed_optim.rules.adam import AdamRule, Hyperparameters
+from compressed_optim.rules.adam import AdamGroup, AdamRule, Hyperparameters
 from compressed_optim.rules.grad_stats import GradStats
 from compressed_optim.rules.inner import Inner
-from compressed_optim.rules.options import AdamOptions
+from compressed_optim.rules.options import AdamOptions, Beta, Flag, option
 
 
-class AveragedOptions(AdamOptions):
+class MuonGroup(AdamGroup):
+    momentum: Beta = option(0.95, "Muon's; `betas` and `eps` are for the parameters that it leaves")
+    use_muon: Flag | None = None
+
+
+class MuonOptions(AdamOptions):
     @property
     def exact_steps(self) -> None:
         return None
 
 
-class AveragedRule(AdamRule):
-    options: AveragedOptions
+class MuonRule(AdamRule):
+    options: MuonOptions
+    group_options: MuonGroup
     inner: Inner
-    family = "averaged"
+    family = "muon"
 
     def step(
         self, grads: TensorList, stats: GradStats, hyper: Hyperparameters, max_norm: float
