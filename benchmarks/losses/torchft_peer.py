@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import TCPStore
 
 PACKAGES = "torchft==0.2.0 opentelemetry-sdk==1.39.1"
 
@@ -26,7 +27,7 @@ def take_over(network: nn.Module, inner: torch.optim.Optimizer, sync_every: int)
     lighthouse = None if dist.get_rank() else LighthouseServer(f"{host}:0", min_replicas=ranks)
     address = [lighthouse and f"http://{host}:{lighthouse.address().rpartition(':')[2]}"]
     dist.broadcast_object_list(address)
-    store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
+    store = TCPStore(host, 0, is_master=True, wait_for_workers=False)
     manager = Manager(
         ProcessGroupGloo(),
         load_state_dict=network.load_state_dict,

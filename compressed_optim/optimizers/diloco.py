@@ -1,6 +1,7 @@
 """Any torch optimizer, with one bit per parameter once in dozens of steps."""
 
 import inspect
+import weakref
 from typing import Any
 
 from torch.optim import Optimizer
@@ -10,7 +11,9 @@ from compressed_optim.optimizers.base import DataParallelOptimizer
 from compressed_optim.optimizers.muon import Muon
 from compressed_optim.optimizers.wrapping import WrappingOptimizer
 from compressed_optim.rules.base import Purpose
+from compressed_optim.rules.inner import stepping
 from compressed_optim.rules.windowed import WindowedRule
+from compressed_optim.warnings import warn
 
 
 class OneBitDiLoCo(WrappingOptimizer):
@@ -64,6 +67,9 @@ class OneBitDiLoCo(WrappingOptimizer):
         options |= {"sync_every": sync_every, "overlap": overlap, "offload": offload}
         options |= {"outer_lr": outer_lr, "outer_momentum": outer_momentum}
         super().__init__(_local(inner), WindowedRule, **options)
+        if self.rule.replicas.world_size > 1:
+            hook = self.inner.register_step_pre_hook(_warn_of_a_bare_step)
+            weakref.finalize(self, hook.remove)
 
     def flush(self) -> None:
         self.rule.replicas.wait_for_background()
@@ -113,6 +119,14 @@ class OneBitDiLoCo(WrappingOptimizer):
             "left out",
             f"{problem} Their window was left out of the mean, and they go on from the common "
             "weights, with a fresh inner optimizer.",
+        )
+
+
+def _warn_of_a_bare_step(optimizer: Optimizer, *_: object) -> None:
+    if optimizer not in stepping:
+        warn(
+            f"The script steps a {type(optimizer).__name__} that has been wrapped, so no exchange "
+            "will come. Step the OneBitDiLoCo, and give that to any framework."
         )
 
 

@@ -72,10 +72,12 @@ class LocalMuon(Optimizer):
                 self.state[p].update({key: torch.zeros_like(p) for key in MOMENTS}, step=0)
             self.state[p]["step"] += 1
         states = [self.state[p] for p in params]
+        exp_avgs, exp_avg_sqs = ([shards.local(state[key]) for state in states] for key in MOMENTS)
         adamw(
             [shards.local(p) for p in params],
             [shards.local(_dense(p.grad)) for p in params if p.grad is not None],
-            *([shards.local(state[key]) for state in states] for key in MOMENTS),
+            exp_avgs,
+            exp_avg_sqs,
             [],
             [torch.tensor(state["step"] - 1.0, device="cpu") for state in states],
             foreach=True,

@@ -29,7 +29,7 @@ class WrappingOptimizer(DataParallelOptimizer):
             self._driver.load_state_dict(inner.state_dict())
 
     @property
-    def param_groups(self) -> Groups:  # type: ignore[override]
+    def param_groups(self) -> Groups:
         return self.inner.param_groups
 
     @param_groups.setter
@@ -38,7 +38,7 @@ class WrappingOptimizer(DataParallelOptimizer):
             self.inner.param_groups = groups
 
     @property
-    def state(self) -> Any:  # type: ignore[override]
+    def state(self) -> Any:
         return self.inner.state
 
     @state.setter

@@ -50,8 +50,7 @@ class Inner:
         """
         parameters = self._parameters
         tensors, own = parameters.tensors, [p.grad for p in parameters.tensors]
-        grads = {n: given.get(n, grad) for n, grad in enumerate(own)}
-        grads = {n: grad for n, grad in grads.items() if grad is not None}
+        grads = {number: grad for number, grad in enumerate(own) if grad is not None} | given
         narrow = self._narrow(grads)
         weights = parameters.weights(np.isin(np.arange(len(own)), narrow)) if narrow else None
         with self._standing_in(narrow) as masters:
@@ -60,9 +59,9 @@ class Inner:
                 if number in given:
                     scale = -factor if number in parameters.maximized else factor
                 if number in given or number in masters:
-                    tensor.grad = _laid_out_as(tensor, grad, own[number])
+                    tensor.grad = grad = _laid_out_as(tensor, grad, own[number])
                 if scale != 1:
-                    shards.local(tensor.grad).mul_(scale)
+                    shards.local(grad).mul_(scale)
             stepping.add(self.optimizer)
             try:
                 self.optimizer.step()

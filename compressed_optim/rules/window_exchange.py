@@ -73,13 +73,14 @@ class WindowExchange:
         table = Coefficients(c._replace(momentum_gain=gain))
         self._state.create(ARRIVED, chosen)
         arrived, keys = self._state.tensors(ARRIVED), (ANCHOR, RESIDUAL, *[SENT] * (ends is None))
+        given = [] if ends is None else [ends]
 
         def encode(bucket: Bucket, out: Tensor) -> None:
             if left_out:
                 out.fill_(_NOT_FINITE)
                 return
             with self.staged(bucket.others.needs, *keys, changed=[RESIDUAL]) as lists:
-                anchor, residual, params = (*lists, ends)[:3]
+                anchor, residual, params = lists + given
                 for number, start, count, _ in bucket.others.rows.tolist():
                     residual[number].view(-1)[start:][:count] *= FORGETTING
                 kernels.pack_pseudo_gradient(bucket.others, table, params, anchor, residual, out)
@@ -89,7 +90,7 @@ class WindowExchange:
             for number, start, count, offset in bucket.owned.rows.tolist():
                 place = slice(offset, offset + ONE_BIT.size(count))
                 with self.staged([number], *keys, changed=[RESIDUAL]) as lists:
-                    parts = (each[number].view(-1)[start:][:count] for each in (*lists, ends)[:3])
+                    parts = (each[number].view(-1)[start:][:count] for each in lists + given)
                     anchor, residual, weights = parts
                     own = anchor.mul(c.decay[number]).sub_(weights)
                     own *= np.nan if left_out else gain[number]

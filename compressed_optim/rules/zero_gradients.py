@@ -111,7 +111,8 @@ class ZeroGradients:
 def most_found(powers: Floats, sizes: Ints, replicas: int) -> Ints:
     """A bound on any replica's count of blocks in each tensor, given the mean of their powers."""
     bounds = (powers.clip(min=0) * replicas) ** (1 / POWER) * (1 + 1e-4)  # float32 has rounded
-    return np.minimum(bounds.astype(np.int64), wire.blocks(sizes))
+    counts: Ints = np.minimum(bounds.astype(np.int64), wire.blocks(sizes))
+    return counts
 
 
 class Found:

@@ -15,7 +15,7 @@ from accelerate.utils import ProjectConfiguration
 from torch import nn
 
 from benchmarks.traffic import bytes_on_sockets
-from compressed_optim import AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam
+from compressed_optim import AdamW, Muon, OneBitAdam, OneBitDiLoCo, OneBitLamb, ZeroOneAdam
 from compressed_optim.integrations.accelerate import setup
 from compressed_optim.schedules import WarmupDecayLR
 from tests.helpers import error_from, flat, gradient
@@ -143,6 +143,8 @@ def resumes():
         "OneBitAdam": (one_bit, {"gradient_accumulation_steps": 2}),
         "ZeroOneAdam": (local, {}),
         "overlap": (overlapped, {}),
+        "OneBitDiLoCo": (lambda p: OneBitDiLoCo(torch.optim.AdamW(p)), {"mixed_precision": "fp16"}),
+        "Muon": (Muon, {}),
         "OneBitLamb": (lamb, {"mixed_precision": "bf16"}),
         "AdamW": (AdamW, {"mixed_precision": "fp16"}),
     }

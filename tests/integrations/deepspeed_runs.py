@@ -340,10 +340,13 @@ def everything(folder, with_slow):
         "overlap": config(params={"overlap": True}),
         "bf16": config(bf16=bf16),
         "fp16": config(fp16=FP16),
+        "OneBitDiLoCo": config(
+            bf16=bf16, optimizer={"type": "OneBitDiLoCo", "params": {"lr": 3e-3}}
+        ),
     }
     untouched = copy.deepcopy(runs)
     autocast = {"enabled": True, "dtype": "float16"}
-    names = runs if with_slow else ["ZeroOneAdam", "fp16"]
+    names = runs if with_slow else ["ZeroOneAdam", "fp16", "OneBitDiLoCo"]
     results = {
         "runs": {name: resumed(folder / name, runs[name]) for name in names},
         "configs kept": runs == untouched,

@@ -28,7 +28,16 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.utils.data import DataLoader
 
 from benchmarks.traffic import bytes_on_sockets
-from compressed_optim import AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam, from_config, schedules
+from compressed_optim import (
+    AdamW,
+    Muon,
+    OneBitAdam,
+    OneBitDiLoCo,
+    OneBitLamb,
+    ZeroOneAdam,
+    from_config,
+    schedules,
+)
 from compressed_optim.integrations.lightning import CompressedOptimCallback
 from compressed_optim.warnings import CompressedOptimWarning
 from tests.checkpoints.crashes import crashes, flip, restored
@@ -416,10 +425,11 @@ def everything(folder, with_slow):
         "bf16-true": (Automatic, lambda: {"precision": "bf16-true"}),
         "16-mixed": (lambda: Automatic(overflow_at=9), fp16),
         "16-mixed, local": (lambda: Automatic(zero_one, overflow_at=13), fp16),
+        "OneBitDiLoCo": (lambda: Automatic(lambda m: OneBitDiLoCo(Muon(m.parameters(), 3e-3))),),
         "manual": (Manual,),
         "pytorch_lightning": (OlderName,),
     }
-    names = runs if with_slow else ["from_config", "16-mixed"]
+    names = runs if with_slow else ["from_config", "16-mixed", "OneBitDiLoCo"]
     results = {
         "runs": {name: resumed(folder / name, *runs[name]) for name in names},
         "traffic": traffic(),

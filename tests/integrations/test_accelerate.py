@@ -67,7 +67,9 @@ def test_our_schedules_step_once_and_others_once_per_rank_as_before(ranks):
     assert ranks[0]["three_optimizers"][0][1] == 2 * 8
 
 
-@pytest.mark.parametrize("name", ["OneBitAdam", "ZeroOneAdam", "OneBitLamb", "AdamW", "overlap"])
+@pytest.mark.parametrize(
+    "name", ["OneBitAdam", "ZeroOneAdam", "OneBitLamb", "AdamW", "overlap", "OneBitDiLoCo", "Muon"]
+)
 def test_a_resumed_run_is_bit_identical(ranks, name):
     assert_identical([run["weights"] for rank in ranks for run in rank["resumes"][name]])
     whole, resumed = ranks[0]["resumes"][name]

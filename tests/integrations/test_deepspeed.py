@@ -7,7 +7,12 @@ from tests.conftest import slow
 from tests.helpers import assert_identical, on_gloo
 from tests.integrations.checks import assert_traffic, wants_slow
 
-RUNS = ["ZeroOneAdam", "fp16", *slow(["OneBitAdam", "OneBitLamb", "overlap", "bf16"])]
+RUNS = [
+    "ZeroOneAdam",
+    "fp16",
+    "OneBitDiLoCo",
+    *slow(["OneBitAdam", "OneBitLamb", "overlap", "bf16"]),
+]
 
 
 def work(folder, with_slow):
@@ -28,9 +33,8 @@ def test_replicas_are_identical_when_saved_and_the_loss_falls(ranks, name):
     assert_identical([run["straight"] for run in runs])
     losses = runs[0]["losses"]
     assert sum(losses[-5:]) < 0.85 * sum(losses[:5])
-    assert runs[0]["dtype"] == {"bf16": torch.bfloat16, "fp16": torch.float16}.get(
-        name, torch.float
-    )
+    types = {"bf16": torch.bfloat16, "OneBitDiLoCo": torch.bfloat16, "fp16": torch.float16}
+    assert runs[0]["dtype"] == types.get(name, torch.float)
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -8,7 +8,7 @@ from tests.helpers import assert_identical, on_gloo
 from tests.integrations.checks import assert_traffic, wants_slow
 
 RUNS = [
-    *("from_config", "16-mixed"),
+    *("from_config", "16-mixed", "OneBitDiLoCo"),
     *slow(["ZeroOneAdam", "OneBitLamb", "exact", "manual", "pytorch_lightning"]),
     *slow(["bf16-mixed", "bf16-true", "16-mixed, local", "overlap"]),
 ]

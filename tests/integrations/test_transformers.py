@@ -78,7 +78,13 @@ def test_a_stock_trainers_checkpoint_resumes(ranks):
 
 
 @pytest.mark.parametrize(
-    "name", ["OneBitAdam", "AdamScale", *slow(["ZeroOneAdam", "OneBitLamb", "overlap"])]
+    "name",
+    [
+        "OneBitAdam",
+        "AdamScale",
+        "OneBitDiLoCo",
+        *slow(["ZeroOneAdam", "OneBitLamb", "overlap", "Muon"]),
+    ],
 )
 def test_a_resumed_run_is_bit_identical(ranks, name):
     runs = [(rank["resumes"] | rank.get("more_resumes", {}))[name] for rank in ranks]

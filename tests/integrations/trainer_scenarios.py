@@ -47,6 +47,8 @@ RESUMED = {
     "OneBitLamb": (config({"freeze_step": 3}, "OneBitLamb"), {"bf16": True}),
     "AdamScale": (config(kind="AdamScale"), {}),
     "overlap": (OVERLAP, {}),
+    "OneBitDiLoCo": (config({"overlap": True}, "OneBitDiLoCo"), {}),
+    "Muon": (config(kind="Muon"), {}),
 }
 
 
@@ -163,7 +165,7 @@ def against_adamw():
     return results | {"switched": outcome(switched)}
 
 
-def resumes(names=("OneBitAdam", "AdamScale")):
+def resumes(names=("OneBitAdam", "AdamScale", "OneBitDiLoCo")):
     results = {}
     for name in names:
         source, changes = RESUMED[name]
@@ -175,7 +177,7 @@ def resumes(names=("OneBitAdam", "AdamScale")):
 
 
 def more_resumes():
-    return resumes(["ZeroOneAdam", "OneBitLamb", "overlap"])
+    return resumes(["ZeroOneAdam", "OneBitLamb", "overlap", "Muon"])
 
 
 def local_steps():
