@@ -82,7 +82,7 @@ class Inner:
         return {KIND: type(self.optimizer).__name__}
 
     def saved(self) -> tuple[dict[int, TensorState], Header]:
-        """Each tensor's state, and any other for the header. Nothing is copied."""
+        """Each tensor's state, and any other for the header. They share its memory."""
         saved = dict(self.optimizer.state_dict())
         rest, states = dict(saved.pop("state")), {}
         for key, number in self._numbered(saved.pop("param_groups")):
@@ -133,7 +133,7 @@ class Inner:
         dense = type(own) is Tensor and own.layout is torch.strided and key != "step"
         if dense and value.shape == tensor.shape and (own.is_floating_point() or own.is_complex()):
             plain = self._fsdp and not shards.is_sharded(tensor)
-            return self._parameters.box(tensor).cut(own) if plain else own
+            return self._parameters.box(tensor).cut(own).clone() if plain else own
         if shards.is_sharded(value) and value.shape not in (tensor.shape, own.shape):
             raise TypeError(
                 f"cannot save the {key} of {type(self.optimizer).__name__}, which is sharded in "

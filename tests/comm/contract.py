@@ -2,7 +2,7 @@
 
 import torch
 
-from compressed_optim import CompressedAllReduce, OneBitAdam
+from compressed_optim import CompressedAllReduce, OneBitAdam, OneBitDiLoCo
 from compressed_optim.comm.connect import connect
 from compressed_optim.comm.group import Group
 from compressed_optim.comm.transports.base import gather_json
@@ -64,6 +64,18 @@ def train(group, rank, **options):
     params = parameters(seed=rank)
     optimizer = OneBitAdam(params, freeze_step=3, max_grad_norm=9, process_group=group, **options)
     return take_steps(optimizer, params, 20, rank)
+
+
+def train_in_windows(group):
+    """One optimizer waits for its exchanges, and the other overlaps them."""
+    rank, weights = connect(group, "auto", CPU).rank, []
+    for overlap in (False, True):
+        params = parameters([(3, 7), (200, 90), (50_000,)])
+        optimizer = OneBitDiLoCo(torch.optim.AdamW(params), overlap=overlap, process_group=group)
+        take_steps(optimizer, params, 10, rank)
+        optimizer.synchronize()
+        weights.append(flat(params))
+    return torch.stack(weights)
 
 
 def train_overlapped(group):

@@ -16,7 +16,7 @@ from compressed_optim.comm.connect import connect
 from compressed_optim.comm.transports import mpi
 from compressed_optim.warnings import CompressedOptimWarning
 from tests.comm import copies
-from tests.comm.contract import CPU, exercise, train, train_overlapped
+from tests.comm.contract import CPU, exercise, train, train_in_windows, train_overlapped
 from tests.helpers import error_from, parameters
 
 
@@ -53,6 +53,7 @@ def main(folder):
         "means": {4: exercise(), 3: exercise(three) if three else None},
         "pair": train(pair, rank % 2, comm_backend_name="mpi"),
         "overlap": [train_overlapped(pair)],
+        "windows": [train_in_windows(pair)],
         "staged": as_if_on_a_gpu(cuda_aware=False),
         "cuda_aware": as_if_on_a_gpu(cuda_aware=True),
         "errors": [
@@ -66,6 +67,7 @@ def main(folder):
     os.environ[hosts.OVERRIDE] = f"host {rank // 2}"
     results["hierarchy"] = train(None, rank)
     results["overlap"].append(train_overlapped(None))
+    results["windows"].append(train_in_windows(None))
     results["copies"] = copies.of_every_kind(pair, rank, folder, mpi._communicators.clear)
     assert not dist.is_initialized()
     results["beside DDP"] = beside_ddp(folder, rank, pair)

@@ -16,7 +16,7 @@ from compressed_optim.comm.connect import connect
 from compressed_optim.comm.transports.base import Solo
 from compressed_optim.comm.transports.threads import simulate
 from tests.comm import copies
-from tests.comm.contract import CPU, exercise, train, train_overlapped
+from tests.comm.contract import CPU, exercise, train, train_in_windows, train_overlapped
 from tests.conftest import ROOT
 from tests.helpers import assert_identical, on_gloo
 
@@ -29,9 +29,11 @@ def on_gloo_ranks(folder):
         "means": {4: exercise(), 3: exercise(three) if rank < 3 else None},
         "pair": train(pair, rank % 2),
         "overlap": [train_overlapped(pair)],
+        "windows": [train_in_windows(pair)],
     }
     os.environ[hosts.OVERRIDE] = f"host {rank // 2}"
     results["overlap"].append(train_overlapped(None))
+    results["windows"].append(train_in_windows(None))
     results |= {"hierarchy": train(None, rank), "again": train(None, rank)}
 
     def start_anew():
@@ -84,6 +86,8 @@ def test_gloo_mpi_and_threads_train_to_the_same_bits_on_two_hosts_of_two(gloo, m
 def test_an_exchange_in_the_background_gives_the_bits_of_one_that_is_not(gloo, mpi, number, hosts):
     simulated = simulate(len(hosts), train_overlapped, hosts=hosts)
     assert_identical([results["overlap"][number] for results in gloo + mpi] + simulated)
+    simulated = simulate(len(hosts), train_in_windows, hosts=hosts)
+    assert_identical([results["windows"][number] for results in gloo + mpi] + simulated)
 
 
 @pytest.mark.parametrize("case", copies.CASES)

@@ -10,7 +10,7 @@ from compressed_optim.cli.train import folder, job
 from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.config.check import resolved
 from compressed_optim.config.loading import load_config
-from compressed_optim.config.optimizer_params import CLASSES
+from compressed_optim.config.optimizer_params import CLASSES, COMPRESSED
 from compressed_optim.warnings import CompressedOptimWarning
 from tests.config.helpers import config
 from tests.helpers import assert_identical, flat, parameters, set_gradients
@@ -34,7 +34,7 @@ def with_a_spike(source, script_clips_to=None, **overrides):
 
 @pytest.mark.parametrize("kind", CLASSES)
 def test_left_out_it_is_one_and_any_zero_turns_it_off(kind):
-    own = {} if kind.startswith("Adam") else {"freeze_step": 2}
+    own = {"freeze_step": 2} if kind in COMPRESSED else {}
     silent, off = config(own, kind), config(own | {"max_grad_norm": 0}, kind)
     clipped, unclipped = with_a_spike(silent), with_a_spike(off)
     assert not torch.equal(clipped, unclipped)

@@ -8,7 +8,7 @@ from markdown_it.tree import SyntaxTreeNode
 
 from compressed_optim import from_config, schedules
 from compressed_optim.config.loading import load_config
-from compressed_optim.config.optimizer_params import CLASSES, COMPRESSED, OPTIMIZERS
+from compressed_optim.config.optimizer_params import CLASSES, COMPRESSED, DILOCO, OPTIMIZERS
 from compressed_optim.config.reference import COMMAND, files
 from tests.config.helpers import EXAMPLES, config, scheduled
 from tests.conftest import ROOT
@@ -20,7 +20,7 @@ ENGINE_KEYS = {
     "adam_w_mode", "torch_adam", "bias_correction", "set_grad_none", "fp32_optimizer_states",
     "foreach", "fused",
 }  # fmt: skip
-ONLY_IN_PYTHON = {"communication_dtype", "l2_decay"}
+ONLY_IN_PYTHON = {"communication_dtype", "l2_decay", "decoupled_weight_decay"}
 
 
 def tables(page):
@@ -69,7 +69,14 @@ def built_with_defaults(kind, **given):
     return optimizer.defaults | dict(optimizer.options)
 
 
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_the_keys_of_onebitdiloco_are_its_options_and_those_of_what_it_wraps():
+    table, built = tables("optimizers.md")[DILOCO], built_with_defaults(DILOCO, inner="muon")
+    assert set(table) == built.keys() - ONLY_IN_PYTHON - {"maximize"} | {"inner"}
+    for key in set(table) - {"inner", "max_grad_norm", "timeout"}:
+        assert table[key]["Default"] == json.dumps(built[key]), key
+
+
+@pytest.mark.parametrize("kind", [kind for kind in OPTIMIZERS if kind != DILOCO])
 def test_an_optimizers_keys_and_defaults_are_its_constructors(kind):
     table, by_rule = tables("optimizers.md")[kind], [built_with_defaults(kind)]
     if kind in COMPRESSED:

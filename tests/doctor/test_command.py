@@ -57,7 +57,7 @@ def test_each_option_changes_the_plan(planned, change):
     [
         ("400Gbit", "DDP", "AdamW"),
         ("10Gbit", "OneBitAdam", "OneBitAdam"),
-        ("50Mbit", "ZeroOneAdam", "ZeroOneAdam"),
+        ("50Mbit", "OneBitDiLoCo", "OneBitDiLoCo"),
     ],
 )
 def test_a_plan_ends_with_a_config_that_passes_the_check(planned, tmp_path, bandwidth, best, kind):

@@ -9,7 +9,7 @@ from compressed_optim.cli.doctor import schedule
 from compressed_optim.cli.doctor.forecast import Forecast, StepCosts, Workload, forecast, recommend
 from compressed_optim.cli.doctor.model import Link
 from compressed_optim.comm.transports.threads import simulate
-from compressed_optim.config.optimizer_params import COMPRESSED
+from compressed_optim.config.optimizer_params import CLASSES, COMPRESSED, DILOCO
 from compressed_optim.rules.local_steps import LocalStepsOptions
 from tests.helpers import parameters
 
@@ -43,7 +43,7 @@ def test_in_a_hierarchy_every_step_also_averages_within_the_host():
         assert nested[name] == pytest.approx((seconds + 4.8, sent))
 
 
-@pytest.mark.parametrize("name", COMPRESSED)
+@pytest.mark.parametrize("name", [*COMPRESSED, DILOCO])
 def test_stretches_are_the_steps_one_by_one(name):
     options = schedule.default_options(name)
     paces = (schedule.Pace.at(step, options, 4) for step in range(options.exact_steps + 1, 20_001))
@@ -61,14 +61,15 @@ def test_a_run_too_long_to_walk_through_costs_what_its_late_steps_do():
 @pytest.mark.parametrize(
     ("seconds", "best"),
     [
-        ((100, 97, 90, 1), "DDP"),
-        ((100, 50, 46, 1), "OneBitAdam"),
-        ((100, 50, 40, 1), "ZeroOneAdam"),
-        ((100, 120, 70, 1), "ZeroOneAdam"),
+        ((100, 97, 90, 1, 85), "DDP"),
+        ((100, 50, 46, 1, 44), "OneBitAdam"),
+        ((100, 50, 40, 1, 39), "ZeroOneAdam"),
+        ((100, 120, 70, 1, 68), "ZeroOneAdam"),
+        ((100, 50, 40, 1, 30), "OneBitDiLoCo"),
     ],
 )
 def test_a_small_gain_does_not_decide(seconds, best):
-    names = "DDP", "OneBitAdam", "ZeroOneAdam", "OneBitLamb"
+    names = "DDP", "OneBitAdam", "ZeroOneAdam", "OneBitLamb", "OneBitDiLoCo"
     assert recommend({n: Forecast(s, 0) for n, s in zip(names, seconds, strict=True)}) == best
 
 
@@ -82,14 +83,14 @@ def test_a_slower_link_never_shortens_a_run(size, replicas, step_time, bandwidth
 
 @pytest.mark.parametrize(
     ("name", "replicas", "steps"),
-    [("OneBitAdam", 3, 300), ("OneBitLamb", 2, 200), ("ZeroOneAdam", 2, 800)],
+    [("OneBitAdam", 3, 300), ("OneBitLamb", 2, 200), ("ZeroOneAdam", 2, 800), (DILOCO, 2, 2400)],
 )
 def test_the_forecast_traffic_is_what_the_optimizer_sends(name, replicas, steps):
     size = 3 * 2**16
 
     def sent(transport):
         (p,), random = parameters([(size,)]), torch.Generator().manual_seed(transport.rank)
-        optimizer = COMPRESSED[name]([p], process_group=transport)
+        optimizer = CLASSES[name]([p], process_group=transport)
         noise = torch.randn(size + steps, generator=random)
         for step in range(steps):
             p.grad = noise[step : step + size].clone()

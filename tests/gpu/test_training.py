@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.steps import mirrored as benchmark
-from compressed_optim import AdamW, CompressedAllReduce, kernels
+from compressed_optim import AdamW, CompressedAllReduce, OneBitDiLoCo, kernels
 from compressed_optim.comm.transports.base import Solo, Transport
 from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.kernels.cpu import CpuKernels
@@ -91,6 +91,21 @@ def test_16_bit_parameters_train_on_the_cuda_kernels_alone(on_cuda, kind):
     histories = simulate(2, lambda t: train(t, t.rank, on_cuda(), kind=kind, dtype=BF16)[0])
     assert_identical([history[-1] for history in histories])
     assert not torch.equal(histories[0][-1], histories[0][WARMUP])
+
+
+@pytest.mark.parametrize("options", [{}, {"overlap": True, "offload": True}], ids=str)
+def test_windows_end_alike_on_cuda_kernels_and_on_the_cpus(on_cuda, options):
+    def diloco(params, freeze_step, weight_decay, **more):
+        return OneBitDiLoCo(torch.optim.AdamW(params, weight_decay=weight_decay), **options, **more)
+
+    def rank(t):
+        link = t if options else ViaHost(t)
+        return train(link, t.rank, on_cuda() if options or t.rank % 2 else CPU, kind=diloco)
+
+    histories, names = zip(*simulate(3, rank), strict=True)
+    assert names[1] == "cuda"
+    assert_identical([history[-1] for history in histories])
+    assert (histories[0][-1] - histories[0][0]).abs().mean() > 0.005
 
 
 def test_ranks_that_mix_cpu_and_cuda_kernels_stay_identical(on_cuda):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import warnings
+from datetime import timedelta
 
 import pytest
 import torch
@@ -10,7 +11,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import set_state_dict
 
-from benchmarks.traffic import bytes_on_sockets
 from compressed_optim import Muon, OneBitDiLoCo
 from tests.helpers import assert_identical, flat, on_gloo
 from tests.integrations import test_ddp_habits as habits
@@ -127,20 +127,17 @@ def test_16_bit_shards_follow_float32_ones(results):
     assert (narrow - wide).abs().mean() < 0.03
 
 
-def silence():
-    """The model has buffers, which DDP would broadcast in every step."""
-    (model, optimizer), sent = habits.start(diloco), []
+def taking_turns():
+    """Rank 1 begins a window only when rank 0 has all but ended it. The model has buffers."""
+    (model, optimizer), rank, buffers = habits.start(diloco), dist.get_rank(), []
     for step in range(12):
-        before = bytes_on_sockets()
+        if step == (8 if rank else 11):
+            dist.monitored_barrier(timeout=timedelta(seconds=30))
         habits.loss_of(model, step).backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step % 4 == 3:
-            dist.barrier()
-            torch.testing.assert_close(*optimizer.group.stack(flat(model.buffers())))
-            dist.monitored_barrier()
-        sent.append(bytes_on_sockets() - before)
-    return sent
+        buffers.append(flat(model.buffers()))
+    return buffers
 
 
 def adversarial():
@@ -166,7 +163,7 @@ def with_own_layer():
 
 def under_ddp():
     warnings.filterwarnings("ignore", ".* skipped step")
-    found = {"silence": silence(), "adversarial": adversarial(), "own": with_own_layer()}
+    found = {"turns": taking_turns(), "adversarial": adversarial(), "own": with_own_layer()}
     for skip in (habits.by_norm, habits.by_own_gradients, habits.by_clearing):
         found[skip.__name__] = habits.skipping(diloco, skip)
     return found
@@ -177,10 +174,9 @@ def pair():
     return on_gloo(2, under_ddp)
 
 
-def test_under_ddp_steps_between_exchanges_put_nothing_on_the_sockets(pair):
-    for sent in (rank["silence"] for rank in pair):
-        assert [sent[step] for step in (5, 6, 9, 10)] == [0] * 4
-        assert min(sent[7], sent[11]) > 0
+def test_under_ddp_a_step_waits_for_nobody_and_buffers_come_with_the_exchange(pair):
+    first, second = (rank["turns"] for rank in pair)
+    assert [step for step in range(12) if torch.equal(first[step], second[step])] == [3, 7, 11]
 
 
 @pytest.mark.parametrize("skip", ["by_norm", "by_own_gradients", "by_clearing"])
