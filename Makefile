@@ -6,7 +6,7 @@ PEER := .venv-deepspeed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: help setup train test test-slow gpu-check lint format reference bench-race bench-convergence bench-fine-tuning bench-scenarios bench-kernels bench-memory bench-scaling bench-faults clean
+.PHONY: help setup train test test-slow gpu-check lint format reference bench-race bench-convergence bench-diloco bench-fine-tuning bench-scenarios bench-kernels bench-memory bench-scaling bench-faults clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
@@ -63,6 +63,9 @@ bench-race: setup $(RACING)/.installed ## Time whole runs to AdamW's loss on slo
 
 bench-convergence: setup $(RACING)/.installed ## Compare whole runs' loss and bytes with DDP's (long); ARGS adds options
 	OMP_NUM_THREADS=1 $(RACING)/bin/python -m benchmarks.convergence $(ARGS)
+
+bench-diloco: setup ## The same for OneBitDiLoCo, in runs of 2,400 steps (long); ARGS adds options
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.diloco $(ARGS)
 
 bench-fine-tuning: setup ## The same for distilgpt2 through the Trainer (long); ARGS adds options
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 -m benchmarks.losses.fine_tuning $(ARGS)

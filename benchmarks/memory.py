@@ -20,7 +20,7 @@ from torch import nn
 
 from benchmarks import network
 from benchmarks.harness import save
-from compressed_optim import OneBitAdam, OneBitLamb, ZeroOneAdam
+from compressed_optim import OneBitAdam, OneBitDiLoCo, OneBitLamb, ZeroOneAdam
 
 WIDTH, LAYERS, BATCH = 2048, 16, 8
 STEPS = 12  # after the warm-up
@@ -31,6 +31,7 @@ ENTRANTS: dict[str, Any] = {
     "OneBitAdam": OneBitAdam,
     "ZeroOneAdam": partial(ZeroOneAdam, local_step_scaler=4),  # which only shortens the wait
     "OneBitLamb": OneBitLamb,
+    "OneBitDiLoCo": lambda params, lr: OneBitDiLoCo(torch.optim.AdamW(params, lr, fused=True)),
     "OneBitAdam, overlap": partial(OneBitAdam, overlap=True),
     "OneBitAdam, freeze_step=4": partial(OneBitAdam, freeze_step=4),
 }

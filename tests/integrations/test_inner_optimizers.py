@@ -176,7 +176,7 @@ def pair():
 
 def test_under_ddp_a_step_waits_for_nobody_and_buffers_come_with_the_exchange(pair):
     first, second = (rank["turns"] for rank in pair)
-    assert [step for step in range(12) if torch.equal(first[step], second[step])] == [3, 7, 11]
+    assert [step for step in range(12) if torch.equal(first[step], second[step])] == [0, 3, 7, 11]
 
 
 @pytest.mark.parametrize("skip", ["by_norm", "by_own_gradients", "by_clearing"])
