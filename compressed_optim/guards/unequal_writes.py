@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from compressed_optim.comm.group import Group
-from compressed_optim.guards.writes import HABIT, NOT_LOADED, Writes
+from compressed_optim.guards.writes import HABIT, NOT_LOADED, ONCE, Writes
 from compressed_optim.params import modules
 from compressed_optim.params.checksums import digests
 from compressed_optim.rules.base import Rule
@@ -32,12 +32,16 @@ class UnequalWrites:
         sums = self._gather([sum(digests(writes.copies(parameters, number))) for number in found])
         for place, (number, each) in enumerate(found.items()):
             kinds = [{write[1] for write in replica if write} for replica in each]
-            writers = [r for r, own in enumerate(kinds) if own - {NOT_LOADED}]
+            writers = [r for r, own in enumerate(kinds) if ONCE in own]
+            writers = writers or [r for r, own in enumerate(kinds) if own - {NOT_LOADED}]
             writers = writers or [*range(len(each))]
             values = [tuple(shard[place] for shard in replica) for replica in sums]
             if len(set(values)) > 1:
                 agreed = len({values[r] for r in writers}) == 1
-                self._make_equal(number, writers, agreed=agreed, habit=kinds[0] == {HABIT})
+                # Only a tensor that was in training when it was written has a checksum.
+                trained = any(write and write[0] for replica in each for write in replica)
+                if agreed or trained or (number >= 0 and parameters.tensors[number].requires_grad):
+                    self._make_equal(number, writers, agreed=agreed, habit=kinds[0] == {HABIT})
             by_precedence = [each[r] for r in writers] + each
             writes.writes[number] = next(w for replica in by_precedence for w in replica if w)
             if not self.local and 0 <= number < len(rule.progress.window_lr):
@@ -59,8 +63,6 @@ class UnequalWrites:
             f"Before step {rule.progress.step + 1}, the script wrote to {label} on ranks {writers}"
         )
         if not agreed:
-            if number < 0 or not parameters.tensors[number].requires_grad:
-                return
             if parameters.tensors[number] in modules.renormalized():
                 writes.exempt.add(number)
                 return

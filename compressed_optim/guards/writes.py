@@ -90,7 +90,8 @@ class Writes(Guard):
             kinds = self._by_streak(rule, written) | dict.fromkeys(slight, HABIT)
         else:
             kinds = self._by_sums(rule, written | loading)
-        trained = [n for n in kinds if n >= 0 and parameters.tensors[n].requires_grad]
+        ours = (number for number in kinds if number >= 0)
+        trained = [n for n in ours if parameters.tensors[n].requires_grad or rule.has_parted(n)]
         # Other tensors may differ on purpose, so it counts only whether a rank has written them.
         marks = {n: 0 for n, kind in kinds.items() if kind != HABIT}
         if not rule.progress.local_steps:
@@ -98,8 +99,9 @@ class Writes(Guard):
                 some = [number for number in trained if (kinds[number] == HABIT) == habit]
                 marks.update(zip(some, checksums([parameters.local[n] for n in some]), strict=True))
         else:  # replicas differ anyway, so the next exchange must look at them
-            unusual = _unusual(rule, [n for n in trained if kinds[n] == HABIT])
-            own = unusual + [n for n in trained if kinds[n] in (ONCE, NOT_LOADED)]
+            habits = [number for number in trained if kinds[number] == HABIT]
+            kinds |= dict.fromkeys(_unusual(rule, habits, self.widest_window), ONCE)
+            own = [n for n in trained if kinds[n] in (ONCE, NOT_LOADED)]
             marks |= dict.fromkeys(own, rule.replicas.rank + 1)
         exempt = {number for number in self.exempt if kinds.get(number) == HABIT}
         for number in marks.keys() - exempt - parameters.ignored:
@@ -152,7 +154,7 @@ def weight_sums(rule: Rule) -> list[int]:
     return sums_of_bits(rule.placement.parameters.local) if rule.needs_its_weights else []
 
 
-def _unusual(rule: Rule, numbers: list[int]) -> list[int]:
+def _unusual(rule: Rule, numbers: list[int], widest_window: float) -> list[int]:
     """The tensors that are further from the last exchange than local steps could take them."""
     moves = {
         number: torch.stack([move.square().mean().sqrt(), move.abs().max()])
@@ -161,10 +163,11 @@ def _unusual(rule: Rule, numbers: list[int]) -> list[int]:
     }
     sizes = torch.stack([*moves.values()]).tolist() if moves else []
     usual, most = _USUAL_MOVE
+    least = widest_window * rule.all_steps_are_local  # a clamp also takes back an outer step
     return [
         number
         for number, (rms, largest) in zip(moves, sizes, strict=True)
-        if max(rms / usual, largest / most) > rule.progress.window_lr[number]
+        if max(rms / usual, largest / most) > max(rule.progress.window_lr[number], least)
     ]
 
 

@@ -176,6 +176,9 @@ class DataParallelOptimizer(SteppingOptimizer):
             self._append(param_group)
             try:
                 self.rule.check_group(self.param_groups[-1], self.options)
+                if self.rule.takes_local_steps:  # which the others may have yet to hear of
+                    overflow = self.guards.overflow
+                    overflow.has_skipped_alone = any(self.group.gather(overflow.has_skipped_alone))
                 self._require_agreement()
                 self._join(self.param_groups[-1:])
             except (TypeError, ValueError):

@@ -95,6 +95,11 @@ class OneBitDiLoCo(WrappingOptimizer):
         self._count_left_out(status)
         self._drive(rule.exchange(stats), hyper)
 
+    def _meet_once(self, hyper: Any) -> None:
+        if not self.guards.consistency.compared and self.rule.leave_out_if_not_finite():
+            self.guards.writes.forget(self.rule)
+        super()._meet_once(hyper)
+
     def _leave_out_if_not_finite(self) -> None:
         self.guards.overflow.left_out = self.rule.leave_out_if_not_finite()
         if self.guards.overflow.left_out:  # or the others would take such weights for a load

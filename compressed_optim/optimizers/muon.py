@@ -20,6 +20,7 @@ from compressed_optim.rules.orthogonal import orthogonalized
 
 ADAMW_RMS = 0.2  # of its usual steps, in learning rates (Liu et al., arXiv 2502.16982)
 CHOSEN = "muon_params"  # in a group: for each of its parameters, whether Muon trains it
+_ONLY_TORCHS = {"nesterov", "ns_steps", "ns_coefficients", "adjust_lr_fn"}
 
 
 class LocalMuon(Optimizer):
@@ -33,6 +34,8 @@ class LocalMuon(Optimizer):
         group = self.param_groups[-1]
         try:
             wanted = MuonGroup.of(group).use_muon
+            for key in sorted(group.keys() & _ONLY_TORCHS):
+                raise ValueError(f"{key} is set for a group, but only torch's Muon has it")
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
@@ -40,6 +43,11 @@ class LocalMuon(Optimizer):
         group[CHOSEN] = [
             wanted is not False and _is_matrix(p) and p not in outer for p in group["params"]
         ]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not all(CHOSEN in group for group in state_dict["param_groups"]):
+            raise ValueError("the state is another optimizer's, from which Muon cannot go on")
+        super().load_state_dict(state_dict)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:

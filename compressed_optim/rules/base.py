@@ -201,6 +201,10 @@ class Rule(ABC):
         for number in numbers:
             self.state.by_parameter.pop(self.placement.parameters.tensors[number], None)
 
+    def has_parted(self, number: int) -> bool:
+        """Whether the next exchange may concern this tensor, even if it has been frozen since."""
+        return False
+
     def distance_moved(self, number: int) -> Tensor | None:
         """How far local steps and the script have moved this rank's shard since the exchange."""
         return None

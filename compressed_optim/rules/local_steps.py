@@ -233,6 +233,9 @@ class LocalStepsRule(DelayedRule):
             ratio = self.placement.shards.stack(ratio)
         return stats.own_squared_norms / float(ratio.cpu().numpy().mean())
 
+    def has_parted(self, number: int) -> bool:
+        return bool(self.state[number].get("local_steps"))
+
     def distance_moved(self, number: int) -> Tensor | None:
         if (anchor := self.state[number].get("anchor")) is None:
             return None

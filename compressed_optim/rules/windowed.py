@@ -196,10 +196,7 @@ class WindowedRule(Rule):
         if self.left_out:
             self.inner.optimizer.state.clear()
             self.progress.stepped = []
-            with self.placement.writing(anchored) as params:
-                for number in indices(self.state.holding(ANCHOR)):
-                    start = SENT if SENT in self.state[number] else ANCHOR
-                    params[number].view(-1).copy_(self._exchange.view(start, number))
+            self._take_back(anchored)
         return self.left_out
 
     def extras(self, grads: TensorList, purpose: Purpose) -> Tensor | None:
@@ -242,12 +239,14 @@ class WindowedRule(Rule):
     def _send(self, turn: Flags, stats: GradStats, *, wait: bool) -> Collectives:
         state, progress, held = self.state, self.progress, self.placement.sizes > 0
         stepped, lr, decayed, found = stats.extras[self.placement.shards.rank].T
-        moved = turn & (stepped > 0) & (lr > 0) & ~self._among(self._restarted)
+        parted = turn & (stepped > 0) & ~self._among(self._restarted)
+        moved = parted & (lr > 0)
+        self._take_back(parted & ~moved)  # a few optimizers move at a learning rate of zero
         state.bind(chosen := moved & held)
         self._admit(chosen)
         self._anchor(chosen & ~state.holding(ANCHOR))
         # The script may change a tensor that rests, and no anchor must undo that.
-        state.discard(ANCHOR, turn & (stepped == 0) & state.holding(ANCHOR) & (not wait))
+        state.discard(ANCHOR, turn & (stepped == 0) & state.holding(ANCHOR))
         own_lr, own_decay = self._window()
         progress.window_lr = np.where(turn, 0, own_lr).tolist()
         progress.window_decay = np.where(turn, 1, own_decay).tolist()
@@ -271,6 +270,17 @@ class WindowedRule(Rule):
         else:  # counted in advance, so that no figure depends on how far the background has got
             self.replicas.bytes_sent += payload
             self.replicas.background.start(stages)
+
+    def _take_back(self, chosen: Flags) -> None:
+        """Return tensors to where their windows began."""
+        if not chosen.any():
+            return
+        with self.placement.writing(chosen) as params:
+            for number in indices(chosen & self.state.holding(ANCHOR)):
+                params[number].view(-1).copy_(self._start(number))
+
+    def _start(self, number: int) -> Tensor:
+        return self._exchange.view(SENT if SENT in self.state[number] else ANCHOR, number)
 
     def _land(self) -> None:
         """Take the outer step. A replica keeps the steps that it has taken since it sent."""
@@ -331,12 +341,14 @@ class WindowedRule(Rule):
 
     # What a script does between steps
 
+    def has_parted(self, number: int) -> bool:
+        return self.progress.local_steps > 0 and ANCHOR in self.state[number]
+
     def distance_moved(self, number: int) -> Tensor | None:
-        if ANCHOR not in (state := self.state[number]):
+        if ANCHOR not in self.state[number]:
             return None
-        start = self._exchange.view(SENT if SENT in state else ANCHOR, number)
         own = self.placement.reading(self._among([number]))[number].view(-1)
-        return own.sub(start.to(own.device), alpha=self._window()[1][number])
+        return own.sub(self._start(number).to(own.device), alpha=self._window()[1][number])
 
     def restart_window(self, number: int) -> None:
         progress = self.progress

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
-from compressed_optim import AdamW, Muon, OneBitDiLoCo
+from compressed_optim import AdamW, Muon, OneBitDiLoCo, load_checkpoint, save_checkpoint
 from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.warnings import CompressedOptimWarning
 from tests.helpers import assert_identical, flat, parameters, set_gradients, take_steps
@@ -155,21 +155,99 @@ def test_a_row_that_is_reset_through_data_within_a_window_stands(overlap):
 
 @either_way
 def test_a_clamp_in_every_step_is_compressed_with_the_training(overlap):
-    def work(transport):
+    def work(transport, bound):
         optimizer, params = start(transport, overlap=overlap)
-        for step in range(20):
+        for step in range(40):
             take_steps(optimizer, params, [step], transport.rank)
             with torch.no_grad():
-                params[0].clamp_(-1, 1)
+                for p in params if bound else ():
+                    p.clamp_(-bound, bound)
             if step == 7:
                 before = optimizer.stats()["bytes_sent"]
         optimizer.synchronize()
         return flat(params), optimizer.stats()["bytes_sent"] - before
 
-    weights, sent = zip(*simulate(2, work), strict=True)
+    weights, sent = zip(*simulate(2, partial(work, bound=1)), strict=True)
     assert_identical(weights)
-    assert weights[0][: 40 * 520].abs().max() < 1.1
-    assert sent[0] < len(weights[0])
+    assert weights[0].abs().max() < 1.2  # the last outer step is not clamped
+    assert sent[0] == simulate(2, partial(work, bound=0))[0][1]
+
+
+def write(params, value):
+    with torch.no_grad():
+        for p in params:
+            p.fill_(value)
+
+
+def freeze(params, frozen=True):
+    params[1].requires_grad_(not frozen).grad = None
+    return params[: 2 - frozen]
+
+
+@either_way
+@pytest.mark.parametrize("when", [8, 9])
+@pytest.mark.parametrize("order", ["write freeze", "freeze write step thaw", "write step freeze"])
+def test_a_write_stands_though_its_tensor_is_frozen_around_it(order, when, overlap):
+    def work(transport):
+        optimizer, params = start(transport, overlap=overlap)
+        take_steps(optimizer, trained := params, when, transport.rank)
+        for event in [*order.split(), *["step"] * 6]:
+            if event == "write":
+                write(params[1:], 5)
+            elif event == "step":
+                take_steps(optimizer, trained, 1, transport.rank)
+            else:
+                trained = freeze(params, frozen=event == "freeze")
+        optimizer.synchronize()
+        return params[1].detach()
+
+    weights = simulate(2, work)
+    assert_identical(weights)
+    assert (weights[0] - 5).abs().max() < 0.3
+
+
+@pytest.mark.parametrize("beside", ["a clamp", "a checkpoint"])
+def test_a_write_on_one_rank_wins_over(beside, tmp_path):
+    def work(transport):
+        optimizer, params = start(transport)
+        parts = {"model": nn.ParameterList(params), "optimizer": optimizer}
+        for step in range(12):
+            take_steps(optimizer, params, [step], transport.rank)
+            if step == 9:
+                write(params[: transport.rank], 5)
+            if beside == "a clamp":
+                params[0].detach().clamp_(-9, 9)
+            elif step == 9:
+                save_checkpoint(tmp_path, **parts)
+                load_checkpoint(tmp_path, **parts)
+        return params[0].detach()
+
+    with pytest.warns(CompressedOptimWarning, match="All ranks now have rank 1's values"):
+        weights = simulate(2, work)
+    assert_identical(weights)
+    assert (weights[0] - 5).abs().max() < 0.1
+
+
+@pytest.mark.filterwarnings("ignore:.*(skipped|not finite)")
+@pytest.mark.parametrize("event", ["a new group after a skip", "NaN after a load", "lr of 0"])
+def test_replicas_agree_after(event):
+    def work(transport):
+        optimizer, params = start(transport, torch.optim.Rprop)
+        take_steps(optimizer, params, 4, transport.rank)
+        if event == "lr of 0":
+            optimizer.param_groups[0]["lr"] = 0
+        elif event == "NaN after a load":
+            optimizer.load_state_dict(optimizer.state_dict())
+            write(params[: transport.rank], torch.nan)
+        else:
+            params[0].grad *= torch.nan if transport.rank else 1
+            optimizer.step()
+            optimizer.add_param_group({"params": parameters([(3,)])})
+        take_steps(optimizer, params, 6, transport.rank)
+        optimizer.synchronize()
+        return flat(params)
+
+    assert_identical(simulate(2, work))
 
 
 @either_way

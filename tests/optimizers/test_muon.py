@@ -82,3 +82,11 @@ def test_embeddings_and_the_head_are_left_to_adamw_unless_a_group_says_otherwise
 def test_bad_options_are_refused(options, problem):
     with pytest.raises((TypeError, ValueError), match=problem):
         Muon(parameters(SHAPES), **options)
+
+
+def test_what_belongs_to_torchs_optimizers_is_refused():
+    params = parameters(SHAPES)
+    with pytest.raises(ValueError, match="only torch's Muon has it"):
+        Muon([{"params": params, "nesterov": False}])
+    with pytest.raises(ValueError, match="Muon cannot go on"):
+        Muon(params).load_state_dict(torch.optim.AdamW(params).state_dict())
