@@ -44,7 +44,7 @@ class OneBitDiLoCo(WrappingOptimizer):
             twentieth of the steps so far.
         overlap: Layers take turns to exchange, and travel during the steps that follow.
         offload: Keep what only exchanges need, 10 bytes per parameter, in the host's memory.
-        outer_lr, outer_momentum: The defaults suit any number of replicas.
+        outer_lr, outer_momentum: By default 0.6 to 1, by the number of replicas; and 0.7.
         options: ``max_grad_norm``, which clips each replica's own gradient; and as for
             :class:`OneBitAdam`, ``process_group``, ``hierarchical``, ``comm_backend_name``,
             ``cuda_aware``, ``max_skipped_steps``, ``drift_check_interval``, ``on_drift`` and

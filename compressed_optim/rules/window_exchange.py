@@ -40,7 +40,6 @@ SPEC = {
     ARRIVED: Entry("bits", "replicated", "sometimes"),  # and the mean that is yet to be applied
 }
 FORGETTING = 0.7  # what is left of a residual after a window, in which it has grown stale
-TALLEST = 8  # a matrix with so many times as many rows as columns is taken for a vocabulary's
 _PLANS = 16
 _NOT_FINITE = 255  # four such bytes are a NaN
 
@@ -154,8 +153,7 @@ class WindowExchange:
 
     def _rows(self, number: int, start: int) -> tuple[int, int]:
         """For ``mean_direction``, given where an owner's part begins in this rank's shard."""
-        shape = self._placement.parameters.tensors[number].shape
-        if len(shape) < 2 or shape[0] >= TALLEST * shape[1:].numel():
+        if self._placement.parameters.tensors[number].dim() < 2:
             return 0, 0
         before, length = self._placement.rows(number)
         return -(before + start) % length, length

@@ -4,6 +4,7 @@ A window's *pseudo-gradient* is how far it has moved a replica from the *anchor*
 it. With ``overlap``, the tensors are cut into *fragments*, whose windows end at different steps.
 """
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
@@ -56,8 +57,10 @@ class WindowedOptions(HierarchicalOptions):
         False, "Layers take turns to exchange, and travel during the steps that follow"
     )
     offload: Flag = option(False, "Keep what only exchanges need in the host's memory")
-    outer_lr: AboveZero = option(
-        0.8, "The length of the mean pseudo-gradient, over that of one replica's"
+    outer_lr: AboveZero | None = option(
+        None,
+        "The length of the mean pseudo-gradient, over that of one replica's",
+        "0.6 for up to four replicas, rising to 1 for 32",
     )
     outer_momentum: Beta = option(0.7, "The Nesterov momentum of the outer step")
 
@@ -67,7 +70,11 @@ class WindowedOptions(HierarchicalOptions):
 
     def steps_per_exchange(self, step: int, replicas: int) -> int:
         """Early steps change the most, and many replicas lose more by a long window than few."""
-        return min(self.sync_every, max(FIRST_WINDOW, step // (20 if replicas <= 4 else 32)))
+        return min(self.sync_every, max(FIRST_WINDOW, step // (20 if replicas <= 4 else 40)))
+
+    def outer_lr_for(self, replicas: int) -> float:
+        """The mean of many is less noisy, so it can be followed further."""
+        return self.outer_lr or min(0.6 * math.pow(max(replicas / 4, 1), 0.25), 1.0)
 
 
 class WindowedGroup(GroupOptions):
@@ -290,8 +297,11 @@ class WindowedRule(Rule):
             sums = progress.travelling_lr, progress.travelling_decay
             lr, decay = (np.pad(each, (0, added - len(each))) for each in sums)
             chosen, stepped = moved & (self.placement.sizes > 0), self._among(progress.stepped)
-            c = Scalars(lr=lr, decay=decay)
-            self._exchange.apply(chosen, c, options.outer_lr, options.outer_momentum)
+            c, outer_lr = (
+                Scalars(lr=lr, decay=decay),
+                options.outer_lr_for(self.replicas.world_size),
+            )
+            self._exchange.apply(chosen, c, outer_lr, options.outer_momentum)
             with self.placement.writing(moved) as params:
                 for number in indices(chosen):
                     self._rejoin(number, params[number].view(-1), ahead=bool(stepped[number]))

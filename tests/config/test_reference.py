@@ -72,7 +72,7 @@ def built_with_defaults(kind, **given):
 def test_the_keys_of_onebitdiloco_are_its_options_and_those_of_what_it_wraps():
     table, built = tables("optimizers.md")[DILOCO], built_with_defaults(DILOCO, inner="muon")
     assert set(table) == built.keys() - ONLY_IN_PYTHON - {"maximize"} | {"inner"}
-    for key in set(table) - {"inner", "max_grad_norm", "timeout"}:
+    for key in set(table) - {"inner", "max_grad_norm", "timeout", "outer_lr"}:
         assert table[key]["Default"] == json.dumps(built[key]), key
 
 

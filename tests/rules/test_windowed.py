@@ -59,7 +59,7 @@ def test_two_windows_follow_the_formulas():
         mean = x.mean(0) * x.square().sum(1).mean().sqrt() / x.mean(0).norm() + 0.7 * residuals[2]
         residuals[2] = mean - one_bit(mean)
         momentum = 0.7 * momentum + 0.04 * one_bit(mean)
-        anchor = decay * anchor - 0.8 * (0.04 * one_bit(mean) + 0.7 * momentum)
+        anchor = decay * anchor - 0.6 * (0.04 * one_bit(mean) + 0.7 * momentum)
         for (p,) in replicas:
             p.data.copy_(anchor)
         torch.testing.assert_close(found[0][4 * window + 3], anchor)
