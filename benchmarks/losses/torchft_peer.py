@@ -19,6 +19,7 @@ def installed() -> bool:
 
 def take_over(network: nn.Module, inner: torch.optim.Optimizer, sync_every: int) -> list[Any]:
     """From now on ``inner`` also takes the outer steps. Returns what must stay alive for that."""
+    os.environ.setdefault("RUST_LOG", "warn")
     from torchft import Manager, ProcessGroupGloo
     from torchft.coordination import LighthouseServer
     from torchft.local_sgd import DiLoCo

@@ -81,13 +81,14 @@ class LocalMuon(Optimizer):
             self.state[p]["step"] += 1
         states = [self.state[p] for p in params]
         exp_avgs, exp_avg_sqs = ([shards.local(state[key]) for state in states] for key in MOMENTS)
+        steps = [state["step"] - 1 for state in states]  # to which it adds this one
         adamw(
             [shards.local(p) for p in params],
             [shards.local(_dense(p.grad)) for p in params if p.grad is not None],
             exp_avgs,
             exp_avg_sqs,
             [],
-            [torch.tensor(state["step"] - 1.0, device="cpu") for state in states],
+            list(torch.tensor(steps, dtype=torch.float32, device="cpu")),
             foreach=True,
             has_complex=any(p.is_complex() for p in params),
             amsgrad=False,

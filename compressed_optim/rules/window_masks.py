@@ -48,7 +48,8 @@ class WindowMasks:
 
     def column(self) -> Tensor:
         """For the statistics: in how many blocks of each tensor this replica has found any."""
-        column = torch.zeros(len(self._placement.sizes), device=self._placement.device)
+        sizes, device = self._placement.sizes, self._placement.device
+        column = torch.zeros(len(sizes), dtype=torch.float32, device=device)
         for number in indices(self._state.holding(FOUND)):
             column[number] = self._state[number][FOUND][1 :: wire.ONE_BIT.size(wire.BLOCK)].sum()
         return column.pow(POWER)

@@ -3,15 +3,17 @@
 import copy
 import io
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 from compressed_optim import Muon, OneBitAdam, OneBitDiLoCo, load_checkpoint, save_checkpoint
+from compressed_optim.checkpoints.state import own_form
 from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.warnings import CompressedOptimWarning
-from tests.helpers import assert_identical, error_from, flat, parameters, set_gradients
+from tests.helpers import assert_identical, error_from, flat, parameters, set_gradients, take_steps
 
 SHAPES = [(70, 64), (2100,), (), (90, 16)]
 END = 15
@@ -167,3 +169,32 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing(kind, shapes, pr
     assert problem in error_from(lambda: optimizer.load_state_dict(saved))
     assert not optimizer.state
     assert optimizer.stats()["step"] == 0
+
+
+def small_run(transport):
+    params = parameters([(5, 8), (40,)])
+    return params, KINDS["overlap"](params, process_group=transport)
+
+
+def record(transport):
+    """What saved/windowed.pt holds for each rank: step 5, with an exchange on its way."""
+    params, optimizer = small_run(transport)
+    take_steps(optimizer, params, 5, transport.rank)
+    return through_a_file((params, optimizer.state_dict(), optimizer.state[params[1]]["exp_avg"]))
+
+
+def test_the_first_format_of_windowed_state_opens_whole():
+    def work(transport):
+        (weights, state, moment), (params, optimizer) = saved[transport.rank], small_run(transport)
+        for p, weight in zip(params, weights, strict=True):
+            p.detach().copy_(weight)
+        optimizer.load_state_dict(state)
+        assert torch.equal(optimizer.state[params[1]]["exp_avg"], moment)
+        ours, theirs = (own_form(each)["state"] for each in (optimizer.state_dict(), state))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+        optimizer.synchronize()
+        return flat(params)
+
+    saved = torch.load(Path(__file__).parent / "saved" / "windowed.pt", weights_only=True)
+    assert any("outer_bits" in each for each in own_form(saved[0][1])["state"].values())
+    assert_identical(simulate(2, work))

@@ -35,7 +35,11 @@ def train(tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "LAYERS", 1)
 
     def run(out, steps, *, ranks=2, stop_after=None, kind="OneBitAdam", params=(), top=(), **flags):
-        params = {"lr": 0.01, "freeze_step": 3, **dict(params)}
+        params = {
+            "lr": 0.01,
+            **({} if kind == "OneBitDiLoCo" else {"freeze_step": 3}),
+            **dict(params),
+        }
         source = {"optimizer": {"type": kind, "params": params}, "scheduler": WARMUP}
         source |= {"train_micro_batch_size_per_gpu": 2, **dict(top)}
         (path := tmp_path / "config.json").write_text(json.dumps(source))
@@ -81,6 +85,17 @@ def test_a_run_that_is_stopped_finished_and_extended_is_the_run_that_never_stopp
     assert train("parts", 12, resume=True, **case) == whole
     assert train.warnings == "The run goes on with changes: --steps was 9, and is now 12."
     assert same_weights("whole/model.pt", "parts/model.pt")
+
+
+def test_a_run_in_windows_stops_at_its_next_exchange_and_reports_every_step(train):
+    case = {"kind": "OneBitDiLoCo", "params": {"inner": "Muon"}, "compare": True}
+    whole = train("whole", 10, **case)
+    assert [(r["optimizer"], r["step"]) for r in whole] == [
+        (name, step) for name in ("OneBitDiLoCo", "Muon") for step in range(1, 11)
+    ]
+    assert whole[0]["loss"] == whole[10]["loss"]
+    assert len(train("parts", 10, stop_after=2, **case)) == 4
+    assert train("parts", 10, resume=True, **case) == whole
 
 
 @pytest.mark.slow

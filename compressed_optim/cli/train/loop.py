@@ -87,15 +87,17 @@ class _Loop:
         if restored:
             self._conclude(learner, restored, start)
         unreported: list[Record] = []
+        told = False
         while self.step < job.steps and not stopping:
             self.step += 1
             record = {"optimizer": name, **learner.step(self.step), "step": self.step}
             record["seconds"] = time.perf_counter() - start
             unreported.append(record)
+            told |= self._told_to_stop()
             due = job.save_every and self.step % job.save_every == 0
             if record["phase"] == "local" and not (due or self._validates()):
                 continue  # so that it waits for no other rank
-            *losses, stops = self._sums(*(r["loss"] for r in unreported), self._told_to_stop())
+            *losses, stops = self._sums(*(r["loss"] for r in unreported), told)
             for each, loss in zip(unreported, losses, strict=True):
                 each["loss"] = loss / job.world_size
                 if report and each is not record:
