@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from compressed_optim.rules.grad_stats import GradStats
 
-_HASH_BITS = 23  # with the rest, two hashes fill three rows of the message
+_HASH_BITS = 22  # with the rest, two hashes fit into three rows of the message
 
 
 class RankStatus(NamedTuple):

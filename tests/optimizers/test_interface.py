@@ -15,7 +15,7 @@ from tests.helpers import assert_identical, flat, parameters, set_gradients, tak
 
 def test_the_public_names():
     names = ["Adam", "AdamScale", "AdamW", "CompressedAllReduce", "GradScaler"]
-    names += ["OneBitAdam", "OneBitLamb"]
+    names += ["Muon", "OneBitAdam", "OneBitDiLoCo", "OneBitLamb"]
     names += ["ZeroOneAdam", "from_config", "integrations", "load_checkpoint", "save_checkpoint"]
     names += ["schedules"]
     assert compressed_optim.__all__ == names
