@@ -7,7 +7,7 @@ import copy
 import math
 import operator
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -33,6 +33,13 @@ _LARGEST_OFFSET = 2**56  # so that no sum of sizes overflows
 def indices(chosen: Flags) -> list[int]:
     numbers: list[int] = chosen.nonzero()[0].tolist()
     return numbers
+
+
+def among(numbers: Iterable[int], count: int) -> Flags:
+    """The reverse of ``indices``."""
+    flags = np.zeros(count, np.bool_)
+    flags[list(numbers)] = True
+    return flags
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import utils
 
 from compressed_optim.guards import averaging
+from compressed_optim.kernels.tables import among
 from compressed_optim.optimizers.stepping import Measurement, SteppingOptimizer
 from compressed_optim.params import shards
 
@@ -117,7 +118,7 @@ def clip_with_norm(
     _scale(others, factor)
     for optimizer, numbers in owned.items():
         tensors = optimizer.placement.parameters.tensors
-        factors = np.where(np.isin(np.arange(len(tensors)), numbers), factor, 1)
+        factors = np.where(among(numbers, len(tensors)), factor, 1)
         with optimizer.working(), optimizer.rule.scaling(factors):
             _scale([tensors[number] for number in numbers], factor)
 

@@ -41,7 +41,7 @@ class OneBitDiLoCo(WrappingOptimizer):
         inner: A torch optimizer, or :class:`Muon`. Its ``param_groups`` and ``state`` become this
             one's too. From now on, step only this one.
         sync_every: The most steps per exchange. Early windows are shorter: 4 steps, and then a
-            twentieth of the steps so far.
+            twentieth of the steps so far, or a fortieth on more than four replicas.
         overlap: Layers take turns to exchange, and travel during the steps that follow.
         offload: Keep what only exchanges need, 10 bytes per parameter, in the host's memory.
         outer_lr, outer_momentum: By default 0.6 to 1, by the number of replicas; and 0.7.

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from compressed_optim.checkpoints import state
@@ -23,7 +22,7 @@ class WrappingOptimizer(DataParallelOptimizer):
     def __init__(self, inner: Optimizer, rule: type[Rule], /, **options: Any) -> None:
         self.inner = inner
         super().__init__(inner.param_groups, rule, inner.defaults, **options)
-        self.rule.inner = self._driver = Inner(inner, self.placement)
+        self.rule.inner = Inner(inner, self.placement)
         self._keep_state({})
         if inner.state:  # for the masters of 16-bit parameters, it must be in float32
             self._driver.load_state_dict(inner.state_dict())
@@ -66,11 +65,16 @@ class WrappingOptimizer(DataParallelOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self.rule.replicas.wait_for_background()
-        return super().__getstate__() | {"inner": self.inner, "_driver": self._driver}
+        return super().__getstate__() | {"inner": self.inner}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({k: v for k, v in state.items() if k not in ("state", "param_groups")})
         self.param_groups = state["param_groups"]
+
+    @property
+    def _driver(self) -> Inner:
+        assert self.rule.inner
+        return self.rule.inner
 
     def _append(self, group: dict[str, Any]) -> None:
         if hasattr(self, "rule"):
@@ -88,5 +92,5 @@ class WrappingOptimizer(DataParallelOptimizer):
         return kept
 
     def _make_keys(self) -> None:
-        with self.working(), torch.no_grad():
+        with self.working():
             self._driver.step({}, 1.0, 1.0)

@@ -17,6 +17,7 @@ from compressed_optim.kernels.tables import (
     Mirror,
     Scalars,
     TensorList,
+    among,
     indices,
 )
 from compressed_optim.kernels.wire import Ints
@@ -62,7 +63,7 @@ class HierarchicalPlacement(Placement):
 
     def unscatter(self, grads: TensorList, numbers: list[int]) -> dict[int, Tensor]:
         sizes = self.parameters.sizes
-        chosen = np.isin(np.arange(len(sizes)), numbers)
+        chosen = among(numbers, len(sizes))
         tensors: list[Tensor | None] = [None] * len(sizes)
         for number in numbers:
             tensors[number] = torch.empty(int(sizes[number]), dtype=grads.dtype, device=self.device)
@@ -78,7 +79,7 @@ class HierarchicalPlacement(Placement):
 
     def scatterer(self, numbers: list[int]) -> Callable[[TensorList], TensorList]:
         sizes = self.parameters.sizes
-        members = np.isin(np.arange(len(sizes)), numbers)
+        members = among(numbers, len(sizes))
         return FloatShards(sizes, members, self.shards, self.kernels, self.device).scatter
 
     def has_scattered(self, stepping: Flags, *, local: bool) -> bool:

@@ -12,7 +12,7 @@ from compressed_optim.comm.group import Group
 from compressed_optim.comm.pipeline import Collectives, Pipeline, Returning, sum_in_parts
 from compressed_optim.comm.transports.base import Pending
 from compressed_optim.kernels.interface import SKETCH
-from compressed_optim.kernels.tables import Flags, Floats, Slices, TensorList, indices
+from compressed_optim.kernels.tables import Flags, Floats, Slices, TensorList, among, indices
 from compressed_optim.kernels.wire import Ints
 from compressed_optim.params.flat import make_room, room_needed
 from compressed_optim.params.placement import Placement
@@ -101,7 +101,7 @@ class GradientSum:
         ]
         for index, numbers in enumerate(batches):
             buffer, placed = make_room(sizes, numbers, views, device, memory[index % self.room])
-            slices = Slices.whole(sizes, np.isin(np.arange(len(sizes)), numbers))
+            slices = Slices.whole(sizes, among(numbers, len(sizes)))
             own = [view for number in numbers if (view := views[number]) is not None]
             self._buckets.append(
                 _Bucket(buffer, placed, slices, numbers, own, narrow[index % self.room])

@@ -11,12 +11,11 @@ from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from compressed_optim.kernels.tables import NARROW_DTYPES, TensorList
+from compressed_optim.kernels.tables import NARROW_DTYPES, TensorList, among
 from compressed_optim.params import shards
 from compressed_optim.params.fsdp import FsdpPlacement
 from compressed_optim.params.placement import Placement
@@ -52,7 +51,7 @@ class Inner:
         tensors, own = parameters.tensors, [p.grad for p in parameters.tensors]
         grads = {number: grad for number, grad in enumerate(own) if grad is not None} | given
         narrow = self._narrow(grads)
-        weights = parameters.weights(np.isin(np.arange(len(own)), narrow)) if narrow else None
+        weights = parameters.weights(among(narrow, len(own))) if narrow else None
         with self._standing_in(narrow) as masters:
             for number, grad in grads.items():
                 tensor, scale = masters.get(number, tensors[number]), clip * parameters.unscaling

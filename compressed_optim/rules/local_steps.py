@@ -175,7 +175,7 @@ class LocalStepsRule(DelayedRule):
             self.kernels.local_step(slices, Coefficients(c), params, grads, *kept)
         state.write("step", steps, present)
         state.write("local_steps", state.read("local_steps", np.int64) + 1, present)
-        lr, decay = self._window()
+        lr, decay = self.progress.window(len(self.placement.sizes))
         self.progress.window_lr = (lr + hyper.lr).tolist()
         self.progress.window_decay = (decay * c.decay).tolist()
         self.progress.local_steps += 1
@@ -194,7 +194,7 @@ class LocalStepsRule(DelayedRule):
             growth, Coefficients(c), no_grads, progress.local_steps
         )
 
-        lr, decay = self._window()
+        lr, decay = self.progress.window(len(self.placement.sizes))
         gain = np.divide(1, lr, out=np.zeros_like(lr), where=lr > 0)
         table = Coefficients(Scalars(momentum_gain=gain, decay=decay, lr=lr))
         anchor, residual = state.tensors("anchor"), state.tensors("residual")
@@ -255,12 +255,6 @@ class LocalStepsRule(DelayedRule):
         progress = self.progress
         window = self.options.steps_per_exchange(progress.step + 1, self.replicas.world_size)
         return progress.local_steps + 1 >= window
-
-    def _window(self) -> tuple[Floats, Floats]:
-        """Each tensor's sum of learning rates, and product of decays, since the last exchange."""
-        lr, decay = self.progress.window_lr, self.progress.window_decay
-        added = len(self.placement.sizes) - len(lr)
-        return np.array(lr + [0.0] * added), np.array(decay + [1.0] * added)
 
 
 def _copy(to: TensorList, source: TensorList, chosen: Flags) -> None:

@@ -4,6 +4,9 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from typing import ClassVar
 
+import numpy as np
+
+from compressed_optim.kernels.tables import Floats
 from compressed_optim.rules.spec import Header
 
 REBUILD_STEPS = 32
@@ -34,6 +37,11 @@ class Progress:
         """A field that the header lacks goes back to its default."""
         for name, default in asdict(type(self)()).items():
             setattr(self, name, deepcopy(header.get(self.SAVED_AS.get(name, name), default)))
+
+    def window(self, tensors: int) -> tuple[Floats, Floats]:
+        """``window_lr`` and ``window_decay``, with any tensors that have been added since."""
+        added = tensors - len(self.window_lr)
+        return np.array(self.window_lr + [0.0] * added), np.array(self.window_decay + [1.0] * added)
 
     @property
     def lr_factor(self) -> float:

@@ -62,11 +62,11 @@ class State:
         length = ONE_BIT.size(int(placement.sizes[number]))
         return torch.zeros(length, dtype=torch.uint8, device=placement.device)
 
-    def create(self, key: str, chosen: Flags) -> Flags:
+    def create(self, key: str, chosen: Flags, device: torch.device | None = None) -> Flags:
         """Give zeros to the chosen tensors that lack this key, and return those."""
         new = chosen & ~self.holding(key)
         for number in indices(new):
-            self._states[number][key] = self.zeros(key, number)
+            self._states[number][key] = self.zeros(key, number).to(device)
         return new
 
     def tensors(self, key: str) -> TensorList:

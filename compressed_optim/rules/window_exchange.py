@@ -20,6 +20,7 @@ from compressed_optim.kernels.tables import (
     Scalars,
     Slices,
     TensorList,
+    among,
     indices,
 )
 from compressed_optim.kernels.wire import ONE_BIT
@@ -113,7 +114,7 @@ class WindowExchange:
         of_momentum = Coefficients(Scalars(decay=np.array(momentum), lr=-momentum * lr))
         of_anchor = Coefficients(c._replace(lr=lr))
         for batch in self.batches(chosen):
-            slices = Slices.whole(sizes, np.isin(np.arange(len(sizes)), batch))
+            slices = Slices.whole(sizes, among(batch, len(sizes)))
             message = torch.cat([self._state.take(ARRIVED, number) for number in batch])
             with self.staged(batch, ANCHOR, MOMENTUM, changed=[ANCHOR, MOMENTUM]) as lists:
                 for table, values in zip((of_anchor, of_momentum), lists, strict=True):

@@ -13,9 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compressed_optim.comm.pipeline import Collectives
+from compressed_optim.comm.pipeline import Collectives, Pipeline
 from compressed_optim.kernels.interface import SKETCH
-from compressed_optim.kernels.tables import Flags, Floats, Scalars, TensorList, indices, upload
+from compressed_optim.kernels.tables import (
+    Flags,
+    Floats,
+    Scalars,
+    TensorList,
+    among,
+    indices,
+    upload,
+)
 from compressed_optim.params.flat import Order
 from compressed_optim.params.placement import Placement
 from compressed_optim.rules import window_exchange, window_masks
@@ -165,10 +173,7 @@ class WindowedRule(Rule):
         self._create(MOMENTUM, present)
 
     def _create(self, key: str, chosen: Flags) -> Flags:
-        new = chosen & ~self.state.holding(key)
-        for number in indices(new):
-            self.state[number][key] = self.state.zeros(key, number).to(self.home(key))
-        return new
+        return self.state.create(key, chosen, self.home(key))
 
     def _anchor(self, chosen: Flags, key: str = ANCHOR) -> None:
         if chosen.any():
@@ -262,8 +267,9 @@ class WindowedRule(Rule):
         progress.travelling_lr, progress.travelling_decay = lr.tolist(), (1 - decayed).tolist()
         if not chosen.any():
             return
-        yield from self._masks.unite(chosen, found)
+        masks = Pipeline([self._masks.unite(chosen, found)])
         if not wait:
+            yield from masks
             self._anchor(chosen, SENT)
         stages, payload = self._exchange.send(
             self.placement.reading(chosen) if wait else None,
@@ -273,7 +279,7 @@ class WindowedRule(Rule):
             left_out=self.left_out,
         )
         if wait:
-            yield from stages
+            yield from masks + Pipeline([stages])
         else:  # counted in advance, so that no figure depends on how far the background has got
             self.replicas.bytes_sent += payload
             self.replicas.background.start(stages)
@@ -322,15 +328,10 @@ class WindowedRule(Rule):
         return np.asarray(rows[:, SKETCH].isfinite().cpu().numpy())
 
     def _window(self) -> tuple[Floats, Floats]:
-        """Each tensor's sum of learning rates, and product of decays, since it was last sent."""
-        lr, decay = self.progress.window_lr, self.progress.window_decay
-        added = len(self.placement.sizes) - len(lr)
-        return np.array(lr + [0.0] * added), np.array(decay + [1.0] * added)
+        return self.progress.window(len(self.placement.sizes))
 
     def _among(self, numbers: Collection[int]) -> Flags:
-        flags = np.zeros(len(self.placement.sizes), np.bool_)
-        flags[list(numbers)] = True
-        return flags
+        return among(numbers, len(self.placement.sizes))
 
     def _whole_sizes(self) -> Floats:
         return np.array([p.numel() for p in self.placement.parameters.tensors], np.float64)
