@@ -12,7 +12,7 @@ from benchmarks.losses import targets
 from benchmarks.losses.arguments import new_parser, positive
 from benchmarks.losses.cache import FOLDER, Cache
 from benchmarks.losses.contest import search
-from benchmarks.losses.field import DDP, DILOCO, DILOCO_MUON, DILOCO_OVERLAP, MUON
+from benchmarks.losses.field import DDP, DILOCO, DILOCO_MUON, MUON
 from benchmarks.losses.models import TASKS
 from benchmarks.losses.targets import Target
 from benchmarks.losses.training import Point, Trial, train
@@ -33,7 +33,6 @@ CASES = {
     "gpt-2": Case("gpt", DILOCO, 2, 0.5),
     "gpt-4": Case("gpt", DILOCO, 4, 0.5),
     "gpt-16": Case("gpt", DILOCO, 16, 2),
-    "overlap-4": Case("gpt", DILOCO_OVERLAP, 4, None),
     "muon-2": Case("gpt", DILOCO_MUON, 2, 0),
     "muon-4": Case("gpt", DILOCO_MUON, 4, 0),
     "exact-muon": Case("gpt", MUON, 2, None),

@@ -1,6 +1,7 @@
 """Runs a function on the hosts of comm/testbed.py, or on those of a launcher."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from compressed_optim.comm.launchers import Launch
 
 ROOT = Path(__file__).parent.parent
 TESTBED = [sys.executable, str(ROOT / "comm" / "testbed.py")]
+SCRATCH = "BENCHMARK_SCRATCH"  # a variable, with a folder that all simulated hosts share
 
 
 def available() -> bool:
@@ -44,7 +46,10 @@ def on_hosts(
         Path(folder, "work").write_bytes(pickle.dumps(work))
         shape = [f"--hosts={count}", f"--ranks-per-host={ranks_per_host}", *link]
         subprocess.run(
-            [*TESTBED, *shape, sys.executable, "-m", __name__, folder], cwd=ROOT, check=True
+            [*TESTBED, *shape, sys.executable, "-m", __name__, folder],
+            cwd=ROOT,
+            env=os.environ | {SCRATCH: folder},
+            check=True,
         )
         ranks = range(count * ranks_per_host)
         return [json.loads(Path(folder, str(rank)).read_text()) for rank in ranks]

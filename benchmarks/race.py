@@ -13,13 +13,13 @@ from benchmarks import network
 from benchmarks.harness import keep_freed_memory, save
 from benchmarks.losses.arguments import check_runs, new_parser, positive
 from benchmarks.losses.cache import FOLDER, Cache, is_first
-from benchmarks.losses.field import CONTENDERS, DDP, ENTRANTS
+from benchmarks.losses.field import CONTENDERS, DDP, ENTRANTS, OURS
 from benchmarks.losses.models import TASKS
-from benchmarks.losses.training import Curve, Trial, finished, train
+from benchmarks.losses.training import Curve, Limit, Trial, finished, train
 from benchmarks.racing import standings
 from benchmarks.racing.links import HOSTS, LINKS, OWN
 from benchmarks.racing.plot import plot
-from benchmarks.racing.standings import Rows
+from benchmarks.racing.standings import JUDGED, Rows
 from compressed_optim.comm.launchers import detect
 
 MODELS = ["gpt", "gpt-large-batch"]
@@ -45,8 +45,8 @@ def arguments() -> argparse.Namespace:
     add(
         "--patience",
         type=float,
-        help="stop a run that is short of AdamW's loss after this many times the seconds that "
-        f"both OneBitAdam and ZeroOneAdam needed; by default {PATIENCE}, and inf stops none",
+        help="stop a peer that is short of AdamW's loss after this many times the seconds that "
+        f"the slowest of ours needed; by default {PATIENCE}, and inf stops none",
     )
     args = parser.parse_args()
     if launch := detect():
@@ -62,8 +62,8 @@ def arguments() -> argparse.Namespace:
         parser.error("--modelled needs a slower link among --links")
     if not set(args.modelled or []) <= {DDP, *args.entrants}:
         parser.error("--modelled names an entrant that --entrants lacks")
-    if args.patience is not None and not (args.patience >= 1 and {*CONTENDERS} <= {*args.entrants}):
-        parser.error("--patience must be at least 1, with OneBitAdam and ZeroOneAdam as entrants")
+    if args.patience is not None and not (args.patience >= 1 and {*JUDGED} & {*args.entrants}):
+        parser.error("--patience must be at least 1, with an entrant of ours that has a target")
     args.modelled = [DDP] if args.modelled is None else args.modelled
     check_runs(parser, [args.model], args.entrants, [args.ranks])
     return args
@@ -86,9 +86,10 @@ class Race:
                 trial = Trial(args.model, name, lr, args.steps, args.ranks, link=on)
                 if name != DDP:
                     trial = replace(trial, target=target)
-                # A run that is modelled on some link is never stopped: that would cut it there too.
-                whole = name in args.modelled
-                curve = self._curve(trial, math.inf if whole else self._limit(rows))
+                extra = standings.extra_seconds_per_byte(on, link)
+                curve = self._curve(
+                    trial, Limit(math.inf if name in OURS else self._limit(rows), extra)
+                )
                 if name == DDP and math.isinf(target := curve["points"][-1]["loss"]):
                     raise SystemExit("AdamW diverged, so there is no target; lower --lr.")
                 if on != link:
@@ -100,10 +101,10 @@ class Race:
             standings.show(self.links)
 
     def _limit(self, rows: Rows) -> float:
-        needed = [rows.get(name, {}).get("seconds to target") or math.inf for name in CONTENDERS]
-        return float((self.args.patience or PATIENCE) * max(needed))
+        needed = [row["seconds to target"] or math.inf for n, row in rows.items() if n in JUDGED]
+        return float((self.args.patience or PATIENCE) * max(needed, default=math.inf))
 
-    def _curve(self, trial: Trial, limit: float) -> Curve:
+    def _curve(self, trial: Trial, limit: Limit) -> Curve:
         """From the cache, unless the run there was stopped sooner than this limit would stop it."""
         curve: Curve | None = self.cache.get(trial.settings())
         fresh = self.args.fresh and trial.entrant in self.args.entrants

@@ -17,7 +17,7 @@ from benchmarks import convergence
 from benchmarks.losses import contest, field, models, training
 from benchmarks.losses.cache import Cache
 from benchmarks.losses.field import DDP, OVERLAP
-from benchmarks.losses.training import FLOOR, Trial, evaluations, finished, rate, train
+from benchmarks.losses.training import FLOOR, Limit, Trial, evaluations, finished, rate, train
 from compressed_optim import OneBitAdam, ZeroOneAdam
 from tests.helpers import on_gloo
 
@@ -39,7 +39,7 @@ TRIAL = Trial("gpt", "OneBitAdam", 1e-3, steps=100, ranks=2, target=3)
 )
 def test_a_run_goes_on_only_while_it_may_reach_the_target_in_time(losses, limit, ends):
     points = [{"step": step, "loss": loss, "seconds": step} for step, loss in losses.items()]
-    assert finished(points, TRIAL, limit) == ends
+    assert finished(points, TRIAL, Limit(limit)) == ends
 
 
 @pytest.mark.parametrize("steps", [1, 7, 1000])

@@ -115,7 +115,7 @@ def test_the_plot_is_drawn_although_a_run_diverged(run, tmp_path):
         (["--modelled", "OneBitLamb"], "--entrants lacks"),
         (["--modelled", "DDP", "--links", "1 Gbit"], "needs a slower link"),
         (["--patience", "0.5"], "at least 1"),
-        (["--patience", "2", "--entrants", POWER], "ZeroOneAdam as entrants"),
+        (["--patience", "2", "--entrants", POWER], "an entrant of ours"),
     ],
 )
 def test_bad_arguments_fail_before_any_training(run, capsys, arguments, advice):

@@ -3,13 +3,14 @@
 import copy
 import gc
 import math
+import os
 import statistics
 import time
 import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from torch import nn
 from benchmarks.losses import models
 from benchmarks.losses.field import COMMON, field, rules_digest
 from benchmarks.losses.models import TASKS, Batch
+from benchmarks.network import SCRATCH
 from benchmarks.traffic import bytes_on_sockets
 
 FLOOR = 0.1  # of the peak learning rate
@@ -70,10 +72,22 @@ def evaluations(steps: int) -> list[int]:
     return sorted({math.ceil(steps * part / 40) for part in fortieths})
 
 
-def finished(points: list[Point], trial: Trial, limit: float = math.inf) -> bool:
-    """Whether a run ends here. If it is short of its target, ``limit`` seconds end it early."""
+class Limit(NamedTuple):
+    """What ends a run early, if it is short of its target."""
+
+    seconds: float = math.inf
+    seconds_per_byte: float = 0.0  # that the link on which it is modelled would add
+
+    def is_past(self, point: Point) -> bool:
+        return point["seconds"] + self.seconds_per_byte * point["sent"] > self.seconds
+
+
+NO_LIMIT = Limit()
+
+
+def finished(points: list[Point], trial: Trial, limit: Limit = NO_LIMIT) -> bool:
     last, reached = points[-1], any(point["loss"] <= trial.target for point in points)
-    if math.isinf(last["loss"]) or (last["seconds"] > limit and not reached):
+    if math.isinf(last["loss"]) or (limit.is_past(last) and not reached):
         return True
     hopeless = last["loss"] > HOPELESS * trial.target
     spent = last["step"] >= trial.steps * (1 + EXTRA)
@@ -84,7 +98,7 @@ def at_step(points: list[Point], step: int) -> Point | None:
     return next((point for point in points if point["step"] == step), None)
 
 
-def train(trial: Trial, images: Path = models.IMAGES, limit: float = math.inf) -> Curve:
+def train(trial: Trial, images: Path = models.IMAGES, limit: Limit = NO_LIMIT) -> Curve:
     """Every rank calls it, and gets the same result."""
     task, entrant = TASKS[trial.model], field(trial.steps)[trial.entrant]
     data = models.data_of(task, images)
@@ -186,16 +200,29 @@ def _step_time(network: nn.Module, batches: Iterator[Batch], trial: Trial) -> fl
     return float(max(gather(statistics.median(times))))
 
 
+def _average(tensors: list[torch.Tensor]) -> None:
+    """Simulated hosts use their common disk, because their link can take minutes for this."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    if not (folder := os.environ.get(SCRATCH)):
+        for tensor in tensors:
+            dist.all_reduce(tensor.div_(ranks))
+        return
+    torch.save(tensors, Path(folder, f"{rank}.pt"))
+    dist.barrier()
+    everyones = [torch.load(Path(folder, f"{each}.pt")) for each in range(ranks)]
+    for tensor, *parts in zip(tensors, *everyones, strict=True):
+        tensor.copy_(torch.stack(parts).mean(dim=0))
+
+
 @torch.no_grad()
 def _evaluate(judge: nn.Module, network: nn.Module, held_out: Batch) -> float:
     """The loss of the mean of the replicas, which differ after local steps and in batch norms."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     own, copies = ([*each.parameters(), *each.buffers()] for each in (network, judge))
     checksums = gather([zlib.crc32(tensor.detach().numpy().data) for tensor in own])
-    for tensor, mean, *by_rank in zip(own, copies, *checksums, strict=True):
-        mean.copy_(tensor)
-        if len(set(by_rank)) > 1:  # the others would only take the link's time
-            dist.all_reduce(mean.div_(ranks))
+    differing = [n for n, sums in enumerate(zip(*checksums, strict=True)) if len(set(sums)) > 1]
+    torch._foreach_copy_(copies, own)
+    _average([copies[number] for number in differing])
     batches = zip(*(part[rank::ranks].split(128) for part in held_out), strict=True)
     total = torch.stack([models.loss(judge, *batch) * len(batch[0]) for batch in batches]).sum()
     dist.all_reduce(total)

@@ -12,6 +12,7 @@ from compressed_optim.cli.doctor.forecast import Workload, forecast
 
 FORECAST_ERROR = 15  # percent
 WINDOWED = DILOCO, DILOCO_OVERLAP
+JUDGED = *CONTENDERS, *WINDOWED
 SLOWDOWN = 1.1  # of their steps, against those with no communication
 Rows = dict[str, dict[str, Any]]  # of one link, by entrant
 
@@ -27,12 +28,17 @@ def seconds_to(target: float, points: list[Point]) -> float | None:
     return None
 
 
+def extra_seconds_per_byte(measured_on: str, link: str) -> float:
+    if link == measured_on:
+        return 0.0
+    return LINKS[link].nominal().travel(1) - LINKS[measured_on].nominal().travel(1)
+
+
 def modelled(curve: Curve, measured_on: str, link: str) -> Curve:
     """The same run, with the extra travel of its bytes on a slower link."""
-    fast, slow = LINKS[measured_on].nominal(), LINKS[link].nominal()
     points = [point.copy() for point in curve["points"]]
     for point in points:
-        point["seconds"] += slow.travel(point["sent"]) - fast.travel(point["sent"])
+        point["seconds"] += point["sent"] * extra_seconds_per_byte(measured_on, link)
     return curve | {"points": points}
 
 
@@ -55,7 +61,7 @@ def judge(links: dict[str, Rows]) -> dict[str, bool]:
     targets = {}
     for link, rows in links.items():
         peers = {name: row for name, row in rows.items() if name not in OURS}
-        for name in (name for name in (*CONTENDERS, *WINDOWED) if name in rows):
+        for name in (name for name in JUDGED if name in rows):
             own = rows[name]["seconds to target"]
             ahead = [
                 peer
