@@ -82,8 +82,8 @@ bench-memory: setup ## Measure peak memory in each phase, beside fused AdamW; AR
 bench-scaling: setup ## Measure a step on up to 16 ranks and 250M parameters; ARGS adds options
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
-bench-faults: setup ## Print what the long fault campaign costs in loss; ARGS goes to pytest
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests/faults -k 'long_campaign or loses_steps' -s $(ARGS)
+bench-faults: setup ## Kill, freeze, unplug and wipe hosts, and time what it costs (long); ARGS adds options
+	$(BIN)/python -m benchmarks.faults $(ARGS)
 
 clean: ## Remove environments and build output, but not runs/
 	rm -rf $(VENV) $(PEER) build dist *.egg-info compressed_optim/kernels/*.so

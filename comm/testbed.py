@@ -42,6 +42,11 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--mbit", type=float, help="each host's bandwidth each way; unshaped if left out")
     add("--round-trip", type=float, default=0, metavar="MS", help="between two hosts")
     add("--frames", action="store_true", help="no offload, so that counters see every header")
+    add(
+        "--on-switch",
+        action="store_true",
+        help="run the command once, where it can use `ip netns exec host<n>` and the links port<n>",
+    )
     add("--inside", action="store_true", help=argparse.SUPPRESS)
     add("command", nargs=argparse.REMAINDER)
     args = parser.parse_args(arguments)
@@ -165,7 +170,7 @@ def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if args.inside:
         relay = build(args)
-        status = start_ranks(args)
+        status = subprocess.run(args.command).returncode if args.on_switch else start_ranks(args)
         if (excess := 1000 * relay.excess()) > TOLERANCE * args.round_trip:
             print(
                 f"testbed: the relay fell behind, and added at least {excess:.3g} ms to the mean "

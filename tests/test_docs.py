@@ -24,10 +24,14 @@ def test_links_lead_to_files_and_headings_that_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/integrations/*.md")), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [*sorted(ROOT.glob("docs/integrations/*.md")), ROOT / "docs/sites.md"],
+    ids=lambda p: p.name,
+)
 def test_an_integrations_page_shows_its_example_as_it_is(page):
     text = page.read_text()
-    example = re.findall(r"\(\.\./\.\./(examples/\w+\.py)\)", text)[0]
+    example = re.findall(r"\.\./(examples/\w+\.py)\)", text)[0]
     assert f"```python\n{(ROOT / example).read_text()}```" in text
 
 

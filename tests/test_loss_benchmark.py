@@ -38,7 +38,7 @@ TRIAL = Trial("gpt", "OneBitAdam", 1e-3, steps=100, ranks=2, target=3)
     ],
 )
 def test_a_run_goes_on_only_while_it_may_reach_the_target_in_time(losses, limit, ends):
-    points = [{"step": step, "loss": loss, "seconds": step} for step, loss in losses.items()]
+    points = [{"step": n, "loss": loss, "seconds": n, "sent": 0} for n, loss in losses.items()]
     assert finished(points, TRIAL, Limit(limit)) == ends
 
 

@@ -5,8 +5,7 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
-from benchmarks.losses import deepspeed_peer, torchft_peer
-from benchmarks.losses.field import TORCHFT
+from benchmarks.losses import deepspeed_peer
 from benchmarks.losses.models import TASKS
 
 Number = TypeVar("Number", int, float)
@@ -41,5 +40,3 @@ def check_runs(
             f"DeepSpeed's entrants need deepspeed=={deepspeed_peer.VERSION}; the make target "
             "installs it when ARGS names one"
         )
-    if TORCHFT in entrants and not torchft_peer.installed():
-        parser.error(f"{TORCHFT} needs `pip install {torchft_peer.PACKAGES}`")

@@ -8,7 +8,11 @@ from collections.abc import Collection, Iterator
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from compressed_optim.checkpoints import models
+from compressed_optim.checkpoints.ranks import Optimizer
+from compressed_optim.checkpoints.state import BOXES
 
 Contents = dict[str, Any]  # model, optimizer, names, scheduler, scaler, extra; under FSDP, boxes
 
@@ -25,7 +29,37 @@ def companions(scheduler: Stateful | None, scaler: Stateful | None) -> dict[str,
     return {"scheduler": scheduler, "scaler": scaler if enabled else None}
 
 
-def require_loadable(contents: Contents) -> None:
+def taken(
+    model: nn.Module,
+    optimizer: Optimizer,
+    scheduler: Stateful | None,
+    scaler: Stateful | None,
+    extra: Any,
+) -> Contents:
+    """This rank's. It raises if they would not load."""
+    own: Contents = {"optimizer": optimizer.rank_state(), "extra": extra}
+    # In this order: FSDP may leave whole weights in modules until it is asked for their state.
+    own["model"] = models.state_of(model)
+    own["names"] = models.names_of(optimizer.rule.placement.parameters, model)
+    if boxes := models.boxes_of(model):
+        own[BOXES] = boxes
+    for name, part in companions(scheduler, scaler).items():
+        own[name] = None if part is None else (type(part).__name__, part.state_dict())
+    _require_loadable(own)
+    return own
+
+
+def as_bytes(value: Any) -> bytes:
+    torch.save(value, stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def from_bytes(data: bytes) -> Any:
+    """It runs no code of the sender's."""
+    return torch.load(io.BytesIO(data), "cpu", weights_only=True, mmap=False)
+
+
+def _require_loadable(contents: Contents) -> None:
     parts = {
         "extra": contents["extra"],
         "the scheduler's state": contents["scheduler"],
@@ -34,11 +68,8 @@ def require_loadable(contents: Contents) -> None:
         "the model's state": [v for v in contents["model"].values() if type(v) is not Tensor],
     }
     for name, part in parts.items():
-        stream = io.BytesIO()
         try:
-            torch.save(part, stream)
-            stream.seek(0)
-            torch.load(stream, "cpu", weights_only=True, mmap=False)
+            from_bytes(as_bytes(part))
         except (pickle.PickleError, AttributeError, TypeError) as error:
             culprit = re.search(r"GLOBAL (\S+)", str(error))
             raise TypeError(

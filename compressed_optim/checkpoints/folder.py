@@ -2,53 +2,112 @@
 
 checkpoint.json
 generation-0123456789abcdef/shared.pt, rank-0.pt, rank-1.pt, ...
+
+Each disk has the same manifest, but only the files of the ranks that write to it.
 """
 
 import re
-import secrets
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from compressed_optim.checkpoints import store
+from compressed_optim.checkpoints.ranks import require_one_run
+from compressed_optim.warnings import warn
 
 FORMAT_VERSION = 1
 SHARDED_VERSION = 2  # whose files hold shards, and say where each lies
+SPREAD_VERSION = 3  # whose files are on several disks
 MANIFEST = "checkpoint.json"
-SHARED = "shared.pt"
-NOT_SHARED = "The path must lead every rank to the same folder, on a file system that all share."
 
 _FORMAT = "compressed-optim checkpoint"
 _GENERATION = re.compile(r"generation-[0-9a-f]{16}")
-_OURS = re.compile(r"\.?(shared\.pt|rank-[0-9]+\.pt)(\.partial)?|checkpoint\.json|committed")
+_OURS = re.compile(
+    r"\.?(shared(-[0-9]+)?\.pt|rank-[0-9]+\.pt)(\.partial)?|checkpoint\.json|committed"
+)
 _COMMITTED = "committed"  # an empty file, which tells a lost manifest from a first save cut short
 
 Manifest = dict[str, Any]
+
+
+class Summary(NamedTuple):
+    """What ranks compare of their manifests. The greater is the newer."""
+
+    age: int  # the steps between the run's saves, added up, so that a rollback is newer too
+    step: int
+    generation: str
+    run: str
+    replaces: list[str]  # generations, of which a host that was killed may still have one
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Summary":
+        step, generation = manifest["step"], manifest["generation"]
+        run = manifest.get("run", generation.removeprefix("generation-"))
+        return cls(manifest.get("age") or step, step, generation, run, manifest.get("replaces", []))
 
 
 def rank_file(rank: int) -> str:
     return f"rank-{rank}.pt"
 
 
-def new_generation(path: Path) -> str:
-    """Make its folder, unless its commit would replace something that is not ours to replace."""
+def shared_file(leader: int) -> str:
+    """With the tensors that the ranks of one disk have in common with the first of them."""
+    return f"shared-{leader}.pt" if leader else "shared.pt"
+
+
+def files_by_rank(manifest: Manifest) -> dict[int, list[str]]:
+    leaders = manifest.get("leaders", [0] * len(manifest["places"]))
+    return {rank: [shared_file(first), rank_file(rank)] for rank, first in enumerate(leaders)}
+
+
+def newest_first(found: list[Any]) -> list[Summary]:
+    """Given each rank's summary or None, the different ones. It raises if their runs differ."""
+    summaries = [each and Summary(*each) for each in found]
+    known = [each for each in summaries if each]
+    gone = [a for a in known if any(a.generation in b.replaces and a.run != b.run for b in known)]
+    summaries = [None if each in gone else each for each in summaries]
+    require_one_run([each and (each.run, each.step) for each in summaries])
+    return sorted({each.generation: each for each in summaries if each}.values(), reverse=True)
+
+
+def replaceable(path: Path) -> Summary | None:
+    """That of the checkpoint there. It raises if a commit would replace what is not ours."""
     if (path / MANIFEST).exists() and _FORMAT.encode() not in (path / MANIFEST).read_bytes():
         raise ValueError(
             f"the {MANIFEST} there is another program's, or damaged. Move it, or save elsewhere."
         )
     _require_manifest_if_committed(path)
-    store.make_folder(generation := path / f"generation-{secrets.token_hex(8)}")
-    return generation.name
+    with suppress(OSError, ValueError):
+        return Summary.of(old) if (old := read_manifest(path)) else None
+    return None
 
 
-def commit(generation: Path, facts: dict[str, Any]) -> None:
-    manifest = {"format": _FORMAT, "format_version": FORMAT_VERSION, "generation": generation.name}
-    store.write(generation.parent / MANIFEST, manifest | facts)
-    (generation / _COMMITTED).touch()
+def lineage(run: str, step: int, olds: Iterable[Any]) -> dict[str, Any]:
+    """For a new manifest, given the summaries of those that it will replace."""
+    known = [Summary(*old) for old in olds if old]
+    last = max((old for old in known if old.run == run), default=None)
+    age = last.age + max(abs(step - last.step), 1) if last else step
+    replaces = sorted({old.generation for old in known})
+    return {"step": step, "run": run, "age": age, "replaces": replaces}
 
 
-def generations(path: Path) -> list[Path]:
-    named = [entry for entry in path.iterdir() if _GENERATION.fullmatch(entry.name)]
-    return [entry for entry in named if entry.is_dir() and not entry.is_symlink()]
+def manifest(generation: str, facts: dict[str, Any], leaders: list[int], sharded: bool) -> Manifest:
+    version = SHARDED_VERSION if sharded else FORMAT_VERSION
+    spread = {"format_version": SPREAD_VERSION, "leaders": leaders} if any(leaders) else {}
+    return {"format": _FORMAT, "format_version": version, "generation": generation} | facts | spread
+
+
+def commit(path: Path, manifest: Manifest) -> None:
+    """Then remove all other generations."""
+    store.write(path / MANIFEST, manifest)
+    (path / manifest["generation"] / _COMMITTED).touch()
+    for old in [entry for entry in path.iterdir() if _GENERATION.fullmatch(entry.name)]:
+        try:
+            if old.name != manifest["generation"] and old.is_dir() and not old.is_symlink():
+                remove(old)
+        except OSError as error:
+            warn(f"The checkpoint is saved, but an old one's files are still there: {error}")
 
 
 def remove(generation: Path) -> None:
@@ -73,11 +132,13 @@ def read_manifest(path: Path) -> Manifest | None:
     manifest = store.Store(path).get(MANIFEST)
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
         raise ValueError(f"{MANIFEST} is corrupted, or was not written by save_checkpoint")
-    if (version := manifest.get("format_version")) not in range(1, SHARDED_VERSION + 1):
+    if (version := manifest.get("format_version")) not in range(1, SPREAD_VERSION + 1):
         raise ValueError(
             f"it has format version {version}, but this release reads versions up to "
-            f"{SHARDED_VERSION}. Upgrade compressed-optim."
+            f"{SPREAD_VERSION}. Upgrade compressed-optim."
         )
+    if not _GENERATION.fullmatch(str(manifest.get("generation"))):
+        raise ValueError(f"{MANIFEST} is corrupted: it names no generation")
     return manifest
 
 

@@ -2,8 +2,8 @@
 
 import copy
 import os
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ from torch import nn
 
 from compressed_optim.checkpoints import contents, folder, models, resizing
 from compressed_optim.checkpoints.contents import Contents, Stateful
-from compressed_optim.checkpoints.folder import Manifest
+from compressed_optim.checkpoints.folder import Manifest, Summary
+from compressed_optim.checkpoints.holdings import Holdings
 from compressed_optim.checkpoints.ranks import Optimizer, Ranks
 from compressed_optim.checkpoints.state import BOXES
+from compressed_optim.warnings import warn
 
 
 def load_checkpoint(
@@ -27,43 +29,68 @@ def load_checkpoint(
 ) -> Any:
     """Go on from what ``save_checkpoint`` wrote. Every rank of the optimizer must call it.
 
-    On the same ranks, the run goes on bit for bit. On others, a warning says what was rebuilt. A
-    checkpoint that is damaged or does not fit raises on every rank, and changes nothing.
+    The ranks take the newest checkpoint that any of their hosts has at ``path``, and a host that
+    lacks it fetches it. On the same ranks, with all files, the run goes on bit for bit. Otherwise a
+    warning says what was rebuilt. A checkpoint that is damaged or does not fit raises on every
+    rank, and changes nothing.
 
     Returns:
-        The ``extra`` that this rank saved; on another number of ranks, rank 0's.
+        The ``extra`` that this rank saved; on another number of ranks, or if that is lost, that of
+        the first rank whose files are left.
 
     Raises:
-        FileNotFoundError: If there is no checkpoint at ``path``, and for no other reason.
+        FileNotFoundError: If no host has a checkpoint at ``path``, and for no other reason.
     """
-    ranks = Ranks(optimizer, f"cannot load the checkpoint at {path}")
+    ranks, rule = Ranks.of(optimizer, f"cannot load the checkpoint at {path}"), optimizer.rule
     with ranks.together():
         root = Path(path).expanduser().absolute()
-        manifest = folder.read_manifest(root)
-    found = ranks.gather(manifest and manifest["generation"])
+        own = folder.read_manifest(root)
+    found = ranks.gather(own and Summary.of(own))
     if not any(found):
         raise FileNotFoundError(f"there is no checkpoint at {path}")
-    with ranks.together():
-        if manifest is None or manifest["generation"] != found[0] is not None:
-            raise OSError(f"the ranks do not all find the same one there. {folder.NOT_SHARED}")
+    manifest, holdings = _newest(ranks, root, own, found)
+    count, places = len(manifest["places"]), ranks.gather(rule.placement.fresh().shard)
+    exact = len(holdings.anywhere) == count and resizing.same_ranks(
+        manifest["places"], places, rule
+    )
+    (holdings.fetch_own if exact else holdings.fetch_a_replica)()
 
-    rule = optimizer.rule
-    places = ranks.gather(rule.placement.fresh().shard)
+    parts, read = contents.companions(scheduler, scaler), _reader(root, manifest)
+    is_own = count == ranks.world_size and ranks.rank in holdings.here
     with ranks.together():
-        parts = contents.companions(scheduler, scaler)
-        read = partial(_read, root, manifest, folder.read(root, manifest, folder.SHARED))
-        saved = read(ranks.rank if len(manifest["places"]) == ranks.world_size else 0)
+        saved = read(ranks.rank if is_own else holdings.here[0])
         _require_fit(saved, model, optimizer, parts)
         sharded = resizing.involves_shards(saved, model, rule)
-        own_shards = sharded and resizing.same_shards(saved, model, rule)
-    own_shards = sharded and all(ranks.gather(own_shards))
+        exact = is_own and resizing.same_shards(saved, model, rule) if sharded else exact
+    if not all(ranks.gather(exact)):
+        holdings.fetch_a_replica()
+        first = _first_ranks(ranks, holdings.here[0], saved)
+        saved |= {} if is_own else first
+        with ranks.together():
+            rebuild = resizing.reshard if sharded else resizing.pool
+            saved |= rebuild(
+                read, {r: manifest["places"][r] for r in holdings.here}, saved, model, rule
+            )
+    install(ranks, saved, model, optimizer, parts)
+    optimizer.run_id = (newest := Summary.of(manifest)).run
+    if found.count(found[0]) < len(found):
+        leads = ranks.leaders(root)[ranks.rank] == ranks.rank
+        with ranks.together(), suppress(OSError):  # the next save commits in any case
+            if leads and (not own or Summary.of(own) < newest):
+                folder.commit(root, manifest)
+    return saved["extra"]
+
+
+def install(
+    ranks: Ranks,
+    saved: Contents,
+    model: nn.Module,
+    optimizer: Optimizer,
+    parts: dict[str, Stateful | None],
+) -> None:
+    """If it does not fit on some rank, nothing changes on any."""
     with ranks.together():
-        if sharded and not own_shards:
-            saved |= resizing.reshard(read, manifest["places"], saved, model, rule)
-        elif not (sharded or resizing.same_ranks(manifest["places"], places, rule)):
-            everyone = map(read, range(len(manifest["places"])))
-            saved |= resizing.pool(everyone, saved, model, rule)
-        optimizer.check_state_dict(saved["optimizer"])  # while no rank has changed anything
+        optimizer.check_state_dict(saved["optimizer"])
     with ExitStack() as undo:
         with ranks.together():
             _load_small_parts(saved, model, optimizer, parts, undo)
@@ -71,11 +98,55 @@ def load_checkpoint(
     with ranks.together():
         models.load(model, saved["model"])
         optimizer.load_state_dict(saved["optimizer"])  # last: it holds the learning rates
-    return saved["extra"]
 
 
-def _read(root: Path, manifest: Manifest, shared: dict[str, Any], rank: int) -> Contents:
-    return contents.put_back(folder.read(root, manifest, folder.rank_file(rank)), shared)
+def _newest(
+    ranks: Ranks, root: Path, own: Manifest | None, found: list[Any]
+) -> tuple[Manifest, Holdings]:
+    """Of the checkpoints of which the hosts together have a whole replica."""
+    with ranks.together():
+        candidates = folder.newest_first(found)
+    problem = ""
+    for summary in candidates:
+        holders = [rank for rank, each in enumerate(found) if each and Summary(*each) == summary]
+        manifest: Any = own
+        if len(holders) < ranks.world_size:
+            manifest = ranks.group.share(own, holders[0])
+        files, generation = folder.files_by_rank(manifest), root / summary.generation
+        there = {file.name for file in generation.glob("*.pt")} & manifest["files"].keys()
+        held = [rank for rank, names in files.items() if there.issuperset(names)]
+        holdings = Holdings(ranks, generation, files, dict(enumerate(manifest["places"])), held)
+        if holdings.has_a_replica():
+            if problem:
+                warn(f"{problem} The run goes on from the checkpoint of step {summary.step}.")
+            return manifest, holdings
+        names = files[min(files.keys() - holdings.anywhere)]
+        lacking = generation / next(name for name in names if name not in there)
+        problem = problem or f"{lacking} is missing, and no other host has a whole replica."
+    with ranks.together():
+        raise ValueError(f"{problem} If the checkpoint was copied, copy all of it.")
+
+
+def _reader(root: Path, manifest: Manifest) -> resizing.Read:
+    files, shared = (
+        folder.files_by_rank(manifest),
+        lru_cache(1)(partial(folder.read, root, manifest)),
+    )
+
+    def read(rank: int) -> Contents:
+        common, own = files[rank]
+        return contents.put_back(folder.read(root, manifest, own), shared(common))
+
+    return read
+
+
+def _first_ranks(ranks: Ranks, first: int, saved: Contents) -> Contents:
+    """The parts that a script needs alike, where hosts have read the files of different ranks."""
+    firsts, small = ranks.gather(first), {k: saved[k] for k in ("scheduler", "scaler", "extra")}
+    if len(set(firsts)) == 1:
+        return small
+    data = ranks.group.share_bytes(contents.as_bytes(small), firsts.index(min(firsts)))
+    return dict(contents.from_bytes(data))
 
 
 def _require_fit(

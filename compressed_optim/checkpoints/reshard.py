@@ -45,11 +45,13 @@ class Pool:
         self._rule, self._spec = rule, rule.family_spec
         self._shards: dict[int, defaultdict[int, TensorState]] = {}
         self._means, self._masters, self._inner = Mean(), Mean(), Mean()
+        self._replicas: Counter[int] = Counter()  # by shard
 
     def add(self, saved: Snapshot) -> None:
         if not self._shards:
             self._first = Snapshot({}, saved.groups, saved.header, self._masters.values)
         states = self._shards.setdefault(shard := saved.shard[0], defaultdict(dict))
+        self._replicas[shard] += 1
         for number, master in saved.masters.items():
             self._masters.add(number, master)
         for number, state in saved.inner.items():  # what cannot be averaged is the first replica's
@@ -75,13 +77,15 @@ class Pool:
         first, shards = self._first, [self._shards[shard] for shard in sorted(self._shards)]
         for (shard, number, key), mean in self._means.values.items():
             if self._spec[key].absent_is_zero:
-                mean = mean * (self._means.counts[shard, number, key] / first.replicas)
+                mean = mean * (self._means.counts[shard, number, key] / self._replicas[shard])
             self._shards[shard][number][key] = mean
         for (number, key), mean in self._inner.values.items():
             first.inner[number][key] = mean
         states = join(shards, first, self._rule) if first.hierarchical else dict(shards[0])
         restart(states.values(), self._spec, "zero")
-        return first.pooling(states, [warning])
+        pooled = first.pooling(states, [warning])
+        pooled.header.pop("weight_sums", None)  # of one replica, whose weights are pooled too
+        return pooled
 
 
 def restart(states: Iterable[TensorState], spec: Spec, *on_resize: str) -> None:

@@ -1,8 +1,7 @@
 """Going on from a checkpoint with other ranks, or another mesh, than those that saved it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -19,8 +18,8 @@ from compressed_optim.rules.moments import PENDING_DROPPED, PENDING_TENSORS
 from compressed_optim.rules.spec import Header, Snapshot, TensorState
 
 Places = list[list[int]]  # by rank: which shard of the state it keeps, and of how many
+Held = dict[int, list[int]]  # the same, of the ranks whose files this host has
 Read = Callable[[int], Contents]  # given a rank
-_FIRST_RANKS = "Buffers, the scaler and extra are rank 0's."
 
 
 def same_ranks(saved: Places, now: Places, rule: Rule) -> bool:
@@ -41,17 +40,17 @@ def same_shards(saved: Contents, model: nn.Module, rule: Rule) -> bool:
     return saved.get(BOXES, {}) == models.boxes_of(model) and state.is_own(header, rule)
 
 
-def pool(everyone: Iterable[Contents], own: Contents, model: nn.Module, rule: Rule) -> Contents:
-    """The model's and the optimizer's state, with the same weights and moments on all ranks."""
+def pool(read: Read, held: Held, own: Contents, model: nn.Module, rule: Rule) -> Contents:
+    """The model's and the optimizer's state, as a mean over the ranks that are held."""
     numbers, header = rule.placement.parameters.numbers, state.read_header(own["optimizer"])
     trained = {name: numbers[p] for name, p in models.weights_of(model).items() if p in numbers}
     states, weights = Pool(rule), Mean()
-    for saved in everyone:
+    for saved in map(read, held):
         states.add(state.parse(saved["optimizer"], rule))
         for name in trained if header["local_steps"] else ():
             if (weight := saved["model"][name]).is_floating_point() or weight.is_complex():
                 weights.add(name, weight)
-    pooled, means = states.result(warning(header, rule)), dict(weights.values)
+    pooled, means = states.result(warning(header, rule, held)), dict(weights.values)
     # A master counts only where it rounds to its parameter. Under FSDP it may be of a part of it.
     for name, mean in means.items():
         if (master := pooled.masters.get(trained[name], mean)).shape == mean.shape:
@@ -59,7 +58,7 @@ def pool(everyone: Iterable[Contents], own: Contents, model: nn.Module, rule: Ru
     return {"model": own["model"] | means, "optimizer": state.as_state_dict(pooled, rule)}
 
 
-def warning(header: Header, rule: Rule) -> str:
+def warning(header: Header, rule: Rule, held: Collection[int]) -> str:
     """Of what pooling has done."""
     world_size = rule.placement.world.world_size
     before = _ranks(header["world_size"], header["ranks_per_host"])
@@ -69,27 +68,29 @@ def warning(header: Header, rule: Rule) -> str:
     return _sentences(
         {
             f"The checkpoint is from {before}, and the run goes on with {now}.": before != now,
-            "The checkpoint's ranks were placed otherwise on their hosts.": before == now,
+            "The checkpoint's ranks were placed otherwise on their hosts.": (
+                before == now and len(held) == header["world_size"]
+            ),
             "The shards of the optimizer's state were put together.": header["ranks_per_host"] > 1,
             "The state that differed by rank was averaged.": differing & {"mean", "residual"},
             "It was saved in local steps, so weights and momenta were averaged.": in_window,
             "Residuals restart from zero.": "zero" in differing,
             "None of the optimizer's state is lost.": not header["compressing"],
-            _FIRST_RANKS: header["world_size"] != world_size,
+            **_on_others(header, rule, held),
         }
     )
 
 
-def reshard(read: Read, places: Places, own: Contents, model: nn.Module, rule: Rule) -> Contents:
+def reshard(read: Read, held: Held, own: Contents, model: nn.Module, rule: Rule) -> Contents:
     """This rank's part of the model and of the optimizer, from one saved shard at a time."""
     saved, weights = state.parse(own["optimizer"], rule), _Weights(model, own)
     header = saved.header
     states: defaultdict[int, TensorState] = defaultdict(dict)
-    for part in _shards(read, places, saved, model, rule):
+    for part in _shards(read, held, saved, model, rule):
         weights.add(part)
         _add_common_state(states, state.parse(part["optimizer"], rule), rule)
     # Weights that this optimizer does not train may have been cut into more shards than its own.
-    for rank in range(len(places)):
+    for rank in held:
         if weights.incomplete():
             weights.add(read(rank))
     if names := weights.incomplete():
@@ -106,7 +107,7 @@ def reshard(read: Read, places: Places, own: Contents, model: nn.Module, rule: R
             PENDING_DROPPED: PENDING_TENSORS in header,
             "It was saved in local steps, so the weights were averaged.": header["local_steps"],
             "The optimizer's moments are kept.": not header["compressing"],
-            _FIRST_RANKS: header["world_size"] != rule.placement.world.world_size,
+            **_on_others(header, rule, held),
         }
     )
     common = fsdp_state.fitted(Snapshot(states, saved.groups, header, masters, [told]), rule)
@@ -137,16 +138,16 @@ class _Weights:
 
 
 def _shards(
-    read: Read, places: Places, saved: Snapshot, model: nn.Module, rule: Rule
+    read: Read, held: Held, saved: Snapshot, model: nn.Module, rule: Rule
 ) -> Iterator[Contents]:
     """Each saved shard, pooled over its replicas if they differ in anything that is kept."""
-    ranks: defaultdict[int, list[int]] = defaultdict(list)
-    for rank, (shard, _) in enumerate(places):
-        ranks[shard if BOXES in saved.header else 0].append(rank)
-    for first, *others in ranks.values():
-        part = read(first)
+    shards: defaultdict[int, Held] = defaultdict(dict)
+    for rank, place in held.items():
+        shards[place[0] if BOXES in saved.header else 0][rank] = place
+    for replicas in shards.values():
+        part = read(min(replicas))
         if saved.hierarchical or saved.header["local_steps"]:
-            part |= pool(chain([part], map(read, others)), part, model, rule)
+            part |= pool(read, replicas, part, model, rule)
         yield part
 
 
@@ -167,6 +168,17 @@ def _add_common_state(states: defaultdict[int, TensorState], saved: Snapshot, ru
 
 def _box(boxes: dict[str, list[Any]], name: str, values: Tensor) -> Box:
     return Box(*boxes[name]) if name in boxes else Box.of(values.shape)
+
+
+def _on_others(header: Header, rule: Rule, held: Collection[int]) -> dict[str, object]:
+    lacking = sorted({*range(header["world_size"])}.difference(held))
+    first = "those of the first rank whose files are left" if lacking else "rank 0's"
+    return {
+        f"This host has no files of ranks {lacking}, and goes on from the others'.": lacking,
+        f"Buffers, the scaler and extra are {first}.": (
+            header["world_size"] != rule.placement.world.world_size
+        ),
+    }
 
 
 def _ranks(count: int, per_host: int) -> str:

@@ -1,18 +1,19 @@
 """``save_checkpoint``."""
 
 import os
+import secrets
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from compressed_optim.checkpoints import contents, folder, models
-from compressed_optim.checkpoints.contents import Contents, Stateful
+from compressed_optim.checkpoints import contents, folder
+from compressed_optim.checkpoints.contents import Stateful
+from compressed_optim.checkpoints.holdings import is_a_replica
 from compressed_optim.checkpoints.ranks import Optimizer, Ranks
 from compressed_optim.checkpoints.state import BOXES
 from compressed_optim.checkpoints.store import Store
-from compressed_optim.warnings import warn
 
 
 def save_checkpoint(
@@ -30,69 +31,55 @@ def save_checkpoint(
     raise. Saving does not change the run, so it needs no ``synchronize()`` first.
 
     Args:
-        path: A folder, on a file system that all ranks share. It is made if need be.
+        path: A folder, which is made if need be. Hosts may share it, or each have their own.
         model: It must hold all the optimizer's parameters, and may be compiled, wrapped in DDP or
             sharded by FSDP.
         extra: This rank's own, such as its place in the data or its random state. It must load
             with ``weights_only=True``.
     """
-    ranks = Ranks(optimizer, f"cannot save a checkpoint at {path}")
-    placement, step = optimizer.rule.placement, optimizer.rule.progress.step
+    ranks = Ranks.of(optimizer, f"cannot save a checkpoint at {path}")
+    step = optimizer.rule.progress.step
     with ranks.together():
         root = Path(path).expanduser().absolute()
-        own: Contents = {"optimizer": optimizer.rank_state(), "extra": extra}
-        # In this order: FSDP may leave whole weights in modules until it is asked for their state.
-        own["model"] = models.state_of(model)
-        own["names"] = models.names_of(placement.parameters, model)
-        if boxes := models.boxes_of(model):
-            own[BOXES] = boxes
-        for name, part in contents.companions(scheduler, scaler).items():
-            own[name] = None if part is None else (type(part).__name__, part.state_dict())
-        contents.require_loadable(own)
-        prints = contents.fingerprints(own)
-    first = ranks.gather(prints if ranks.rank == 0 else None)[0]
-    shared = contents.take_out(
-        own, {place for place in prints if prints[place] == first.get(place)}
-    )
-    places = ranks.gather([step, *placement.shard])
+        own = contents.taken(model, optimizer, scheduler, scaler, extra)
+        prints, old = contents.fingerprints(own), folder.replaceable(root)
+    reports = ranks.gather([step, optimizer.rule.placement.shard, old, secrets.token_hex(8)])
+    steps, places, olds, tokens = zip(*reports, strict=True)
     with ranks.together():
-        if step != places[0][0]:
-            raise ValueError(f"this rank is at step {step}, rank 0 at {places[0][0]}")
+        if step != steps[0]:
+            raise ValueError(f"this rank is at step {step}, rank 0 at {steps[0]}")
+    generation, leaders = root / f"generation-{tokens[0]}", ranks.leaders(root)
+    leader, like = leaders[ranks.rank], prints
+    for other in sorted({first for rank, first in enumerate(leaders) if first != rank}):
+        theirs = ranks.group.share(prints if ranks.rank == other else None, other)
+        like = theirs if other == leader else like
+    shared = contents.take_out(own, {key for key in prints if prints[key] == like.get(key)})
+    files = {folder.shared_file(leader): shared} if ranks.rank == leader else {}
+    entries, failure = _write(generation, files | {folder.rank_file(ranks.rank): own})
+
+    # A host whose disk is full must not keep the others from saving.
+    written = ranks.gather(entries)
+    failed = {leaders[rank] for rank, each in enumerate(written) if not each}
+    saved = [rank for rank, first in enumerate(leaders) if first not in failed]
+    whole = is_a_replica(places[rank] for rank in saved)
+    facts = folder.lineage(optimizer.run_id, step, olds) | {"places": places}
+    facts["files"] = {name: entry for rank in saved for name, entry in written[rank].items()}
     with ranks.together():
-        new = folder.new_generation(root) if ranks.rank == 0 else None
-    generation = root / ranks.gather(new)[0]
-
-    files = {folder.SHARED: shared} if ranks.rank == 0 else {}
-    entries = _write(ranks, generation, files | {folder.rank_file(ranks.rank): own})
-    facts = {"step": step, "places": [place[1:] for place in places], "files": entries}
-    facts |= {"format_version": folder.SHARDED_VERSION} if boxes else {}
-    with ranks.together():
-        if ranks.rank == 0:
-            folder.commit(generation, facts)
-            _remove_all_but(generation)
-
-
-def _write(ranks: Ranks, generation: Path, files: dict[str, Any]) -> dict[str, Any]:
-    """Returns the entries of all ranks' files."""
-    try:
-        with ranks.together():
-            if not generation.is_dir():
-                raise OSError(f"this rank cannot see the folder of rank 0. {folder.NOT_SHARED}")
-            store = Store(generation)
-            own = {name: store.put(name, part) for name, part in files.items()}
-            store.commit()
-    except OSError:  # a full disk needs the room back
-        with ranks.together(), suppress(OSError):
-            if ranks.rank == 0:
+        if ranks.rank == leader and whole and leader not in failed:
+            folder.commit(root, folder.manifest(generation.name, facts, leaders, BOXES in own))
+        elif ranks.rank == leader:
+            with suppress(OSError):
                 folder.remove(generation)
-        raise
-    return {name: entry for entries in ranks.gather(own) for name, entry in entries.items()}
+        if failure:
+            raise OSError(f"{failure}. The other hosts have saved it.") if whole else failure
 
 
-def _remove_all_but(generation: Path) -> None:
-    for old in folder.generations(generation.parent):
-        try:
-            if old != generation:
-                folder.remove(old)
-        except OSError as error:
-            warn(f"The checkpoint is saved, but an old one's files are still there: {error}")
+def _write(generation: Path, files: dict[str, Any]) -> tuple[dict[str, Any], Exception | None]:
+    """Their entries, or else none and the reason."""
+    try:
+        store = Store(generation)
+        entries = {name: store.put(name, part) for name, part in files.items()}
+        store.commit()
+    except Exception as error:
+        return {}, error
+    return entries, None

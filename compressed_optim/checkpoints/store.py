@@ -9,6 +9,8 @@ import json
 import os
 import pickle
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,24 +32,30 @@ class Store:
 
     def put(self, name: str, contents: bytes | dict[str, Any]) -> Entry:
         """Bytes are written as they are. A dict goes through torch, unless the name says JSON."""
-        make_folder(self.folder)
         if name.endswith(".json") and isinstance(contents, dict):
             contents = json.dumps(contents | {"sha256": _json_digest(contents)}, indent=1).encode()
-        staged = self._staged[self.folder / name] = self.folder / f".{name}.partial"
-        with staged.open("wb+") as stream:
+        with self.staging(name) as stream:
             if isinstance(contents, bytes):
                 stream.write(contents)
                 digest = hashlib.sha256(contents)
             else:
                 digest = _save(contents, stream)
+            return {"bytes": stream.seek(0, os.SEEK_END), "sha256": digest.hexdigest()}
+
+    @contextmanager
+    def staging(self, name: str) -> Iterator[IO[bytes]]:
+        """Put whatever is written meanwhile."""
+        make_folder((file := self.folder / name).parent)
+        staged = self._staged[file] = file.with_name(f".{file.name}.partial")
+        with staged.open("wb+") as stream:
+            yield stream
         sync(staged)
-        return {"bytes": staged.stat().st_size, "sha256": digest.hexdigest()}
 
     def commit(self) -> None:
         """Each file takes its place atomically, in the order in which they were put."""
         for file, staged in self._staged.items():
             staged.replace(file)
-            sync(self.folder)
+            sync(file.parent)
         self._staged.clear()
 
     def discard(self) -> None:
@@ -66,6 +74,13 @@ class Store:
                 raise ValueError(f"{file} is truncated or corrupted: {error}") from None
             except (RuntimeError, pickle.UnpicklingError) as error:
                 raise ValueError(f"{file} cannot be loaded: {error}") from None
+
+    def peek(self, name: str) -> Any:
+        """As ``get``, for its small parts. It neither reads the tensors nor checks them."""
+        try:
+            return torch.load(self.folder / name, "cpu", weights_only=True, mmap=True)
+        except Exception:
+            return self.get(name)
 
 
 def write(file: Path, contents: bytes | dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
@@ -28,7 +29,8 @@ def main(argv: list[str] | None = None) -> int:
             return check(args.file, args.steps, args.world_size)
         if args.command == "doctor" and {args.bandwidth, args.latency, args.hosts} != {None}:
             return _plan(args)
-        return start(lambda size: args.prepare(args, size), args.nproc, args.local_rank)
+        alone = getattr(args, "lighthouse", None) is not None
+        return start(partial(args.prepare, args), args.nproc, args.local_rank, alone=alone)
     except BAD_INPUT as error:
         complain(error)
         return USAGE_ERROR
@@ -40,6 +42,7 @@ def main(argv: list[str] | None = None) -> int:
 def _training(args: argparse.Namespace, world_size: int) -> Task:
     basics = args.config, args.data, args.out, args.steps, world_size, args.seed, args.compare
     named = {"model": args.model, "window": args.window, "tensorboard": args.tensorboard}
+    named["lighthouse"] = args.lighthouse
     prepared = job.prepare(*basics, args.resume, args.save_every, args.timeout, **named)
     return Training(prepared, args.device, args.out)
 
@@ -134,6 +137,11 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         metavar="SECONDS",
         help="to wait for a stalled rank (default: the config's, or else the transport's)",
+    )
+    add(
+        "--lighthouse",
+        metavar="HOST[:PORT]",
+        help="train with the hosts that meet at torchft's lighthouse there, with OneBitDiLoCo",
     )
 
     doctor = command("doctor", "Check the set-up, measure the link and forecast a run", _doctor)

@@ -8,6 +8,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 FUSED_BYTES = 25 * 2**20
+PIECE_BYTES = 2**20  # the most for which a rank waits at once, where it can cut a message
 
 
 def fuse(nbytes: dict[T, int], limit: int | None = None) -> Iterator[list[T]]:

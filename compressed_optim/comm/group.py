@@ -1,5 +1,6 @@
 """The ranks that an optimizer talks to."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,28 +10,27 @@ import torch
 from torch import Tensor
 
 from compressed_optim.comm.background import Background
-from compressed_optim.comm.fusing import FUSED_BYTES, fuse, pieces
-from compressed_optim.comm.transports.base import Pending, Transport, gather_json
+from compressed_optim.comm.fusing import FUSED_BYTES, PIECE_BYTES, fuse, pieces
+from compressed_optim.comm.transports.base import PeerError, Pending, Transport, gather_json
 
 
 class LostRankError(RuntimeError):
-    """A collective failed or timed out. The arguments are this rank, and the transport's words."""
+    """A collective failed or timed out.
+
+    The arguments are this rank, the missing one or None, and the transport's words.
+    """
 
     step: int | None = None  # set by an optimizer, if it was in the middle of one
 
     def __str__(self) -> str:
-        rank, cause = self.args
+        rank, peer, cause = self.args
+        whom, which = ("the others", "one of them") if peer is None else (f"rank {peer}", "it")
         when = f" in step {self.step}" if self.step else ""
         advice = " The step may be half done, so resume from a checkpoint." if self.step else ""
         return (
-            f"rank {rank} lost touch with the others{when}: one of them has died or stalled."
+            f"rank {rank} lost touch with {whom}{when}: {which} has died or stalled."
             f"{advice} The transport said: {cause}"
         )
-
-
-@dataclass(slots=True)
-class _Count:
-    bytes: int = 0
 
 
 class Group(Transport):
@@ -48,35 +48,20 @@ class Group(Transport):
         timeout: float | None = None,
         world_rank: int | None = None,
     ) -> None:
-        self.device, self._timeout, self._world_rank = device, timeout, world_rank
-        self._sent = _Count()
+        self.device, self.timeout, self._world_rank = device, timeout, world_rank
+        self.bytes_sent = 0  # of payload, to other ranks
         self.rebuild(transport)
-
-    @property
-    def bytes_sent(self) -> int:
-        """Of payload, to other ranks."""
-        return self._sent.bytes
-
-    @bytes_sent.setter
-    def bytes_sent(self, count: int) -> None:
-        self._sent.bytes = count
 
     def rebuild(self, transport: Transport) -> None:
         """Go on with other ranks, as after one has left or joined. Whoever holds it follows."""
         self.transport, self.name, self.host = transport, transport.name, transport.host
         self.rank, self.world_size = transport.rank, transport.world_size
-        self._limited = transport if self._timeout is None else transport.limited(self._timeout)
+        self._limited = transport if self.timeout is None else transport.limited(self.timeout)
         vars(self).pop("background", None)
 
     def like(self, transport: Transport) -> "Group":
         """Another group, with the same device and timeout."""
-        return Group(transport, self.device, self._timeout, self._own_name)
-
-    def without_timeout(self) -> "Group":
-        """For work that takes as long as it takes, such as saving. It shares this one's count."""
-        patient = Group(self.transport, self.device, None, self._own_name)
-        patient._sent = self._sent
-        return patient
+        return Group(transport, self.device, self.timeout, self._own_name)
 
     @cached_property
     def background(self) -> Background:
@@ -109,18 +94,32 @@ class Group(Transport):
             self.bytes_sent += values.nbytes
         return _Watched(self._limited.broadcast(values, src), self)
 
+    def send(self, values: Tensor, src: int, dst: int) -> Pending:
+        self.bytes_sent += values.nbytes * (self.rank == src)
+        return _Watched(self._limited.send(values, src, dst), self)
+
     def expect(self, received: Tensor) -> None:
         self._limited.expect(received)
 
     def split(self, ranks: list[int]) -> Transport:
-        return self.transport.split(ranks)
+        return self._limited.split(ranks)
 
     def duplicate(self) -> Transport:
-        return self.transport.duplicate()
+        return self._limited.duplicate()
 
     def gather(self, value: object) -> list[Any]:
         """Every rank's ``value``, as it reads back from JSON."""
         return gather_json(self, value, self.device)
+
+    def share(self, value: object, src: int) -> Any:
+        """Rank ``src``'s ``value``, as it reads back from JSON."""
+        return json.loads(self.share_bytes(json.dumps(value).encode(), src))
+
+    def share_bytes(self, data: bytes, src: int) -> bytes:
+        """Rank ``src``'s, which must not be empty."""
+        room = bytearray(data.ljust(length := self.gather(len(data))[src])[:length])
+        self.broadcast_tensors([torch.frombuffer(room, dtype=torch.uint8)], src)
+        return bytes(room)
 
     def stack(self, values: Tensor) -> Tensor:
         """Every rank's ``values``, in a row each."""
@@ -137,14 +136,15 @@ class Group(Transport):
         views = (p for t in tensors for p in pieces(t.detach(), FUSED_BYTES // t.itemsize))
         for batch in fuse({view: view.nbytes for view in views}):
             fused = torch.cat([_as_bytes(p).to(self.device) for p in batch])
-            self.broadcast(fused, src).wait()
+            for pending in [self.broadcast(piece, src) for piece in fused.split(PIECE_BYTES)]:
+                pending.wait()
             if self.rank != src:
                 for p, part in zip(batch, fused.split([p.nbytes for p in batch]), strict=True):
                     p.copy_(part.clone().view(p.dtype).view(p.shape))
 
     def require_agreement(self, facts: dict[str, object]) -> None:
         """Raise on every rank, naming the first difference, unless all hold the same ``facts``."""
-        first, *others = self.without_timeout().gather(facts)
+        first, *others = self.gather(facts)
         for rank, other in enumerate(others, start=1):
             for name in first | other:
                 if first.get(name) != other.get(name):
@@ -172,8 +172,12 @@ class _Watched:
             self.pending.wait()
         except LostRankError:  # the transport is itself a group
             raise
+        except PeerError as error:
+            raise LostRankError(error.args[0], error.args[1], str(error)) from error
         except RuntimeError as error:
-            raise LostRankError(self.group._own_name, str(error)) from error
+            group = self.group
+            peer = 1 - group.rank if group.world_size == 2 and group._world_rank is None else None
+            raise LostRankError(group._own_name, peer, str(error)) from error
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

@@ -50,6 +50,9 @@ class Buffers:
             if names and module not in known:
                 self._modules.append(_Module(module, names))
 
+    def start_again(self) -> None:
+        self._modules, self._looks = [_Module(m.module, m.names) for m in self._modules], 0
+
     def checksum(self) -> int:
         """Of the buffers that may have changed, and of the shapes of those that do."""
         if not self._modules:

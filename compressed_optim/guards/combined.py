@@ -118,5 +118,15 @@ class Guards:
         self.divergence.expect_new_weights()
         self.clipping.by_hand.watch(rule)
 
+    def regroup(self) -> None:
+        """There are other ranks now, which have not seen the checks so far."""
+        self.divergence = Divergence()
+        self.buffers.start_again()
+
+    def trust_weights(self, rule: Rule) -> None:
+        """All ranks are known to have the state and the weights that belong together."""
+        self.consistency.compared = True
+        self.writes.trust(rule)
+
     def _saving(self) -> list[Guard]:
         return [self.overflow, self.clipping.by_hand, self.writes, self.resets, self.discards]

@@ -28,12 +28,17 @@ class Consistency:
     def require(self, rule: Rule, resets: list[int], *, lr: bool) -> None:
         """Raise on all ranks, naming the first difference."""
         facts: dict[str, object] = {"the optimizer": self._optimizer}
-        facts |= {key: str(value) for key, value in rule.options if key not in _EACH_RANKS_OWN}
+        facts |= options_of(rule)
         facts["the number of steps taken (did every rank load its state?)"] = rule.progress.step
         for number, group in enumerate(rule.groups if lr else ()):
             values = zip(rule.hyper_type._fields, rule.group_values(group), strict=True)
             facts |= {f"{name} of group {number}": value for name, value in values}
         rule.placement.world.require_agreement(facts | _checksums(rule, resets, lr=lr))
+
+
+def options_of(rule: Rule) -> dict[str, object]:
+    """Those that must be the same on all ranks."""
+    return {key: str(value) for key, value in rule.options if key not in _EACH_RANKS_OWN}
 
 
 def follow_first_rank(rule: Rule, hyper: Any, flag: bool) -> bool:

@@ -69,6 +69,11 @@ class Writes(Guard):
         self._before_load, self.starting = {*self.writes, *(self._before_load or ())}, True
         super().load(header)
 
+    def trust(self, rule: Rule) -> None:
+        """What was loaded, and written before that, is no news to any other rank."""
+        self.writes, self.weight_sums, self.starting, self._before_load = {}, [], False, None
+        self.accept(rule)
+
     def look(self, rule: Rule) -> None:
         """Note what has been written since ``accept``."""
         parameters = rule.placement.parameters

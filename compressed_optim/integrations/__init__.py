@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-_ADAPTERS = ("accelerate", "deepspeed", "fsdp", "lightning", "transformers")
+_ADAPTERS = ("accelerate", "deepspeed", "fsdp", "lightning", "torchft", "transformers")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,8 @@ from deepspeed.runtime.sparse_tensor import SparseTensor
 from torch import nn
 
 from compressed_optim.checkpoints import rank_files
+from compressed_optim.checkpoints.mirroring import mirror
+from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.config.building import from_config
 from compressed_optim.integrations._deepspeed_config import Plan
 from compressed_optim.integrations._frameworks import TO_SHARD, parameters_of
@@ -19,6 +22,7 @@ from compressed_optim.optimizers.base import DataParallelOptimizer
 from compressed_optim.optimizers.scaler import GradScaler
 from compressed_optim.warnings import WarnOnce, warn
 
+_MODEL = "_model_states.pt"
 _SCALERS = "compressed_optim_scalers"  # in each checkpoint that has the ranks' own files
 # Scripts save the client_state that they loaded, which has these. The engine refuses the second,
 # and would save the first in place of the present state.
@@ -84,10 +88,11 @@ class Engine(DeepSpeedEngine):
         save_dir: Any,
         tag: object = None,
         client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """DeepSpeed's, with a file of optimizer state for each rank. Every rank must call it."""
+        """DeepSpeed's on each disk, and each rank's optimizer state. Every rank must call it."""
         if not save_dir:
             raise ValueError(f"save_dir must name a folder, but is {save_dir!r}")
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
@@ -99,7 +104,23 @@ class Engine(DeepSpeedEngine):
         rank_files.save(self.optimizer, Path(save_dir, tags[0]))
         extra = {k: v for k, v in (client_state or {}).items() if k not in _NOT_THE_CLIENTS}
         extra[_SCALERS] = list(scalers)
-        return super().save_checkpoint(save_dir, tag, extra, *args, **kwargs)
+        ranks = Ranks(self.optimizer.group)
+        leads = ranks.leaders(Path(save_dir))[ranks.rank] == ranks.rank
+        with patch.object(self, "save_non_zero_checkpoint", self.save_non_zero_checkpoint or leads):
+            saved = super().save_checkpoint(save_dir, tags[0], extra, save_latest, *args, **kwargs)
+        if leads and ranks.rank and save_latest:
+            self._write_latest_tag(save_dir, tags[0])
+        return saved
+
+    def load_checkpoint(self, load_dir: Any, tag: object = None, *args: Any, **kwargs: Any) -> Any:
+        """DeepSpeed's, from the newest that any host has. Every rank must call it."""
+        root, name = Path(load_dir), None if tag is None else str(tag)
+        if tag is None and (root / "latest").is_file():
+            name = (root / "latest").read_text().strip()
+        if name and not any((root / name).glob(f"*{_MODEL}")):
+            name = None
+        found = mirror(Ranks.of(self.optimizer, "cannot resume"), root, name, last=_MODEL)
+        return super().load_checkpoint(load_dir, found.name if found else tag, *args, **kwargs)
 
     def save_16bit_model(self, *args: Any, **kwargs: Any) -> Any:
         self.optimizer.synchronize()

@@ -5,9 +5,15 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from compressed_optim.checkpoints.ranks import Ranks
+from compressed_optim.comm.group import Group
+from compressed_optim.comm.transports.base import Solo
+from compressed_optim.comm.transports.torch_distributed import TorchTransport
 from compressed_optim.optimizers.base import DataParallelOptimizer
 
 Method = Callable[..., Any]
@@ -40,6 +46,12 @@ def wrap(instance: object, *methods: Method, **context: Any) -> None:
         if isinstance(theirs := getattr(instance, ours.__name__), _Wrapped):
             theirs = theirs.args[0]
         setattr(instance, ours.__name__, _Wrapped(ours, theirs, **context))
+
+
+def all_ranks(device: torch.device, failure: str) -> Ranks:
+    """A framework looks for its checkpoint before there is any optimizer."""
+    transport = TorchTransport(None, device) if dist.is_initialized() else Solo()
+    return Ranks(Group(transport, device), failure)
 
 
 def refuse(reducer: str) -> ValueError:

@@ -1,5 +1,6 @@
 """Our optimizers in a training loop that is written with Hugging Face Accelerate."""
 
+import shutil
 from collections.abc import Iterable
 from contextlib import ExitStack
 from copy import copy
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from compressed_optim.checkpoints import rank_files
+from compressed_optim.checkpoints.mirroring import latest, mirror
+from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.checkpoints.state import Saved
 from compressed_optim.integrations._frameworks import Method, needing, parameters_of, refuse, wrap
 from compressed_optim.optimizers.base import DataParallelOptimizer
@@ -21,11 +24,17 @@ from compressed_optim.schedules.base import Schedule
 from compressed_optim.warnings import warn
 
 with needing("accelerate"):
-    from accelerate import Accelerator, DDPCommunicationHookType, DistributedDataParallelKwargs
+    from accelerate import (
+        Accelerator,
+        DDPCommunicationHookType,
+        DistributedDataParallelKwargs,
+        checkpointing,
+    )
     from accelerate.optimizer import AcceleratedOptimizer
 
 __all__ = ["setup"]
 
+_LAST = "optimizer.bin"  # of the files without which Accelerate cannot resume
 _REDUCERS = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
 # Each optimizer's stats() at the last log, or when it was prepared or loaded.
 _logged: WeakKeyDictionary[DataParallelOptimizer, dict[str, Any]] = WeakKeyDictionary()
@@ -78,6 +87,8 @@ class Adapter:
         self._replicas: WeakKeyDictionary[nn.Module, set[Tensor]] = WeakKeyDictionary()
         self.loading = ExitStack()  # around the framework's loading of a checkpoint
         self._preparing: list[DataParallelOptimizer] = []  # in this call of prepare
+        self._saving: dict[DataParallelOptimizer, Path] = {}  # the folders of the last save
+        accelerator.register_save_state_pre_hook(self._before_saving)
         accelerator.register_load_state_pre_hook(self._before_loading)
         wrap(accelerator, self.prepare)
         wrap(accelerator, self.prepare_model, self.prepare_optimizer, self.prepare_scheduler)
@@ -168,15 +179,29 @@ class Adapter:
         theirs()
 
     def save_state(self, theirs: Method, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = theirs(*args, **kwargs)
-        # Many scripts save on the main process alone, which must then wait for nobody.
-        for optimizer, folder in self._folders(checkpoint).items():
-            rank_files.save_own(optimizer, folder, self._accelerator.scaler)
+        """Many scripts save on the main process alone, which must then wait for nobody."""
+        accelerator, project = self._accelerator, self._accelerator.project_configuration
+        if accelerator.is_main_process or not accelerator.is_local_main_process:
+            return theirs(*args, **kwargs)
+        with patch.object(checkpointing, "save", partial(self._save_here, checkpointing.save)):
+            checkpoint = Path(theirs(*args, **kwargs))
+        if project.automatic_checkpoint_naming and project.total_limit and self._has_own_disk():
+            for number in range(project.iteration - project.total_limit):
+                shutil.rmtree(checkpoint.with_name(f"checkpoint_{number}"), ignore_errors=True)
         return checkpoint
 
-    def load_state(self, theirs: Method, *args: Any, **kwargs: Any) -> None:
+    def load_state(self, theirs: Method, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+        """From the newest that any host has."""
+        project, optimizer = self._accelerator.project_configuration, next(iter(self._ours()), None)
+        if optimizer and (input_dir or project.automatic_checkpoint_naming):
+            given = Path(input_dir).expanduser() if input_dir else None
+            root = given.parent if given else Path(project.project_dir, "checkpoints")
+            own = [given] if given else root.glob("checkpoint_*")
+            name = latest([path.name for path in own if (path / _LAST).exists()])
+            if found := mirror(Ranks.of(optimizer, "cannot resume"), root, name, last=_LAST):
+                input_dir = str(root / found.name)
         with self.loading:
-            theirs(*args, **kwargs)
+            theirs(input_dir, *args, **kwargs)
 
     def use_rank_files(self, optimizer: DataParallelOptimizer, folder: Path) -> None:
         """Until ``loading`` ends, in place of rank 0's state, which the framework hands to all."""
@@ -211,6 +236,27 @@ class Adapter:
             for wrapper in self._accelerator._optimizers
             if isinstance(wrapper.optimizer, DataParallelOptimizer)
         }
+
+    def _before_saving(self, _: object, __: object, checkpoint: str) -> None:
+        self._saving = self._folders(checkpoint)
+        for optimizer, folder in self._saving.items():
+            rank_files.save_own(optimizer, folder, self._accelerator.scaler)
+
+    def _save_here(self, theirs: Method, value: Any, file: Any, **options: Any) -> None:
+        """What Accelerate leaves to rank 0, which may be late, and may share this host's disk."""
+        if options["save_on_each_node"] or not self._has_own_disk():
+            theirs(value, file, **options)
+            return
+        staged = Path(file).with_name(f".{Path(file).name}.{self._accelerator.process_index}")
+        theirs(value, staged, **options | {"save_on_each_node": True})
+        if self._has_own_disk():
+            staged.replace(file)
+        staged.unlink(missing_ok=True)
+
+    def _has_own_disk(self) -> bool:
+        """As far as is known: rank 0 saves its own state before anything else."""
+        saves = self._saving.items()
+        return any(not rank_files.has_first_ranks(optimizer, folder) for optimizer, folder in saves)
 
     def _before_loading(self, _: object, checkpoint: str) -> None:
         for optimizer, folder in self._folders(checkpoint).items():

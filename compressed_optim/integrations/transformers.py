@@ -9,12 +9,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from compressed_optim.checkpoints import rank_files
+from compressed_optim.checkpoints.mirroring import latest, mirror
 from compressed_optim.config.constructors import build_optimizer, build_scheduler
 from compressed_optim.config.loading import Source
 from compressed_optim.config.remarks import announce, remarks
 from compressed_optim.config.schema import Fp16
 from compressed_optim.integrations._frameworks import (
     Method,
+    all_ranks,
     needing,
     parameters_of,
     refuse,
@@ -27,7 +29,7 @@ from compressed_optim.warnings import warn
 
 with needing("transformers"):
     from transformers import Trainer
-    from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+    from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
     from compressed_optim.integrations.accelerate import take_over
 
@@ -88,12 +90,29 @@ class _Adapter:
         self._take_over_accelerator()
         if config is not None:  # so the Trainer still forms the groups, and again for a new model
             trainer.optimizer_cls_and_kwargs = _Configured, {"build": partial(self._build, config)}
-        wrap(trainer, self.create_accelerator_and_postprocess)
+        wrap(trainer, self.train, self.create_accelerator_and_postprocess)
         wrap(trainer, self.create_optimizer, self.create_scheduler)
         wrap(trainer, self._clip_grad_norm, self._get_grad_norm, self.log)
         wrap(trainer, self._save_optimizer_and_scheduler, self._load_optimizer_and_scheduler)
         for name in ("evaluation_loop", "_save_checkpoint", "_finalize_training"):
             setattr(trainer, name, partial(self._synchronized, getattr(trainer, name)))
+
+    def train(
+        self, theirs: Method, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Each disk gets its own checkpoints, and all hosts resume from the newest of any."""
+        arguments, resume = self._trainer.args, resume_from_checkpoint
+        ranks, root = all_ranks(arguments.device, "cannot resume"), Path(arguments.output_dir)
+        if ranks.leaders(root)[ranks.rank] == ranks.rank != 0:
+            arguments.save_on_each_node = True
+        numbered = (p for p in root.glob("checkpoint-*") if p.name.partition("-")[2].isdecimal())
+        own = [*numbered] if resume is True else []
+        if resume and resume is not True:
+            root, own = Path(resume).parent, [Path(resume)]
+        names = [path.name for path in own if (path / TRAINER_STATE_NAME).is_file()]
+        if found := mirror(ranks, root, latest(names), last=TRAINER_STATE_NAME):
+            resume = str(root / found.name)
+        return theirs(resume, *args, **kwargs)
 
     def create_accelerator_and_postprocess(self, theirs: Method) -> None:
         theirs()  # for each trial of a search
@@ -155,7 +174,7 @@ class _Adapter:
         rank_files.save(self._optimizer, Path(output_dir))
 
     def _load_optimizer_and_scheduler(self, theirs: Method, checkpoint: str) -> None:
-        _check_files(self._optimizer, checkpoint)
+        _check_files(checkpoint)
         with self._accelerator.loading:
             self._accelerator.use_rank_files(self._optimizer, Path(checkpoint))
             theirs(checkpoint)
@@ -198,19 +217,12 @@ class _Configured(Optimizer):
         return build(groups)
 
 
-def _check_files(optimizer: DataParallelOptimizer, checkpoint: str) -> None:
-    """A rank that lacks one loads nothing, in silence, and the others would wait for it."""
+def _check_files(checkpoint: str) -> None:
+    """Without them the Trainer loads nothing, in silence."""
     names = OPTIMIZER_NAME, SCHEDULER_NAME
-    own = all(Path(checkpoint, name).is_file() for name in names)
-    found = optimizer.group.gather(own)
-    lacks = f"{checkpoint} lacks {' or '.join(names)}"
-    if not any(found):
+    if not all(Path(checkpoint, name).is_file() for name in names):
         warn(
-            f"{lacks}, as after save_only_model or DeepSpeed. So the optimizer starts afresh, with "
-            "its exact steps, and so does the learning rate's schedule."
-        )
-    elif not all(found):
-        raise OSError(
-            f"{lacks} on rank {found.index(False)}. Copy them to its host, and train with "
-            "save_on_each_node=True."
+            f"{checkpoint} lacks {' or '.join(names)}, as after save_only_model or DeepSpeed. So "
+            "the optimizer starts afresh, with its exact steps, and so does the learning rate's "
+            "schedule."
         )

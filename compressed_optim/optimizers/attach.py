@@ -105,7 +105,7 @@ def _start(wrapper: DistributedDataParallel, ignored: set[Tensor], placement: Pl
     if wrapper.broadcast_buffers:
         return
     own = [shards.local(p) for t in wrapper.buffers() if t not in ignored for p in _dense_parts(t)]
-    if len(set(placement.world.without_timeout().gather(sum(digests(own))))) > 1:
+    if len(set(placement.world.gather(sum(digests(own))))) > 1:
         warn(
             "The model's buffers differ between ranks, and will stay so, because DDP was told not "
             "to broadcast them. If that is not meant, give every rank the same ones."
@@ -114,7 +114,7 @@ def _start(wrapper: DistributedDataParallel, ignored: set[Tensor], placement: Pl
 
 def _equalize(tensors: dict[str, Tensor], placement: Placement) -> None:
     """But for those that our optimizers hold, which local steps may have parted."""
-    world = placement.world.without_timeout()
+    world = placement.world
     others = {name: t for name, t in tensors.items() if t not in placement.parameters.numbers}
     facts: dict[str, object] = {"the number of other parameters and buffers": len(others)}
     facts |= {name: f"{tuple(t.shape)} {t.dtype}" for name, t in others.items()}

@@ -1,6 +1,7 @@
 """What a script or an adapter can ask of any of our optimizers."""
 
 import math
+import secrets
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, overload
 
@@ -38,6 +39,7 @@ class DataParallelOptimizer(SteppingOptimizer):
         options: Those that the rule declares, and ``process_group``.
     """
 
+    run_id: str  # tells its checkpoints from another run's; loading one takes that one's
     _IGNORED: ClassVar = Ignored
     _wants_blank = False  # torch has asked a fresh optimizer for the keys of its state
 
@@ -55,6 +57,7 @@ class DataParallelOptimizer(SteppingOptimizer):
         )
         self._require_agreement()
         world = self.placement.world
+        self.run_id = world.gather(secrets.token_hex(8))[0]
         wanted = type(self.placement) is Placement and checked.wanted_hierarchy
         if wanted and (levels := hierarchy(self.group, wanted, world.device)):
             self.rule.restart(HierarchicalPlacement(self.placement, *map(world.like, levels)))
@@ -72,8 +75,8 @@ class DataParallelOptimizer(SteppingOptimizer):
 
     @property
     def group(self) -> Group:
-        """All the ranks that train these parameters, with no limit on how long they wait."""
-        return self.placement.world.without_timeout()
+        """All the ranks that train these parameters."""
+        return self.placement.world
 
     @overload
     def step(self, closure: None = None, *, max_grad_norm: float = 0.0) -> None: ...
@@ -267,7 +270,7 @@ class DataParallelOptimizer(SteppingOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_script()
-        kept = "rule", "guards", "_ignored", "_fallback", "_has_stepped", "_last_step"
+        kept = "rule", "guards", "_ignored", "_fallback", "_has_stepped", "_last_step", "run_id"
         return super().__getstate__() | {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

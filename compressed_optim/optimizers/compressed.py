@@ -135,8 +135,8 @@ class OneBitAdam(CompressedOptimizer):
             error. None is no limit.
         drift_check_interval: The steps between checks that replicas are identical; 0 is never.
         on_drift: ``"repair"`` gives all ranks one rank's values, with a warning; or ``"raise"``.
-        timeout: The seconds that a step waits for other ranks. By default the process group's
-            own limit, or 30 minutes under MPI.
+        timeout: The seconds for which a rank waits without hearing from another. By default the
+            process group's own limit, or 30 minutes under MPI.
         overlap: Exchange in the background, during the next forward and backward passes, and
             delay each compressed update by a step. ``synchronize()`` applies the last. The
             default warm-up then has 100 steps.

@@ -2,18 +2,33 @@
 
 import inspect
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
+from torch import nn
 from torch.optim import Optimizer
 
+from compressed_optim.checkpoints.state import Saved, header_in
+from compressed_optim.comm.group import Group, LostRankError
+from compressed_optim.comm.pipeline import drive
+from compressed_optim.comm.transports.base import Solo, Transport
 from compressed_optim.guards.status import GroupStatus
 from compressed_optim.optimizers.base import DataParallelOptimizer
 from compressed_optim.optimizers.muon import Muon
 from compressed_optim.optimizers.wrapping import WrappingOptimizer
+from compressed_optim.params.fsdp import FsdpPlacement
 from compressed_optim.rules.base import Purpose
 from compressed_optim.rules.inner import stepping
 from compressed_optim.rules.windowed import WindowedRule
 from compressed_optim.warnings import warn
+
+
+class Hosts(Protocol):
+    """Decides who takes part in each exchange, where replicas come and go."""
+
+    def agree(self, attempt: Callable[[], None], undo: Callable[[], None]) -> bool: ...
+
+    def disconnect(self) -> None: ...
 
 
 class OneBitDiLoCo(WrappingOptimizer):
@@ -52,6 +67,7 @@ class OneBitDiLoCo(WrappingOptimizer):
     """
 
     rule: WindowedRule
+    _hosts: Hosts | None = None
 
     def __init__(
         self,
@@ -68,42 +84,107 @@ class OneBitDiLoCo(WrappingOptimizer):
         options |= {"outer_lr": outer_lr, "outer_momentum": outer_momentum}
         super().__init__(_local(inner), WindowedRule, **options)
         if self.rule.replicas.world_size > 1:
-            hook = self.inner.register_step_pre_hook(_warn_of_a_bare_step)
-            weakref.finalize(self, hook.remove)
+            self._watch_inner()
+
+    @property
+    def group(self) -> Group:
+        """All the ranks that train these parameters. Under a ``Membership``, this one alone."""
+        return self.placement.world.like(Solo()) if self._hosts else self.placement.world
+
+    def defer_to(self, hosts: Hosts, model: nn.Module) -> None:
+        """For ``Membership``."""
+        sharded = isinstance(self.placement, FsdpPlacement)
+        for problem, holds in {
+            "has a Membership already": self._hosts,
+            "has a process group, and a Membership makes its own": self.group.world_size > 1,
+            "trains a sharded model, which a Membership cannot do": sharded,
+            "has overlap, which a Membership cannot do": self.rule.options.overlap,
+            "has taken or loaded steps; make the Membership before that": self.rule.progress.step,
+        }.items():
+            if holds:
+                raise ValueError(f"this optimizer {problem}")
+        self._hosts, self.rule.elastic = hosts, True
+        self.guards.buffers.add(model, set(model.buffers()))
+        self._watch_inner()
+
+    def regroup(self, transport: Transport) -> None:
+        """For ``Membership``: go on with other replicas."""
+        for group in self.placement.world, self.placement.replicas:
+            group.timeout = None  # the transport has a limit of its own
+            group.rebuild(transport)
+        self.rule.drop_residuals()
+        self.guards.regroup()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, with rank 0's values. Every rank must call it."""
+        if self._hosts:
+            raise ValueError("add all groups before the Membership, or a newcomer would lack some")
+        super().add_param_group(param_group)
+
+    def rank_state(self) -> Saved:
+        saved = super().rank_state()
+        if self._hosts:  # any host may go on from it
+            header_in(saved).update(rank=None, world_size=1)
+        return saved
 
     def flush(self) -> None:
         self.rule.replicas.wait_for_background()
         self._meet_once(hyper := self.rule.hyperparameters())
         if self.rule.needs_flush(has_stepped=self._has_stepped):
-            self._leave_out_if_not_finite()
-            _, stats, status = self._statistics(hyper, Purpose.FLUSH)
-            self._count_left_out(status)
-            self._drive(self.rule.flush(stats, hyper), hyper)
+            self._exchange(hyper, Purpose.FLUSH)
 
     def _after_step(self, hyper: Any, purpose: Purpose) -> None:
-        rule, guards = self.rule, self.guards
-        if not rule.exchange_is_due():
+        if self.rule.exchange_is_due():
+            self.rule.replicas.wait_for_background()
+            self._exchange(hyper, purpose)
+
+    def _exchange(self, hyper: Any, purpose: Purpose) -> None:
+        """Nothing is applied until all has arrived."""
+        rule, guards, hosts = self.rule, self.guards, self._hosts
+        in_step, were_apart = purpose is not Purpose.FLUSH, rule.progress.local_steps > 0
+        closing = False
+        if rule.leave_out_if_not_finite():  # or the others would take such weights for a load
+            guards.writes.forget(rule)
+
+        def send() -> None:
+            nonlocal closing
+            guards.overflow.left_out = rule.left_out
+            _, stats, status = self._statistics(hyper, purpose, exchanging=in_step)
+            if in_step:  # so scalers can be compared
+                guards.overflow.stepped_together = not (status.discarding.any or hosts)
+            if status.discarding.all:  # a routine of the script's, which may have moved the weights
+                closing = False
+                return
+            if in_step and stats.usable:
+                guards.misuse.check_gradients(rule, stats)
+            self._count_left_out(status)
+            closing = not (in_step and rule.options.overlap)
+            drive(rule.send(stats, everything=closing))
+
+        if hosts is None:
+            send()
+        elif not hosts.agree(send, rule.undoer()):
             return
-        rule.replicas.wait_for_background()
-        self._leave_out_if_not_finite()
-        _, stats, status = self._statistics(hyper, purpose, exchanging=True)
-        guards.overflow.stepped_together = not status.discarding.any  # so scalers can be compared
-        if status.discarding.all:  # a routine of the script's, which may have the weights displaced
-            return
-        if stats.usable:
-            guards.misuse.check_gradients(rule, stats)
-        self._count_left_out(status)
-        self._drive(rule.exchange(stats), hyper)
+        if closing:
+            rule.close()
+        try:
+            if were_apart:
+                self._check_replicas(hyper)
+        except LostRankError:
+            if hosts is None:
+                raise
+            hosts.disconnect()
+
+    def _watch_inner(self) -> None:
+        hook = self.inner.register_step_pre_hook(_warn_of_a_bare_step)
+        weakref.finalize(self, hook.remove)
 
     def _meet_once(self, hyper: Any) -> None:
+        if self._hosts:  # which has met already
+            return
         if not self.guards.consistency.compared and self.rule.leave_out_if_not_finite():
             self.guards.writes.forget(self.rule)
         super()._meet_once(hyper)
-
-    def _leave_out_if_not_finite(self) -> None:
-        self.guards.overflow.left_out = self.rule.leave_out_if_not_finite()
-        if self.guards.overflow.left_out:  # or the others would take such weights for a load
-            self.guards.writes.forget(self.rule)
 
     def _count_left_out(self, status: GroupStatus) -> None:
         rule, progress = self.rule, self.rule.progress

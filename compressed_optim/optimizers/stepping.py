@@ -210,7 +210,12 @@ class SteppingOptimizer(torch.optim.Optimizer):
     def _drive(self, collectives: Collectives, hyper: Any) -> None:
         were_apart = self.rule.progress.local_steps > 0
         drive(collectives)
-        if were_apart and self.guards.divergence.due(self.rule):  # the next step parts them again
+        if were_apart:
+            self._check_replicas(hyper)
+
+    def _check_replicas(self, hyper: Any) -> None:
+        """Just after an exchange, since the next step parts them again."""
+        if self.guards.divergence.due(self.rule):
             self._statistics(hyper, Purpose.CHECK)
 
     def _final_statistics(self, hyper: Any, purpose: Purpose) -> Statistics:

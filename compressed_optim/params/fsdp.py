@@ -99,7 +99,7 @@ class FsdpPlacement(Placement):
                 "The model is sharded on a 2-D mesh, so FSDP goes on sending full gradients "
                 f"between its replicas. {_THE_LINE}"
             )
-        groups = self.shards.without_timeout(), self.replicas.without_timeout()
+        groups = self.shards, self.replicas
         shard_hosts, replica_hosts = (len(ranks_by_host(g, g.device)) for g in groups)
         if compressing and shard_hosts > 1 and replica_hosts == 1:
             return (

@@ -182,11 +182,11 @@ class Placement:
     def broadcast(self, tensors: list[Tensor]) -> None:
         """Give them rank 0's values, which cross to each other replica once."""
         parts = [shards.local(tensor) for tensor in tensors if shards.is_sharded(tensor)]
-        self.weight_replicas.without_timeout().broadcast_tensors(parts)
+        self.weight_replicas.broadcast_tensors(parts)
         for batch in fuse({t: t.nbytes for t in tensors if not shards.is_sharded(t)}):
             if self.shards.rank == 0:
-                self.replicas.without_timeout().broadcast_tensors(batch)
-            self.shards.without_timeout().broadcast_tensors(batch)
+                self.replicas.broadcast_tensors(batch)
+            self.shards.broadcast_tensors(batch)
 
     def equalize(self, tensors: list[Tensor]) -> None:
         """As ``broadcast``, but it sends only those that differ."""
@@ -220,7 +220,7 @@ class Placement:
         parameters.overwritten |= set(differing) - ignored
         self.broadcast([p for p in differing if p not in ignored])
         own = [flat.memory_order(parameters.local_of(p)) for p in added]
-        return [order and tuple(order) for order in self.world.without_timeout().gather(own)[0]]
+        return [order and tuple(order) for order in self.world.gather(own)[0]]
 
     def _shape(self, number: int) -> tuple[int, ...]:
         return self.parameters.arranged(number, self.parameters.local[number]).shape
@@ -239,6 +239,6 @@ def _differing(tensors: list[Tensor], group: Group) -> list[Tensor]:
     if group.world_size == 1 or not tensors:
         return []
     own = torch.tensor(digests([shards.local(tensor) for tensor in tensors]), device=group.device)
-    found = group.without_timeout().stack(own)
+    found = group.stack(own)
     flags = (found != found[0]).any(dim=0).tolist()
     return [tensor for tensor, differs in zip(tensors, flags, strict=True) if differs]

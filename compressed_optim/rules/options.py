@@ -124,7 +124,7 @@ class Options(Checked):
     )
     timeout: Annotated[float, Field(gt=0, lt=10**9), NUMBER] | None = option(
         None,
-        "The seconds that a step waits for other ranks",
+        "The seconds for which a rank waits without hearing from another",
         "the process group's; MPI: 30 minutes",
     )
 

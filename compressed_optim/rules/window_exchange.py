@@ -121,6 +121,10 @@ class WindowExchange:
                     self._kernels.apply_update(slices, table, values, none, message, masks)
                 torch._foreach_sub_(*([each[number] for number in batch] for each in lists))
 
+    def forget_plans(self) -> None:
+        """A link has other ranks now."""
+        self._plans.clear()
+
     def batches(self, chosen: Flags) -> Iterator[list[int]]:
         return fuse({number: 4 * int(self._placement.sizes[number]) for number in indices(chosen)})
 

@@ -11,7 +11,7 @@ from compressed_optim.comm.pipeline import Collectives
 from compressed_optim.kernels import wire
 from compressed_optim.kernels.tables import Flags, Floats, TensorList, indices
 from compressed_optim.params.placement import Placement
-from compressed_optim.rules.spec import Entry
+from compressed_optim.rules.spec import Entry, TensorState
 from compressed_optim.rules.state import State
 from compressed_optim.rules.zero_gradients import POWER, Found, most_found
 
@@ -69,6 +69,15 @@ class WindowMasks:
         empty[numbers] = torch.stack([state[n][MASK].max() == 0 for n in numbers]).tolist()
         state.discard(MASK, empty)
         state.discard(FOUND, empty)
+
+    def saved(self) -> dict[int, TensorState]:
+        masked = indices(self._state.holding(MASK))
+        return {n: {key: self._state[n][key].clone() for key in SPEC} for n in masked}
+
+    def load(self, saved: dict[int, TensorState]) -> None:
+        """Tensors that have been covered since stay so."""
+        for number, own in saved.items():
+            self._state[number].update({key: value.clone() for key, value in own.items()})
 
     def _room(self, chosen: Flags) -> Found:
         placement = self._placement

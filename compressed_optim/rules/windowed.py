@@ -5,7 +5,7 @@ it. With ``overlap``, the tensors are cut into *fragments*, whose windows end at
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
 
@@ -119,13 +119,17 @@ class WindowedRule(Rule):
     takes_local_steps: ClassVar[bool] = True
     all_steps_are_local: ClassVar[bool] = True
     steps_are_bounded: ClassVar[bool] = False
+    elastic = False  # replicas come and go, so even one alone keeps its windows
 
     def setup(self) -> None:
         self._masks = WindowMasks(self.placement, self.state)
         self._exchange = WindowExchange(self.placement, self.state, offload=self.options.offload)
         self._restarted: set[int] = set()  # since the last statistics began
-        self._alone = self.replicas.world_size == 1
         self.left_out = False  # of the next mean
+
+    @property
+    def _alone(self) -> bool:
+        return self.replicas.world_size == 1 and not self.elastic
 
     def connect(self) -> None:
         if self.options.overlap and not self._alone:
@@ -220,10 +224,12 @@ class WindowedRule(Rule):
         own = upload(rows.astype(np.float32), grads.device)
         return torch.cat([own, self._masks.column()[:, None]], dim=1)
 
-    def exchange(self, stats: GradStats) -> Collectives:
-        """Once it is due, given statistics with this rule's extras."""
-        if not self.options.overlap:
-            yield from self.flush(stats, None)
+    def send(self, stats: GradStats, *, everything: bool) -> Collectives:
+        """Given statistics with this rule's extras. ``close`` must follow ``everything``."""
+        if everything:
+            if self.progress.local_steps:
+                self._land()
+                yield from self._send(np.ones_like(stats.stepping), stats, wait=True)
             return
         progress, sizes, due = self.progress, self._whole_sizes(), self._fragments_due()
         fragment = FRAGMENTS * (sizes.cumsum() - sizes / 2) // max(sizes.sum() + 1, 1)
@@ -233,14 +239,31 @@ class WindowedRule(Rule):
         progress.fragments_sent, progress.steps_since_sending = due % FRAGMENTS, 0
         progress.window_steps *= due < FRAGMENTS
 
-    def flush(self, stats: GradStats, hyper: object) -> Collectives:
+    def close(self) -> None:
+        """Take the outer step, which ends the window. It asks no other replica."""
+        self._land()
         progress = self.progress
-        if progress.local_steps:
-            self._land()
-            yield from self._send(np.ones_like(stats.stepping), stats, wait=True)
-            self._land()
         progress.local_steps = progress.window_steps = progress.fragments_sent = 0
         progress.steps_since_sending, progress.window_lr, progress.window_decay = 0, [], []
+
+    def undoer(self) -> Callable[[], None]:
+        """What takes back a ``send`` of everything, whether or not that has finished."""
+        progress, masks = self.progress.saved(), self._masks.saved()
+
+        def undo() -> None:
+            self.progress.load(progress)
+            self._masks.load(masks)
+            self.state.discard(ARRIVED, self.state.holding(ARRIVED))
+            self.drop_residuals()
+
+        return undo
+
+    def drop_residuals(self) -> None:
+        """They are of no use once other replicas own the parts of the mean."""
+        self.state.bind()
+        for number in indices(self.state.holding(RESIDUAL)):
+            self.state[number][RESIDUAL].zero_()
+        self._exchange.forget_plans()
 
     def _fragments_due(self) -> int:
         count, progress = FRAGMENTS if self.options.overlap else 1, self.progress
@@ -388,7 +411,7 @@ class WindowedRule(Rule):
 
     def adopt(self, saved: Snapshot, placement: Placement) -> None:
         """One replica has no outer steps."""
-        if placement.replicas.world_size == 1:
+        if placement.replicas.world_size == 1 and not self.elastic:
             own = {each.name for each in fields(WindowedProgress)} - Progress().saved().keys()
             saved.header = {key: value for key, value in saved.header.items() if key not in own}
             saved.header |= {"local_steps": 0, "window_lr": [], "window_decay": []}

@@ -53,7 +53,7 @@ def from_a_later_release(file):
     [
         ("*/rank-1.pt", truncate, "rank-1.pt is truncated"),
         ("*/rank-1.pt", flip, "rank-1.pt is .*corrupted: its checksum"),
-        ("*/rank-1.pt", lambda file: file.unlink(), "rank-1.pt is missing"),
+        ("*/shared.pt", lambda file: file.unlink(), "shared.pt is missing"),
         ("*/shared.pt", flip, "shared.pt is .*corrupted: its checksum"),
         ("generation-*", shutil.rmtree, "is missing"),
         ("checkpoint.json", truncate, "checkpoint.json is truncated"),
@@ -127,12 +127,6 @@ def test_only_the_absence_of_a_checkpoint_is_a_file_not_found(path, tmp_path):
         assert_refused(empty, "there is no checkpoint at", error=FileNotFoundError)
     assert_refused(path / "checkpoint.json", "that is a file")
     assert_refused(next(path.glob("generation-*")), "the folder above")
-    for rank in range(2):
-        assert_refused(
-            lambda job, rank=rank: path if job.rank == rank else tmp_path,
-            "file system that all share",
-            error=OSError,
-        )
 
 
 def test_a_lost_manifest_is_not_taken_for_no_checkpoint(path):
@@ -153,15 +147,13 @@ def listing(path):
         ({"extra": lambda: 0}, TypeError, "extra would not load"),
         ({"model": nn.Linear(1, 1)}, ValueError, "parameter 0 of group 0 is not in the model"),
         ({"model": {}}, TypeError, "must be an nn.Module"),
-        ({"folder": "elsewhere"}, OSError, "file system that all share"),
     ],
 )
 def test_a_save_that_one_rank_cannot_do_raises_on_all(path, changes, error, problem):
     def work(transport):
         own = dict(changes) if transport.rank else {}
-        where = path / own.pop("folder", "")
         with pytest.raises(error, match=rf"\(rank 1\): .*{problem}"):
-            Job(transport).save(where, **own)
+            Job(transport).save(path, **own)
 
     before = listing(path)
     on("aa", work)

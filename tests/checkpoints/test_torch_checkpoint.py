@@ -147,7 +147,9 @@ def test_released_state_dicts_and_rank_files_open_whole(hosts):
 
     def work(transport):
         job, saved = Job(transport, shapes=SMALL), snapshots[transport.rank]["optimizer"]
-        for state in (saved, rank_files.read(job.optimizer, RELEASE / f"ranks-{hosts}")):
+        files = RELEASE / f"ranks-{hosts}"
+        step = rank_files.place(files / "compressed_optim_rank0.pt").step
+        for state in (saved, rank_files.read(job.optimizer, files, step)):
             job.optimizer.load_state_dict(state)
             for number, p in enumerate(job.params):
                 assert_same(dict(job.optimizer.state.get(p, {})), saved["state"].get(number, {}))

@@ -43,6 +43,12 @@ def collectives(transport, device=CPU):
         ramp = torch.ones(shape, device=device).cumsum(0)
         transport.all_reduce(total := ramp * (rank + 1)).wait()
         assert torch.equal(total, ramp * (ranks * (ranks + 1) // 2))
+    if ranks > 1:
+        message = torch.full([2**20 + 1], rank, dtype=torch.uint8, device=device)  # in two pieces
+        transport.send(
+            message := message.cpu() if transport.name == "gloo" else message, ranks - 1, 0
+        ).wait()
+        assert rank or (message == ranks - 1).all()
     assert gather_json(transport, "é" * rank, device) == ["é" * other for other in range(ranks)]
 
 

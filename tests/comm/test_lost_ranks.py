@@ -14,7 +14,7 @@ STEPS = [2, 2, 6, 12, 6, 6]  # ZeroOneAdam's local steps go on until it needs th
 
 def assert_names(errors, steps):
     for error, step in zip(errors, steps, strict=True):
-        assert f"rank 0 lost touch with the others in step {step}:" in error
+        assert f"rank 0 lost touch with rank 1 in step {step}:" in error
 
 
 def test_over_gloo_a_rank_that_stalls_or_dies_makes_the_other_raise_and_exit(tmp_path):

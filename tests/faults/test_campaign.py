@@ -1,6 +1,6 @@
 """Overflows, kills, resumes and resizes cost a run next to nothing.
 
-The long form: make bench-faults
+The long form: pytest tests/faults -k 'long_campaign or loses_steps' -s
 """
 
 import functools

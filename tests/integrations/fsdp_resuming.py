@@ -61,6 +61,23 @@ def resharding(world):
     return found, (saved, hierarchical.train(END).weights(), sharded)
 
 
+def own_disks(world):
+    """Each host has a replica and a disk. The first then loses its disk."""
+
+    def build():
+        return Job(world.mesh, max_grad_norm=CLIP, seed=1)
+
+    disk = world.folder / f"disk {world.rank // 2}"
+    job = Job(world.mesh, max_grad_norm=CLIP).train(STOP).save(disk)
+    swapped, empty = world.folder / f"disk {1 - world.rank // 2}", world.folder / "empty disk"
+    return {
+        "straight": go_on(job, lambda _: None),
+        "same": go_on(build(), lambda j: j.load(disk)),
+        "one lost": go_on(build(), lambda j: j.load(disk if world.rank > 1 else empty)),
+        "swapped": go_on(build(), lambda j: j.load(swapped)),
+    }
+
+
 def torch_checkpoints(world):
     def from_files(job):
         dcp.load(state := state_of(job), checkpoint_id=path)
@@ -235,5 +252,5 @@ def tied_and_recomputed(world):
     return found | {"late": error_from(lambda: late.train(1))}
 
 
-SCENARIOS = [resharding, torch_checkpoints, switching, first_format]
+SCENARIOS = [own_disks, resharding, torch_checkpoints, switching, first_format]
 SLOW = [overlap, untrained_shards, tied_and_recomputed]

@@ -318,3 +318,12 @@ def test_the_example_learns(results):
     assert losses[-1] < losses[0] / 2
     assert "'phase': 'compressed'" in printed
     assert_identical([weights for _, weights in results["example"]])
+
+
+def test_hosts_resume_from_disks_of_their_own_and_from_any_one_of_them(results):
+    for runs in results["own_disks"]:
+        for case in ("same", "swapped"):
+            assert_identical([runs["straight"][1], runs[case][1]])
+        assert_identical([runs["straight"][0], runs["one lost"][0]])
+        assert "has no files of ranks [0, 1]" in runs["one lost"][3][0]
+    assert_identical([runs["one lost"][1] for runs in results["own_disks"]])

@@ -35,7 +35,7 @@ def resume(weights, hosts, folder_of):
     def work(optimizer, params, rank):
         for p, saved in zip(params, weights, strict=True):
             p.data.copy_(saved)
-        optimizer.load_state_dict(rank_files.read(optimizer, folder_of(rank)))
+        optimizer.load_state_dict(rank_files.read(optimizer, folder_of(rank), 4))
         return take_steps(optimizer, params, range(4, 7), rank)[-1], optimizer.stats()
 
     return run(hosts, work)
@@ -60,14 +60,22 @@ def test_other_ranks_go_on_compressing_from_the_pooled_state(tmp_path, before, a
 
 
 def test_a_folder_without_the_files_gives_nothing(tmp_path):
-    assert run("ab", lambda optimizer, *_: rank_files.read(optimizer, tmp_path)) == [None, None]
+    assert run("ab", lambda optimizer, *_: rank_files.read(optimizer, tmp_path, 4)) == [None, None]
 
 
-def test_files_of_two_saves_are_refused(tmp_path):
+def test_a_file_of_another_save_counts_as_lost(tmp_path):
     (weights, _), *_ = save_after(4, "ab", lambda _: tmp_path)
     save_after(3, "ab", lambda rank: tmp_path if rank else tmp_path / "elsewhere")
-    with pytest.raises(ValueError, match=r"rank1\.pt is from another save"):
-        resume(weights, "ab", lambda _: tmp_path)
+    with pytest.warns(CompressedOptimWarning, match=r"has no files of ranks \[1\]"):
+        assert_identical([result for result, _ in resume(weights, "ab", lambda _: tmp_path)])
+
+
+def test_a_shard_that_no_host_has_is_named(tmp_path):
+    (weights, _), *_ = save_after(4, "aabb", lambda _: tmp_path)
+    for rank in (1, 3):
+        (tmp_path / f"compressed_optim_rank{rank}.pt").unlink()
+    with pytest.raises(OSError, match=r"rank1\.pt is missing, and no other host has that shard"):
+        resume(weights, "aabb", lambda _: tmp_path)
 
 
 @pytest.mark.parametrize("damage", [flip, truncate])
@@ -75,7 +83,7 @@ def test_files_of_two_saves_are_refused(tmp_path):
 def test_a_damaged_file_is_named_on_every_rank(tmp_path, damage, hosts):
     def work(optimizer, *_):
         with pytest.raises(ValueError, match=r"rank1\.pt is truncated or corrupted"):
-            rank_files.read(optimizer, tmp_path)
+            rank_files.read(optimizer, tmp_path, 4)
 
     save_after(4, "ab", lambda _: tmp_path)
     damage(tmp_path / "compressed_optim_rank1.pt")

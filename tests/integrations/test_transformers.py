@@ -113,13 +113,15 @@ def test_a_run_resumes_on_fewer_ranks_and_on_more(ranks):
         assert logged(run, "loss")[-1] < before
 
 
-def test_a_checkpoint_that_lacks_a_ranks_file_is_refused_on_all_ranks(ranks):
-    assert all("compressed_optim_rank1.pt is missing" in rank["lost_file"] for rank in ranks)
+def test_a_checkpoint_that_lacks_a_ranks_file_resumes_from_the_others(ranks):
+    assert_identical([rank["lost_file"]["weights"] for rank in ranks])
+    for run in (rank["lost_file"] for rank in ranks):
+        assert "has no files of ranks [1]" in run["said"][0]
+        assert run["stats"]["step"] == 10
 
 
-def test_a_checkpoint_without_the_trainers_state_gets_a_warning_or_on_some_ranks_an_error(ranks):
+def test_a_checkpoint_without_the_trainers_state_gets_a_warning(ranks):
     for run in (rank["lost_state"] for rank in ranks):
-        assert "lacks optimizer.pt or scheduler.pt on rank 1" in run["refusal"]
         (warning,) = run["said"]
         assert "the optimizer starts afresh" in warning
         assert run["stats"]["step"] == 4

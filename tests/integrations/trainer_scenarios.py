@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
-import pytest
 import torch
 import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -284,27 +283,20 @@ def lost_file():
     if dist.get_rank() == 0:
         Path("AdamScale/checkpoint-6/compressed_optim_rank1.pt").unlink()
     dist.barrier()
-    try:
-        trained("lost", RESUMED["AdamScale"][0], resume="AdamScale/checkpoint-6")
-    except OSError as error:
-        return str(error)
-    return "no error"
+    with recording_warnings() as said:
+        trainer = trained("lost", RESUMED["AdamScale"][0], resume="AdamScale/checkpoint-6")
+    return outcome(trainer) | {"said": said}
 
 
 def lost_state():
-    """The Trainer's own file: first on one rank, then on both."""
-
-    def resume():
-        return trained("lost", RESUMED["AdamScale"][0], resume=own)
-
-    own = shutil.copytree("AdamScale/checkpoint-6", f"own-{dist.get_rank()}")
-    if dist.get_rank() == 1:
-        Path(own, "optimizer.pt").unlink()
-    with pytest.raises(OSError, match="lacks") as refusal:
-        resume()
-    Path(own, "optimizer.pt").unlink(missing_ok=True)
+    """The Trainer's own file."""
+    if dist.get_rank() == 0:
+        shutil.copytree("AdamScale/checkpoint-6", "stateless")
+        Path("stateless/optimizer.pt").unlink()
+    dist.barrier()
     with recording_warnings() as said:
-        return outcome(resume()) | {"refusal": str(refusal.value), "said": said}
+        trainer = trained("lost", RESUMED["AdamScale"][0], resume="stateless")
+    return outcome(trainer) | {"said": said}
 
 
 def out_of_memory():

@@ -76,7 +76,7 @@ def test_a_stalled_rank_ends_the_job_with_an_error_that_names_the_step(tmp_path,
         stall = stall.replace("os.kill(os.getpid(), signal.SIGSTOP)", "signal.pause()")
         result = launch(tmp_path, *TORCHRUN, "--no-python", *patched(stall, *arguments))
     assert result.returncode != 0
-    assert "rank 0 lost touch with the others in step 5" in result.stderr
+    assert "rank 0 lost touch with rank 1 in step 5" in result.stderr
 
 
 def test_restarted_ranks_agree_on_a_new_name_whatever_the_store_holds():

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shutil
 import warnings
 from itertools import pairwise
@@ -235,17 +234,6 @@ def test_resume_takes_the_newest_run_or_starts_one(train):
     assert "holds no checkpoint, so the run starts at step 1" in train.warnings
     train("runs/a", 1)
     assert folder.newest().name == "a"
-
-
-def test_without_a_shared_folder_it_trains_and_says_that_it_cannot_save(
-    train, tmp_path, monkeypatch
-):
-    said = []
-    monkeypatch.setattr(loop, "warn", said.append)
-    monkeypatch.setattr(os, "access", lambda *_: False)
-    assert len(train("out", 2)) == 2
-    assert "There will be no checkpoints" in said[0]
-    assert not (tmp_path / "out" / "checkpoints" / "OneBitAdam").exists()
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])

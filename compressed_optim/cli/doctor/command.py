@@ -41,7 +41,7 @@ class Doctor:
     def check(self, world: World) -> None:
         """Any ranks can be examined."""
 
-    def begin(self) -> None:
+    def begin(self, world: World) -> None:
         """It writes no files."""
 
     def run(self, world: World) -> int:

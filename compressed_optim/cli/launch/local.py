@@ -10,13 +10,15 @@ import threading
 import time
 from pathlib import Path
 
+import torch
 from torch.distributed import FileStore  # type: ignore[attr-defined]
 
 from compressed_optim.cli.launch.binding import Resources, bind
 from compressed_optim.cli.launch.rank import TERMINATED, USAGE_ERROR, run_rank
 from compressed_optim.cli.launch.rendezvous import TIMEOUT, StoreRendezvous
-from compressed_optim.cli.launch.task import Task
+from compressed_optim.cli.launch.task import Task, World
 from compressed_optim.comm.launchers import Launch
+from compressed_optim.comm.transports.base import Solo
 from compressed_optim.warnings import show_as_lines
 
 
@@ -24,7 +26,7 @@ def run_locally(task: Task, world_size: int) -> int:
     """Run the task in new processes, and return the exit status."""
     resources = [Resources.here(rank, task.options) for rank in range(world_size)]
     bind(resources, task.options, _launch(0, world_size))  # for its errors
-    task.begin()
+    task.begin(World("compressed-optim", Solo(), torch.device("cpu")))
     signals: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     ranks: list[subprocess.Popen[bytes]] = []

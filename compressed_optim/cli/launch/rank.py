@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict
+from datetime import timedelta
 from typing import Generic, NoReturn, TypeVar
 
 import torch
@@ -15,7 +16,8 @@ import torch.distributed as dist
 
 from compressed_optim import kernels
 from compressed_optim.cli.launch.binding import Resources, bind, threads
-from compressed_optim.cli.launch.rendezvous import Rendezvous, over_mpi
+from compressed_optim.cli.launch.interfaces import choose_interface
+from compressed_optim.cli.launch.rendezvous import TIMEOUT, Rendezvous, over_mpi
 from compressed_optim.cli.launch.task import LaunchOptions, Task, World
 from compressed_optim.comm.connect import connect
 from compressed_optim.comm.launchers import Launch
@@ -42,6 +44,7 @@ def run_rank(
     try:
         status = _run(prepared, rendezvous, begun)
         sys.stdout.flush()
+        rendezvous.limit(TIMEOUT.total_seconds())  # some ranks have a model to write
         rendezvous.leave()
     except KeyboardInterrupt:
         _abort(INTERRUPTED)
@@ -100,6 +103,8 @@ def _run(prepared: _Attempt[Task], rendezvous: Rendezvous, begun: bool) -> int:
         task = prepared.on_all_ranks(rendezvous)
         # Rank 0's. Any difference is found below.
         options = LaunchOptions(**rendezvous.gather(asdict(task.options))[0])
+        if options.timeout:  # only now, since a rank may have had a model to download
+            rendezvous.limit(options.timeout)
         own = together(lambda: Resources.here(launch.local_rank, options))
         resources = [Resources(**other) for other in rendezvous.gather(asdict(own))]
         binding = together(lambda: bind(resources, options, launch))
@@ -109,11 +114,11 @@ def _run(prepared: _Attempt[Task], rendezvous: Rendezvous, begun: bool) -> int:
             torch.set_num_threads(threads(resources, launch.rank, torch.get_num_threads()))
         device = binding.devices[launch.rank]
         together(lambda: _take(device, told=begun and device.type == "cpu"))
-        world = together(lambda: _connect(rendezvous, binding.backend, device, options.cuda_aware))
+        world = together(lambda: _connect(rendezvous, binding.backend, device, options))
         facts = task.facts() | asdict(task.options)
         together(lambda: world.group().require_agreement(facts))
         together(lambda: task.check(world))
-        together(lambda: task.begin() if launch.rank == 0 and not begun else None)
+        together(lambda: None if begun else task.begin(world))
     except _RefusedError:
         return USAGE_ERROR
     return task.run(world)
@@ -131,16 +136,20 @@ def _take(device: torch.device, *, told: bool) -> None:
         kernels.select(device)  # for its errors and its warnings
 
 
-def _connect(rendezvous: Rendezvous, backend: str, device: torch.device, cuda_aware: bool) -> World:
+def _connect(
+    rendezvous: Rendezvous, backend: str, device: torch.device, options: LaunchOptions
+) -> World:
     launch = rendezvous.launch
     if backend == "mpi":
-        return World(launch.name, over_mpi(device, cuda_aware), device, rendezvous.restart_store)
+        return World(launch.name, over_mpi(device, options.cuda_aware), device)
+    if backend == "gloo":
+        choose_interface(rendezvous.gather, launch.rank)
     dist.init_process_group(
         backend,
         store=rendezvous.store(),
         rank=launch.rank,
         world_size=launch.world_size,
         device_id=device if backend == "nccl" else None,
+        timeout=timedelta(seconds=options.timeout) if options.timeout else None,
     )
-    transport = connect(None, backend, device, cuda_aware=cuda_aware)
-    return World(launch.name, transport, device, rendezvous.restart_store)
+    return World(launch.name, connect(None, backend, device, cuda_aware=options.cuda_aware), device)

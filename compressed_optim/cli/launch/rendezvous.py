@@ -8,6 +8,7 @@ import json
 import os
 import secrets
 import socket
+import sys
 import time
 from abc import ABC, abstractmethod
 from datetime import timedelta
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 from torch.distributed import (  # type: ignore[attr-defined]
     DistError,
+    DistStoreError,
     HashStore,
     PrefixStore,
     Store,
@@ -24,18 +26,20 @@ from torch.distributed import (  # type: ignore[attr-defined]
 )
 
 from compressed_optim.cli.launch import slurm
+from compressed_optim.comm import reach
 from compressed_optim.comm.connect import connect
+from compressed_optim.comm.group import LostRankError
 from compressed_optim.comm.launchers import Launch
 from compressed_optim.comm.transports.base import Transport, gather_json
 
 TIMEOUT = timedelta(minutes=10)
+QUIET_SECONDS = 5  # before a rank says why it cannot reach the rendezvous
 _CPU = torch.device("cpu")
 
 
 class Rendezvous(ABC):
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
-        self.restart_store: Store | None = None
 
     @abstractmethod
     def gather(self, value: object) -> list[Any]:
@@ -44,6 +48,10 @@ class Rendezvous(ABC):
     @abstractmethod
     def store(self) -> Store:
         """For torch.distributed to set itself up through. Every rank must call it."""
+
+    @abstractmethod
+    def limit(self, seconds: float) -> None:
+        """How long ranks wait for each other from now on."""
 
     def leave(self) -> None:
         """Wait for all ranks: a launcher may end the rest when one exits."""
@@ -59,7 +67,14 @@ class StoreRendezvous(Rendezvous):
         self._rounds += 1
         keys = [f"round-{self._rounds}/{rank}" for rank in range(self.launch.world_size)]
         self._store.set(keys[self.launch.rank], json.dumps(value))
-        return [json.loads(text) for text in self._store.multi_get(keys)]
+        try:
+            return [json.loads(text) for text in self._store.multi_get(keys)]
+        except DistStoreError as error:
+            absent = next((r for r, key in enumerate(keys) if not self._store.check([key])), None)
+            raise LostRankError(self.launch.rank, absent, str(error)) from None
+
+    def limit(self, seconds: float) -> None:
+        self._store.set_timeout(timedelta(seconds=seconds))
 
     def store(self) -> Store:
         return PrefixStore("group", self._store)
@@ -78,6 +93,9 @@ class MpiRendezvous(Rendezvous):
 
     def gather(self, value: object) -> list[Any]:
         return gather_json(self._transport, value, _CPU)
+
+    def limit(self, seconds: float) -> None:
+        self._transport = self._transport.limited(seconds)
 
     def store(self) -> Store:
         machines = self.gather(socket.gethostname())
@@ -104,6 +122,8 @@ def join_rendezvous(launch: Launch) -> Rendezvous:
     if not (port.isdecimal() and 0 < int(port) < 2**16):
         raise ValueError(f"MASTER_PORT must be a number from 1 to 65535, not {port!r}")
     os.environ.update(MASTER_ADDR=address, MASTER_PORT=port)
+    if launch.rank:
+        _wait_until_reachable(launch, address, int(port))
     try:
         store, *_ = next(rendezvous("env://", launch.rank, launch.world_size, timeout=TIMEOUT))
     except DistError as error:
@@ -115,9 +135,20 @@ def join_rendezvous(launch: Launch) -> Rendezvous:
     if launch.name != "torchrun":
         return StoreRendezvous(launch, store)
     # torchrun's store outlives the ranks that it restarts.
-    attempt = StoreRendezvous(launch, PrefixStore(name_attempt(launch, store), store))
-    attempt.restart_store = PrefixStore("restarts", store)
-    return attempt
+    return StoreRendezvous(launch, PrefixStore(name_attempt(launch, store), store))
+
+
+def _wait_until_reachable(launch: Launch, address: str, port: int) -> None:
+    """Rank 0 may only be late, so it says what is in the way, and goes on waiting."""
+    start, told = time.monotonic(), bool(launch.local_rank)
+    while cause := reach.obstacle(address, port):
+        problem = f"rank {launch.rank} cannot reach the rendezvous at {address}:{port}: {cause}"
+        if time.monotonic() - start > TIMEOUT.total_seconds():
+            raise OSError(problem)
+        if not told and time.monotonic() - start > QUIET_SECONDS:
+            print(f"warning: {problem}. It goes on trying.", file=sys.stderr, flush=True)
+            told = True
+        time.sleep(0.2)
 
 
 def name_attempt(launch: Launch, store: Store) -> str:

@@ -14,9 +14,20 @@ from compressed_optim.warnings import show_as_lines
 DEFAULT_RANKS = 2
 
 
-def start(prepare: Callable[[int], Task], nproc: int | None, local_rank: int | None) -> int:
-    """Run the task that ``prepare(world_size)`` gives, and return the exit status."""
+def start(
+    prepare: Callable[[int], Task],
+    nproc: int | None,
+    local_rank: int | None,
+    *,
+    alone: bool = False,
+) -> int:
+    """Run the task that ``prepare(world_size)`` gives, and return the exit status.
+
+    By default one that is ``alone`` runs in this process, and any other on local ranks.
+    """
     launch = _launch(nproc)
+    if alone and not launch and nproc in (None, 1):
+        launch, nproc = Launch("compressed-optim", 0, 1, local_rank=0, mpi=False), None
     show_as_lines(quiet=bool(launch and launch.rank))
     if launch is None:
         if nproc is not None and nproc < 1:

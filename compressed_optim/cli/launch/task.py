@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-from torch.distributed import Store  # type: ignore[attr-defined]
 
 from compressed_optim.comm.group import Group
 from compressed_optim.comm.transports.base import Transport
@@ -17,6 +16,7 @@ class LaunchOptions:
     device: str
     backend: str
     cuda_aware: bool
+    timeout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,6 @@ class World:
     launcher: str
     transport: Transport
     device: torch.device
-    restart_store: Store | None = None  # it outlives these ranks, if the launcher restarts them
 
     def group(self, timeout: float | None = None) -> Group:
         return Group(self.transport, self.device, timeout)
@@ -42,8 +41,11 @@ class Task(Protocol):
     def check(self, world: World) -> None:
         """On every rank: refuse what these ranks cannot do."""
 
-    def begin(self) -> None:
-        """In one process, once the input is known to be good. Nothing is written before."""
+    def begin(self, world: World) -> None:
+        """Once the input is known to be good, on every rank or else alone before any starts.
+
+        Nothing is written before.
+        """
 
     def run(self, world: World) -> int:
         """On every rank: do the work, and return the exit status."""

@@ -2,9 +2,11 @@
 
 import os
 import signal
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.cli.launch.rank import TERMINATED, USAGE_ERROR, complain
 from compressed_optim.cli.launch.task import LaunchOptions, World
 from compressed_optim.cli.train import folder, loop
@@ -14,8 +16,6 @@ from compressed_optim.comm.hosts import hierarchy
 from compressed_optim.config.constructors import options
 from compressed_optim.config.remarks import announce, remarks
 from compressed_optim.warnings import warn
-
-_REMEMBERED = "folder"
 
 
 @dataclass
@@ -28,7 +28,9 @@ class Training:
     def options(self) -> LaunchOptions:
         params = self.job.config.params.arguments()
         backend = params.get("comm_backend_name", "auto")
-        return LaunchOptions(self.device, backend, params.get("cuda_aware", False))
+        return LaunchOptions(
+            self.device, backend, params.get("cuda_aware", False), self.job.timeout
+        )
 
     def facts(self) -> dict[str, object]:
         settings = self.job.settings()
@@ -46,15 +48,20 @@ class Training:
     def check(self, world: World) -> None:
         if wanted := options(self.job.config).values.get("hierarchical"):
             hierarchy(world.transport, wanted, world.device)  # for its errors and its warnings
-        # Only what earlier ranks of this launch began: a restart is no licence for another's run.
-        if world.restart_store and world.restart_store.check([_REMEMBERED]):
-            self.given_out = Path(os.fsdecode(world.restart_store.get(_REMEMBERED)))
-            self.job = replace(self.job, out=self.given_out, resume=True)
 
-    def begin(self) -> None:
-        if self.job.resume and self.given_out is None:
-            self.job = replace(self.job, out=folder.newest())
-        self.job = job = folder.claim(self.job)
+    def begin(self, world: World) -> None:
+        job, ranks, memo = self.job, Ranks(world.group(self.job.timeout)), _memo()
+        # Only what earlier ranks of this launch began: a restart is no licence for another's run.
+        begun = os.fsdecode(memo.read_bytes()) if memo and memo.exists() else None
+        if begun := next(filter(None, ranks.gather(begun)), None):
+            job = replace(job, out=Path(begun), resume=True)
+        elif job.resume and self.given_out is None:
+            job = replace(job, out=folder.newest(ranks))
+        out = Path(ranks.gather(os.fspath(job.out))[0])
+        self.job = job = folder.claim(replace(job, out=out), ranks)
+        with suppress(OSError):
+            if memo and not memo.exists():
+                memo.write_bytes(os.fsencode(out))
         notes = remarks(job.config, job.steps)
         if len(job.config.precisions()) > 1:
             notes.append(f"The trainer uses {job.precision}.")
@@ -65,15 +72,15 @@ class Training:
     def run(self, world: World) -> int:
         signals: list[int] = []
         signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
-        job = self.job  # under a launcher, only rank 0 has looked into the folder
-        own = os.fspath(job.out), job.batch_size, job.micro_batch_size, job.resume
-        out, total, micro, resume = world.group().gather(own)[0]
-        job = replace(job, out=Path(out), batch_size=total, micro_batch_size=micro, resume=resume)
-        if world.restart_store and world.transport.rank == 0:
-            world.restart_store.set(_REMEMBERED, os.fsencode(out))  # type: ignore[arg-type]
         try:
-            return 0 if loop.run(job, world, lambda: bool(signals)) else TERMINATED
+            return 0 if loop.run(self.job, world, lambda: bool(signals)) else TERMINATED
         except ResumeError as error:
             if world.transport.rank == 0:
                 complain(error)
             return USAGE_ERROR
+
+
+def _memo() -> Path | None:
+    """A file that outlives the ranks that torchrun restarts, in this host's folder of its logs."""
+    errors = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    return errors.parents[2] / f"compressed-optim-{errors.parent.name}" if errors.name else None

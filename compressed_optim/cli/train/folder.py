@@ -1,5 +1,6 @@
 """The output folder: who may write there, and whether a job continues the run that it holds."""
 
+import errno
 import functools
 import json
 import os
@@ -8,11 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
-from compressed_optim.checkpoints.folder import MANIFEST
+from compressed_optim.checkpoints.folder import MANIFEST, Summary, newest_first, replaceable
+from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.checkpoints.store import Store, make_folder, write
 from compressed_optim.cli.train.job import BATCH_KEYS, DEFAULT_PARENT, MODEL_FILE, Job, batch_sizes
+from compressed_optim.comm.group import Group
+from compressed_optim.comm.transports.base import Solo
 from compressed_optim.warnings import warn
 
 METRICS_FILE = "metrics.jsonl"
@@ -34,10 +39,57 @@ _FIXED = (
 _OF_THE_MACHINE = "comm_backend_name", "cuda_aware", "timeout"
 
 
-def claim(job: Job) -> Job:
-    """Make the folder, and keep it for as long as this process lives. Returns the job to run."""
+def claim(job: Job, ranks: Ranks | None = None) -> Job:
+    """Make the folder on each disk, and keep it until this process ends. Returns the job."""
+    ranks = ranks or Ranks(Group(Solo(), torch.device("cpu")))
     out, settings = job.out, json.loads(json.dumps(job.settings()))
-    saved = any(out.glob(f"{CHECKPOINTS}/*/{MANIFEST}"))
+    leads = ranks.leaders(out / CHECKPOINTS)[ranks.rank] == ranks.rank
+    with ranks.together():
+        own = _checkpoints(out) if leads else {}
+        if leads:
+            _require_room(job, saved=bool(own))
+    found = ranks.gather(own)
+    with ranks.together():
+        for name in sorted(set().union(*found)):
+            newest_first([each.get(name) for each in found])  # for its error
+        ages = [sum(1 + (summary or [0])[0] for summary in each.values()) for each in found]
+        furthest = ages.index(max(ages))
+        record = _record(out) if own and ranks.rank == furthest else None
+    if record := ranks.group.share(record, furthest):
+        job, notes = _continued(job, settings, record)
+    else:
+        notes = [f"{out} holds no checkpoint, so the run starts at step 1."] if job.resume else []
+        total, micro = batch_sizes(job.config, job.world_size)
+        job = replace(job, batch_size=total, micro_batch_size=micro, resume=False)
+    with ranks.together():
+        if leads:
+            _take(job, settings, saved=bool(own))
+    if notes and not (job.lighthouse and not record):  # there, other hosts may have the run
+        warn(" ".join(notes))
+    return job
+
+
+def newest(ranks: Ranks | None = None) -> Path:
+    """The default folder whose checkpoint was written last, on any host."""
+    manifests = DEFAULT_PARENT.glob(f"*/{CHECKPOINTS}/*/{MANIFEST}")
+    own = max(((p.stat().st_mtime_ns, os.fspath(p.parents[2])) for p in manifests), default=None)
+    if not (found := [each for each in (ranks.gather(own) if ranks else [own]) if each]):
+        raise ValueError(f"no run in {DEFAULT_PARENT}/ has a checkpoint; name one with --out")
+    return Path(max(found)[1])
+
+
+def _checkpoints(out: Path) -> dict[str, Summary | None]:
+    """By optimizer. One that is damaged has no summary, and is named when it is loaded."""
+    found: dict[str, Summary | None] = {}
+    for manifest in out.glob(f"{CHECKPOINTS}/*/{MANIFEST}"):
+        found[manifest.parent.name] = None
+        with suppress(ValueError):
+            found[manifest.parent.name] = replaceable(manifest.parent)
+    return found
+
+
+def _require_room(job: Job, *, saved: bool) -> None:
+    out = job.out
     results = {out / MODEL_FILE, *(job.runs() if job.pretrained else ())}
     if any(map(os.path.lexists, results)) and not (saved and job.resume):
         way = "add --resume to train it further, " if saved else ""
@@ -47,32 +99,20 @@ def claim(job: Job) -> Job:
     if saved and not job.resume:
         raise ValueError(f"{out}: holds an unfinished run; add --resume or pass another --out")
     _require_only_ours_in_the_way(job, saved=saved)
-    if saved:
-        job, notes = _continued(job, settings)
-    else:
-        notes = [f"{out} holds no checkpoint, so the run starts at step 1."] if job.resume else []
-        total, micro = batch_sizes(job.config, job.world_size)
-        job = replace(job, batch_size=total, micro_batch_size=micro, resume=False)
+
+
+def _take(job: Job, settings: dict[str, Any], *, saved: bool) -> None:
+    out, batches = job.out, [job.batch_size, job.micro_batch_size, job.world_size]
     try:
         make_folder(out / CHECKPOINTS)
         _lock(out.resolve())
-        batches = [job.batch_size, job.micro_batch_size, job.world_size]
         write(out / _SETTINGS, {"settings": settings, "batches": batches})
     except Timeout:
         raise ValueError(f"{out}: another run is writing there; wait for it, or stop it") from None
     except OSError as error:
-        raise ValueError(f"{out}: cannot be used as the output folder ({error.strerror})") from None
-    if notes:
-        warn(" ".join(notes))
-    return job
-
-
-def newest() -> Path:
-    """The default folder whose checkpoint was written last."""
-    manifests = list(DEFAULT_PARENT.glob(f"*/{CHECKPOINTS}/*/{MANIFEST}"))
-    if not manifests:
-        raise ValueError(f"no run in {DEFAULT_PARENT}/ has a checkpoint; name one with --out")
-    return max(manifests, key=lambda path: path.stat().st_mtime_ns).parents[2]
+        if not (saved and error.errno == errno.ENOSPC):  # a full disk must not stop a resume
+            problem = f"cannot be used as the output folder ({error.strerror})"
+            raise ValueError(f"{out}: {problem}") from None
 
 
 def _require_only_ours_in_the_way(job: Job, *, saved: bool) -> None:
@@ -96,14 +136,20 @@ def _require_only_ours_in_the_way(job: Job, *, saved: bool) -> None:
         )
 
 
-def _continued(job: Job, settings: dict[str, Any]) -> tuple[Job, list[str]]:
+def _record(out: Path) -> list[Any]:
+    """The settings that the run had, its batch sizes and its number of ranks."""
     try:
-        record = Store(job.out / CHECKPOINTS).get(_SETTINGS.name)
-        before, (total, micro, ranks) = record["settings"], record["batches"]
+        record = Store(out / CHECKPOINTS).get(_SETTINGS.name)
+        total, micro, ranks = record["batches"]
+        return [record["settings"], total, micro, ranks]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ValueError(
-            f"{job.out}: cannot be resumed, since {_SETTINGS} is missing or damaged ({error})"
+            f"{out}: cannot be resumed, since {_SETTINGS} is missing or damaged ({error})"
         ) from None
+
+
+def _continued(job: Job, settings: dict[str, Any], record: list[Any]) -> tuple[Job, list[str]]:
+    before, total, micro, ranks = record
     changes = {
         key: f"{key} was {_shown(before[key])}, and is now {_shown(value)}"
         for key, value in settings.items()

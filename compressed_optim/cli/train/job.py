@@ -15,13 +15,14 @@ from compressed_optim.comm.transports.base import Solo
 from compressed_optim.config.baseline import baseline
 from compressed_optim.config.constructors import build, options
 from compressed_optim.config.loading import Config, load_config
+from compressed_optim.config.optimizer_params import DILOCO
 
 if TYPE_CHECKING:
     from compressed_optim.cli.train.pretrained import Pretrained
 
 CONTEXT, WIDTH, LAYERS = 64, 128, 2
 DEFAULT_STEPS, DEFAULT_MICRO_BATCH = 800, 8
-DEFAULT_CONFIG = {
+DEFAULT_CONFIG: dict[str, Any] = {
     "train_micro_batch_size_per_gpu": DEFAULT_MICRO_BATCH,
     "gradient_clipping": 1.0,
     "optimizer": {
@@ -30,7 +31,7 @@ DEFAULT_CONFIG = {
     },
     "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 50, "warmup_type": "linear"}},
 }
-FINE_TUNING_CONFIG = DEFAULT_CONFIG | {
+FINE_TUNING_CONFIG: dict[str, Any] = DEFAULT_CONFIG | {
     "train_micro_batch_size_per_gpu": 4,
     "optimizer": {
         "type": "OneBitAdam",
@@ -38,6 +39,7 @@ FINE_TUNING_CONFIG = DEFAULT_CONFIG | {
     },
 }
 DEFAULT_SAVE_EVERY = 100
+STARTING_HOSTS = 2  # at a lighthouse. Their batch is the run's, however many come later.
 BATCH_KEYS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 DEFAULT_PARENT = Path("runs")
 MODEL_FILE = "model.pt"
@@ -48,7 +50,7 @@ class Job:
     config: Config
     baseline: tuple[str, Config] | None  # with the name to show
     corpus: Corpus
-    out: Path  # only rank 0's counts
+    out: Path  # on each disk
     steps: int
     world_size: int
     batch_size: int  # over all ranks
@@ -59,6 +61,7 @@ class Job:
     save_every: int
     pretrained: "Pretrained | None" = None  # or else the small GPT
     tensorboard: bool = False
+    lighthouse: str | None = None
 
     def runs(self) -> dict[Path, tuple[str, Config]]:
         """Each optimizer's name and config, by the file or folder that its model goes to."""
@@ -114,6 +117,7 @@ def prepare(
     model: str | None = None,
     window: int | None = None,
     tensorboard: bool = False,
+    lighthouse: str | None = None,
 ) -> Job:
     """Raise ValueError, OSError or ImportError, with a message of one line, for bad input."""
     if steps < 1:
@@ -131,7 +135,12 @@ def prepare(
     if tensorboard:
         importlib.import_module("compressed_optim.cli.train.board")  # for its error
     default = FINE_TUNING_CONFIG if model else DEFAULT_CONFIG
+    if lighthouse is not None:
+        default = default | {"optimizer": default["optimizer"] | {"type": DILOCO}}
     config = load_config(config_file or default, {"timeout": timeout} if timeout else None)
+    if lighthouse is not None:
+        _require_fit_for_lighthouse(lighthouse, config, world_size, compare=compare)
+        world_size = STARTING_HOSTS
     # A run that is resumed brings its own batch size, which need not divide among the ranks.
     batch_size, micro_batch_size = batch_sizes(config, None if resume else world_size)
     exact = baseline(config, steps) if compare else None
@@ -157,6 +166,7 @@ def prepare(
         save_every=save_every,
         pretrained=pretrained,
         tensorboard=tensorboard,
+        lighthouse=lighthouse,
     )
 
 
@@ -165,6 +175,22 @@ def batch_sizes(config: Config, world_size: int | None) -> tuple[int, int]:
     micro, accumulation = config.batches(world_size)
     micro = micro or DEFAULT_MICRO_BATCH
     return micro * accumulation * (world_size or 1), micro
+
+
+def _require_fit_for_lighthouse(address: str, config: Config, ranks: int, *, compare: bool) -> None:
+    from compressed_optim.integrations._lighthouse import parsed  # torchft is an extra
+
+    parsed(address)
+    given = config.params.arguments()
+    for problem, holds in {
+        "runs one process for each replica, so drop the launcher or --nproc": ranks > 1,
+        f"needs {DILOCO}, but the config has {config.optimizer}": config.optimizer != DILOCO,
+        "cannot go with --compare": compare,
+        "cannot go with overlap": given.get("overlap"),
+        "exchanges over Gloo": given.get("comm_backend_name") in ("nccl", "mpi"),
+    }.items():
+        if holds:
+            raise ValueError(f"--lighthouse {problem}")
 
 
 def _try_out(config: Config) -> None:

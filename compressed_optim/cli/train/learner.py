@@ -1,6 +1,7 @@
 """A model, and all that trains it: one rank's part of a step, and saving and restoring."""
 
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from compressed_optim.cli.launch.task import World
 from compressed_optim.cli.train.job import Job
 from compressed_optim.cli.train.model import GPT
 from compressed_optim.cli.train.report import Record
+from compressed_optim.comm.group import Group
 from compressed_optim.config.constructors import build
 from compressed_optim.config.loading import DATA_TYPES, Config
 from compressed_optim.optimizers.scaler import GradScaler
@@ -20,10 +22,11 @@ from compressed_optim.warnings import CompressedOptimWarning
 
 if TYPE_CHECKING:
     from compressed_optim.cli.train.pretrained import CausalLM
+    from compressed_optim.integrations.torchft import Membership
 
 
 class ResumeError(ValueError):
-    """Raised on every rank: the checkpoint cannot be used."""
+    """Raised on every rank: the checkpoint cannot be used, or the run cannot be joined."""
 
 
 class Learner:
@@ -38,6 +41,25 @@ class Learner:
             world.device.type, enabled=job.precision == "fp16", **self._fp16.scaler_arguments()
         )
         self._random = torch.Generator().manual_seed(job.seed)
+        self._drawn = 0  # batches
+        self._hosts: Group | Membership = group
+        if job.lighthouse:
+            from compressed_optim.integrations import torchft  # it is an extra
+
+            settings = {k: v for k, v in job.settings().items() if k not in ("--model", "timeout")}
+            parts: dict[str, Any] = self._parts() | {"scheduler": self._scheduler}
+            settings["the batch size"] = job.batch_size
+            self._hosts = torchft.Membership(job.lighthouse, settings=settings, **parts)
+
+    def steps(self) -> Iterator[int]:
+        """The numbers of those that are left. A host that catches up with others skips some."""
+        if isinstance(self._hosts, Group):
+            yield from range(self._drawn + 1, self._job.steps + 1)
+            return
+        try:
+            yield from (taken + 1 for taken in self._hosts.steps(self._job.steps))
+        except (OSError, ValueError) as error:
+            raise ResumeError(str(error)) from None
 
     def step(self, number: int) -> Record:
         """Train on the next batch. The record's loss is this rank's: their mean is the batch's."""
@@ -46,8 +68,10 @@ class Learner:
         if scaler.is_enabled():
             record["loss_scale"] = scaler.get_scale()
         # All ranks draw the whole batch, so that it does not depend on the number of ranks.
-        batch = job.corpus.batch(job.batch_size, self._random)
-        own = torch.arange(job.batch_size).tensor_split(job.world_size)[world.transport.rank]
+        for _ in range(self._drawn, number):
+            batch = job.corpus.batch(job.batch_size, self._random)
+        self._drawn, shares = number, min(self._hosts.world_size, job.batch_size)
+        own = torch.arange(job.batch_size).tensor_split(shares)[self._hosts.rank % shares]
         dtype = DATA_TYPES[job.precision]
         for rows in own.split(job.micro_batch_size):
             windows = batch[rows].to(world.device)
@@ -56,7 +80,7 @@ class Learner:
             torch.manual_seed(int(place.generate_state(1)[0]))
             with torch.autocast(world.device.type, dtype, enabled=job.precision != "fp32"):
                 loss = self.model.loss(windows)
-            loss = loss / (job.batch_size / (job.world_size * len(windows)))
+            loss = loss / (job.batch_size / (shares * len(windows)))
             scaler.scale(loss).backward()
             record["loss"] += loss.item()
         taken = optimizer.stats()["step"]
@@ -90,6 +114,7 @@ class Learner:
                 f"{path}: is at step {record['step']} already, beyond --steps {self._job.steps}"
             )
         self._random.set_state(extra["random"])
+        self._drawn = record["step"]
         # Hyperparameters come from the config, which may have changed, not from the checkpoint.
         for group, configured in zip(optimizer.param_groups, groups, strict=True):
             group.update(configured)

@@ -1,10 +1,10 @@
 """What each rank does."""
 
-import os
-import secrets
+import json
 import shlex
 import sys
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,11 @@ import torch
 from torch import nn
 
 from compressed_optim.checkpoints import store
+from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.cli.launch.task import World
 from compressed_optim.cli.train.folder import CHECKPOINTS
 from compressed_optim.cli.train.job import LAYERS, WIDTH, Job
-from compressed_optim.cli.train.learner import Learner, ResumeError
+from compressed_optim.cli.train.learner import Learner
 from compressed_optim.cli.train.model import GPT, checksum
 from compressed_optim.cli.train.model_folder import saving_into
 from compressed_optim.cli.train.report import Record, Report
@@ -42,26 +43,24 @@ class _Loop:
     def __init__(self, job: Job, world: World, told_to_stop: Callable[[], bool]) -> None:
         self._job, self._world, self._told_to_stop = job, world, told_to_stop
         self._group = world.group(job.timeout)
-        self._report = Report(job) if world.transport.rank == 0 else None
-        rank, ranks = world.transport.rank, job.world_size
+        rank, ranks = self._group.rank, self._group.world_size
+        leads = Ranks(self._group).leaders(job.out / CHECKPOINTS)[rank] == rank
+        self._report = Report(job, shown=rank == 0) if leads else None
         count = min(VALIDATION_TOKENS, len(job.corpus.held_out)) // job.corpus.context
         self._validation = job.corpus.validation(max(count, ranks))[rank::ranks].to(world.device)
-        self.step = 0
+        self.step, self._is_saved = 0, False
 
     def run(self) -> bool:
         job, world = self._job, self._world
         shape = {"vocabulary": len(job.corpus.vocabulary), "context": job.corpus.context}
         shape |= {"width": WIDTH, "layers": LAYERS}
-        checkpoints = self._shared_folder()
         for path, (name, config) in job.runs().items():
             model = job.pretrained.load() if job.pretrained else GPT(**shape, seed=job.seed)
             model.to(world.device)
-            self._train(
-                name, Learner(model, config, job, world), checkpoints and checkpoints / name
-            )
+            self._train(name, Learner(model, config, job, world), job.out / CHECKPOINTS / name)
             if self.step < job.steps:
-                way = f"add --resume --out {shlex.quote(str(job.out))}"
-                saved = f"It is saved; to go on, {way}" if checkpoints else "Nothing is saved."
+                way = f"to go on, add --resume --out {shlex.quote(str(job.out))}"
+                saved = f"It is saved; {way}" if self._is_saved else f"The save failed; {way}"
                 self._say(f"Stopped {name} after step {self.step}. {saved}")
                 return False
             self._require_identical_replicas(model.cpu())  # and the file loads without a GPU
@@ -75,42 +74,67 @@ class _Loop:
             self._report.finish(sum(p.numel() for p in model.parameters()), world)
         return True
 
-    def _train(self, name: str, learner: Learner, checkpoint: Path | None) -> None:
-        job, report, stopping = self._job, self._report, False
-        restored = learner.restore(checkpoint) if checkpoint and job.resume else None
+    def _train(self, name: str, learner: Learner, checkpoint: Path) -> None:
+        job, report = self._job, self._report
+        restored = learner.restore(checkpoint) if job.resume else None
         self.step = restored["step"] if restored else 0
         start = time.perf_counter() - (restored["seconds"] if restored else 0)
         if restored:
             self._say(f"Resuming {name} after step {self.step}, from {checkpoint}")
+        earlier = self._longest(report.before(name, self.step) if report else None)
         if report:
-            report.begin(name, max(self.step, 1))
-        if restored:
+            report.begin(name, earlier)
+        if restored and job.lighthouse and report:  # it has yet to meet the other hosts
+            report.add(restored)
+        elif restored:
             self._conclude(learner, restored, start)
         unreported: list[Record] = []
         told = False
-        while self.step < job.steps and not stopping:
-            self.step += 1
+        for self.step in learner.steps():
             record = {"optimizer": name, **learner.step(self.step), "step": self.step}
             record["seconds"] = time.perf_counter() - start
             unreported.append(record)
             told |= self._told_to_stop()
             due = job.save_every and self.step % job.save_every == 0
-            if record["phase"] == "local" and not (due or self._validates()):
+            if record["phase"] == "local" and not (due or self._validates() or job.lighthouse):
                 continue  # so that it waits for no other rank
             *losses, stops = self._sums(*(r["loss"] for r in unreported), told)
             for each, loss in zip(unreported, losses, strict=True):
-                each["loss"] = loss / job.world_size
+                each["loss"] = loss / self._group.world_size
                 if report and each is not record:
                     report.add(each)
             unreported, stopping = [], bool(stops)
             # Before validating: the last step's extra exchange is no part of a longer run.
-            if checkpoint and (due or stopping or self.step == job.steps):
-                if report:
-                    report.sync()
-                learner.save(checkpoint, record)
+            if due or stopping or self.step == job.steps:
+                self._save(learner, checkpoint, record)
             self._conclude(learner, record, start)
+            if stopping:
+                break
+        else:
+            self.step = job.steps
         if report:
             report.end()
+
+    def _save(self, learner: Learner, checkpoint: Path, record: Record) -> None:
+        """A disk that is full now may have room at the next one, and other hosts' have."""
+        if self._report:
+            self._report.sync()
+        try:
+            learner.save(checkpoint, record)
+        except OSError as error:
+            self._is_saved = False
+            warn(f"After step {self.step}: {error}")
+        else:
+            self._is_saved = True
+
+    def _longest(self, own: list[Record] | None) -> list[Record]:
+        """The most metrics that any disk has, since some may have been empty or away."""
+        counts = self._group.gather(-1 if own is None else len(own))
+        if {*counts} <= {-1, max(counts)}:
+            return own or []
+        packed = zlib.compress(json.dumps(own).encode())
+        shared = self._group.share_bytes(packed, counts.index(max(counts)))
+        return list(json.loads(zlib.decompress(shared)))
 
     def _validates(self) -> bool:
         return self.step % VALIDATE_EVERY == 0 or self.step == self._job.steps
@@ -125,25 +149,6 @@ class _Loop:
         if self._report:
             self._report.add(record)
 
-    def _shared_folder(self) -> Path | None:
-        """Where checkpoints go, if every rank can see a file that rank 0 makes there."""
-        folder, first = self._job.out / CHECKPOINTS, self._group.rank == 0
-        probe = folder.absolute() / f".probe-{secrets.token_hex(8)}"
-        if first:
-            folder.mkdir(exist_ok=True)
-            probe.touch()
-        probe = Path(self._group.gather(str(probe))[0])
-        seen = self._group.gather(os.access(probe, os.F_OK))
-        if first:
-            probe.unlink()
-        if all(seen):
-            return probe.parent
-        problem = f"rank {seen.index(False)} cannot see {probe.parent}"
-        if self._job.resume:
-            raise ResumeError(f"{problem}; put the run on a file system that all ranks share")
-        warn(f"There will be no checkpoints: {problem}. Give an --out that all ranks share.")
-        return None
-
     def _sums(self, *values: float) -> list[Any]:
         own = torch.tensor(values, dtype=torch.float64, device=self._world.device)
         return self._group.stack(own).cpu().sum(dim=0).tolist()
@@ -154,5 +159,5 @@ class _Loop:
             raise RuntimeError(f"the weights on ranks {differing} differ from rank 0's")
 
     def _say(self, line: str) -> None:
-        if self._report:
+        if self._group.rank == 0:
             print(line, file=sys.stderr, flush=True)

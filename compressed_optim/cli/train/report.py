@@ -1,9 +1,10 @@
-"""What rank 0 shows and writes: the progress bar, the metrics, their events and the summary."""
+"""The metrics and their events on each disk, and rank 0's progress bar and summary."""
 
 import json
 import math
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tqdm import tqdm
@@ -14,14 +15,15 @@ from compressed_optim.cli.doctor.quantities import show_bandwidth
 from compressed_optim.cli.launch.task import World
 from compressed_optim.cli.train.folder import METRICS_FILE, PLOT_FILE, TENSORBOARD
 from compressed_optim.cli.train.job import Job
+from compressed_optim.warnings import warn
 
 Record = dict[str, Any]  # one line of metrics.jsonl
 SLOW_LINE_RATE = 100e6
 
 
 class Report:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, *, shown: bool) -> None:
+        self._job, self._visible, self._has_gaps = job, shown, False
         self._runs: dict[str, list[Record]] = {}
         self._metrics = job.out / METRICS_FILE
         self._shown: list[str] = []
@@ -31,10 +33,12 @@ class Report:
                     record = json.loads(line)
                     self._runs.setdefault(record["optimizer"], []).append(record)
 
-    def begin(self, optimizer: str, first_step: int) -> None:
-        """Steps from ``first_step`` on will be reported, whether or not they were before."""
-        earlier = self._runs.get(optimizer, [])
-        self._runs[optimizer] = [record for record in earlier if record["step"] < first_step]
+    def before(self, optimizer: str, step: int) -> list[Record]:
+        return [record for record in self._runs.get(optimizer, []) if record["step"] < step]
+
+    def begin(self, optimizer: str, earlier: list[Record]) -> None:
+        """The steps that follow these will be reported, whether or not they were before."""
+        self._runs[optimizer] = earlier
         self._shown.append(optimizer)
         self._rewrite()
         if self._job.tensorboard:
@@ -43,7 +47,8 @@ class Report:
             self._board = Board(self._job.out / TENSORBOARD / optimizer, self._runs[optimizer])
         self._bar = tqdm(
             desc=f"{optimizer:12}",
-            initial=first_step - 1,
+            initial=earlier[-1]["step"] if earlier else 0,
+            disable=not self._visible,
             total=self._job.steps,
             bar_format="{desc} {bar} {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]",
             mininterval=0.2 if sys.stderr.isatty() else 10,
@@ -51,18 +56,21 @@ class Report:
 
     def add(self, record: Record) -> None:
         self._runs[record["optimizer"]].append(record)
-        with self._metrics.open("a") as file:
+        with self._writing(), self._metrics.open("a") as file:
             file.write(_line(record))
         if self._job.tensorboard:
             self._board.add(record)
         sent = record["bytes_sent"] / 1e6
         status = f"loss {record['loss']:.3f}, {record['phase']}, {sent:.0f} MB sent"
         self._bar.set_postfix_str(status, refresh=False)
-        self._bar.update()
+        self._bar.update(record["step"] - self._bar.n)
 
     def sync(self) -> None:
         """Before a checkpoint, whose steps will never be taken again."""
-        store.sync(self._metrics)
+        if self._has_gaps:
+            self._rewrite()
+        with self._writing():
+            store.sync(self._metrics)
 
     def end(self) -> None:
         self._bar.close()
@@ -72,11 +80,16 @@ class Report:
 
     def finish(self, parameters: int, world: World) -> None:
         job, runs = self._job, {name: self._runs[name] for name in self._shown}
-        finals = [_final(records) for records in runs.values()]
-        if job.plot:
+        if job.plot and all(runs.values()):
             from compressed_optim.cli.train.plot import plot  # matplotlib is an extra
 
             plot(runs, job.out / PLOT_FILE)
+        if not self._visible:
+            return
+        if job.lighthouse:  # this host's records may have gaps, and may not reach the end
+            print(f"\nThe run has taken its {job.steps:,} steps. Results are in {job.out}")
+            return
+        finals = [_final(records) for records in runs.values()]
         model = f"{job.pretrained.name}, a model" if job.pretrained else "GPT"
         print(
             f"\n{model} of {parameters:,} parameters, {job.steps:,} steps, {job.world_size} "
@@ -92,7 +105,19 @@ class Report:
 
     def _rewrite(self) -> None:
         lines = (_line(record) for records in self._runs.values() for record in records)
-        store.write(self._metrics, "".join(lines).encode())
+        with self._writing():
+            store.write(self._metrics, "".join(lines).encode())
+            self._has_gaps = False
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A full disk must not end the run. The file is written anew before the next checkpoint."""
+        try:
+            yield
+        except OSError as error:
+            if not self._has_gaps:
+                warn(f"The run goes on, but {self._metrics} cannot be written: {error.strerror}.")
+            self._has_gaps = True
 
 
 def _line(record: Record) -> str:

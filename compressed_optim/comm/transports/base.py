@@ -10,6 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+class PeerError(RuntimeError):
+    """The arguments are this rank, the one that has failed it, and the library's error."""
+
+    def __str__(self) -> str:
+        return str(self.args[2])
+
+
 class Pending(Protocol):
     """A collective in flight. Its tensors must be left alone until ``wait`` returns."""
 
@@ -70,6 +77,10 @@ class Transport(ABC):
         # Gloo's own sends twice as much, and this adds in rank order on every transport.
         rows = torch.empty_like(sent)
         return SumOnArrival(self.all_to_all(rows, sent), rows, received)
+
+    def send(self, values: Tensor, src: int, dst: int) -> Pending:
+        """Replace flat ``values`` on rank ``dst`` by those of ``src``, and perhaps on others."""
+        return self.broadcast(values, src)
 
     def expect(self, received: Tensor) -> None:  # noqa: B027
         """Announce an ``all_to_all`` or ``all_gather`` into ``received``, which may save a wait.

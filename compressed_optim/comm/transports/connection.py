@@ -50,6 +50,9 @@ class Unpickled(Connection):
     def reduce_scatter(self, received: Tensor, sent: Tensor) -> Pending:
         return self._found.reduce_scatter(received, sent)
 
+    def send(self, values: Tensor, src: int, dst: int) -> Pending:
+        return self._found.send(values, src, dst)
+
     def expect(self, received: Tensor) -> None:
         self._found.expect(received)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from compressed_optim.comm.hosts import Levels
-from compressed_optim.comm.transports.base import Pending, Transport
+from compressed_optim.comm.transports.base import Done, Pending, Transport
 
 
 @dataclass
@@ -45,6 +45,16 @@ class Grid(Transport):
         host, place = divmod(src, self._within.world_size)
         first = self._within.broadcast(values, place)
         return _InTurn(first, lambda: self._between.broadcast(values, host))
+
+    def send(self, values: Tensor, src: int, dst: int) -> Pending:
+        within, between = self._within, self._between
+        (host, place), (to_host, to_place) = (divmod(r, within.world_size) for r in (src, dst))
+        moves = between.rank == host and place != to_place
+        crosses = within.rank == to_place and host != to_host
+        return _InTurn(
+            within.send(values, place, to_place) if moves else Done(),
+            lambda: between.send(values, host, to_host) if crosses else Done(),
+        )
 
     def limited(self, seconds: float) -> Transport:
         return Grid(Levels(self._within.limited(seconds), self._between.limited(seconds)))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compressed_optim.comm.transports.base import Pending, Transport
+from compressed_optim.comm.transports.base import Done, Pending, Transport
 from compressed_optim.comm.transports.connection import Connection, derived, require_same_place
 
 try:
@@ -27,6 +27,7 @@ except ImportError as error:
 # Libraries older than MPI 4 count in 32 bits. Only a broadcast can be that many bytes.
 BROADCAST_BYTES = 2**30
 BACKGROUND_PAUSE = 2e-4  # seconds
+TAG = 0x1B17  # keeps our messages apart from the user's own
 
 # For pickles, which hold the label. MPI has no list of a process's communicators.
 _communicators: dict[str, MPI.Intracomm] = {}
@@ -72,6 +73,14 @@ class MpiTransport(Connection):
             return [self.communicator.Ibcast(memory[n : n + BROADCAST_BYTES], src) for n in starts]
 
         return self._start(start, values, values)
+
+    def send(self, values: Tensor, src: int, dst: int) -> Pending:
+        def start(memory: MPI.buffer, _: MPI.buffer) -> list[MPI.Request]:
+            if self.rank == src:
+                return [self.communicator.Isend(memory, dst, TAG)]
+            return [self.communicator.Irecv(memory, src, TAG)]
+
+        return self._start(start, values, values) if self.rank in (src, dst) else Done()
 
     def split(self, ranks: list[int]) -> Transport:
         part = self.communicator.Split(color=ranks[0], key=self.rank)

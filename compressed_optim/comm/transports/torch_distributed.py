@@ -1,7 +1,7 @@
 """The transport over torch.distributed, for Gloo and NCCL.
 
-Under NCCL nothing here blocks the host or copies to it. A collective starts after the work that is
-on the current stream, and ``wait`` makes that stream wait for it.
+Under NCCL nothing here copies to the host, or blocks it unless there is a timeout. A collective
+starts after the work that is on the current stream, and ``wait`` makes that stream wait for it.
 
 Gloo's all-reduce and all-gather go round a ring, and each hop costs a round trip. An all-to-all
 costs one in all, so gathers and small sums are made of that.
@@ -14,9 +14,9 @@ worker threads, so any number can be in flight.
 
 import itertools
 import os
+import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from operator import methodcaller
@@ -34,13 +34,14 @@ from torch._C._distributed_c10d import (
 )
 
 from compressed_optim.comm.pipeline import Pipeline, sum_in_parts
-from compressed_optim.comm.transports.base import Pending, Solo, SumOnArrival, Transport
+from compressed_optim.comm.transports.base import Done, Pending, Solo, SumOnArrival, Transport
 from compressed_optim.comm.transports.connection import (
     Connection,
     Finder,
     derived,
     require_same_place,
 )
+from compressed_optim.comm.transports.messages import Messages
 
 SMALL_SUM_BYTES = 2**18
 TAG = 0x1B17ADA3  # keeps our messages apart from the user's own sends on the same group
@@ -54,39 +55,37 @@ _inherited: list[Any] = []  # back ends of the process that this one was forked 
 
 
 class _Collectives(Connection):
-    """Over a process group, or over a bare back end, which has the same methods."""
+    """Over a process group, or over a bare back end, which has the same methods.
 
-    def __init__(
-        self, group: Any, name: str, find: Finder, timeout: timedelta | None = None
-    ) -> None:
-        self.group, self.name, self.find, self._timeout = group, name, find, timeout
+    ``names`` are what errors call its ranks, if not by their numbers in it.
+    """
+
+    _timeout: timedelta | None = None
+
+    def __init__(self, group: Any, name: str, find: Finder, names: Sequence[object] = ()) -> None:
+        self.group, self.name, self.find = group, name, find
+        self._names = names or range(group.size())
         self.rank, self.world_size = group.rank(), group.size()
         # Each rank begins with its neighbour, so that they do not all send to the same one.
         self._others = [(self.rank + hop) % self.world_size for hop in range(1, self.world_size)]
-        self._expected: dict[int, _Messages] = {}  # by the address of their rows
+        self._expected: dict[int, Messages] = {}  # by the address of their rows
         # Gloo breaks a connection whose message has lost its buffer, as when a step raises.
-        self._unfinished: set[_Messages] = set()
+        self._unfinished: set[Messages] = set()
 
     def all_reduce(self, values: Tensor) -> Pending:
         if self.name == "gloo" and self.world_size > 1 and 0 < values.nbytes <= SMALL_SUM_BYTES:
             return self._small_sum(values.view(-1))
-        work = self.group.allreduce([values], self._options(AllreduceOptions))
-        # NCCL takes no limit for one collective, but can wait for one on the host. Every step
-        # does that for its gradient statistics, which are queued behind all earlier collectives.
-        blocking = self._timeout and self.name == "nccl"
-        return _OnHost(work, self._timeout) if blocking else cast(Pending, work)
+        return self._limit(self.group.allreduce([values], self._options(AllreduceOptions)))
 
     def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
         if self.name == "gloo" and sent.is_cpu:  # its sends take nothing else
             return self._send(received, self._rows(sent))
-        return cast(
-            Pending,
-            self.group.alltoall_base(received, sent, [], [], self._options(AllToAllOptions)),
-        )
+        options = self._options(AllToAllOptions)
+        return self._limit(self.group.alltoall_base(received, sent, [], [], options))
 
     def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
         if self.name == "nccl":  # given a list, it would gather elsewhere and copy each row
-            return cast(Pending, self.group._allgather_base(received, sent))
+            return self._limit(self.group._allgather_base(received, sent))
         if self.name == "gloo" and sent.is_cpu:
             return self._send(received, [sent.detach().contiguous().view(-1)] * self.world_size)
         copies = sent.reshape(1, sent.numel()).repeat(self.world_size, 1)
@@ -99,21 +98,43 @@ class _Collectives(Connection):
 
     def reduce_scatter(self, received: Tensor, sent: Tensor) -> Pending:
         if self.name == "nccl":
-            return cast(Pending, self.group._reduce_scatter_base(received, sent))
+            return self._limit(self.group._reduce_scatter_base(received, sent))
         return super().reduce_scatter(received, sent)
 
     def broadcast(self, values: Tensor, src: int = 0) -> Pending:
         options = self._options(BroadcastOptions)
         options.rootRank = src
-        return cast(Pending, self.group.broadcast([values], options))
+        return self._limit(self.group.broadcast([values], options))
+
+    def send(self, values: Tensor, src: int, dst: int) -> Pending:
+        if self.rank not in (src, dst):
+            return Done()
+        call, peer = (self.group.send, dst) if self.rank == src else (self.group.recv, src)
+        if self.name != "gloo":
+            return self._limit(call([values], peer, TAG))
+        messages = self._messages([values] * self.world_size, TAG)
+        messages.post(call, messages.rows, [peer])
+        return messages
 
     def limited(self, seconds: float) -> Transport:
-        find = derived(self.find, methodcaller("limited", seconds))
-        return _Collectives(self.group, self.name, find, timedelta(seconds=seconds))
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _original=self)  # whose end would shut a subgroup down
+        twin.find = derived(self.find, methodcaller("limited", seconds))
+        twin._timeout = timedelta(seconds=seconds)
+        return twin
 
-    def _ask(self, received: Tensor, tag: int = TAG) -> "_Messages":
+    def _limit(self, work: Any) -> Pending:
+        """NCCL takes no limit for one collective, but can wait for one on the host."""
+        if self._timeout and self.name == "nccl":
+            return _OnHost(work, self._timeout)
+        return cast(Pending, work)
+
+    def _messages(self, rows: Sequence[Tensor], tag: int) -> Messages:
+        return Messages(rows, tag, self._unfinished, self._timeout, self._names, self.rank)
+
+    def _ask(self, received: Tensor, tag: int = TAG) -> Messages:
         """Messages of one tag arrive in the order in which they were sent."""
-        messages = _Messages(self._rows(received), tag, self._unfinished, self._timeout)
+        messages = self._messages(self._rows(received), tag)
         messages.post(self.group.recv, messages.rows, self._others[::-1])
         return messages
 
@@ -139,70 +160,55 @@ class _Collectives(Connection):
         return options
 
 
-class _Messages:
-    """Sends and receives, which ``unfinished`` keeps alive until they have been waited for."""
-
-    def __init__(
-        self,
-        rows: Sequence[Tensor],
-        tag: int,
-        unfinished: set["_Messages"],
-        timeout: timedelta | None,
-    ) -> None:
-        self.rows, self._tag = rows, tag
-        self.works: list[Any] = []
-        self.error: RuntimeError | None = None
-        self._unfinished, self._limit = unfinished, [timeout] if timeout else []
-        unfinished.add(self)
-
-    def post(self, call: Callable[..., Any], rows: Sequence[Tensor], peers: list[int]) -> None:
-        try:
-            self.works += (call([rows[peer]], peer, self._tag) for peer in peers if len(rows[peer]))
-        except RuntimeError as error:  # a peer is gone, which collectives report in wait
-            self.error = error
-
-    def wait(self) -> None:
-        try:
-            while self.works and not self.error:
-                self.works.pop().wait(*self._limit)  # a second wait for one would never return
-        except RuntimeError as error:
-            self.error = error
-        self._unfinished.discard(self)
-        if self.error:
-            raise self.error
-
-
-@dataclass
 class _OnHost:
-    work: Any
-    timeout: timedelta | None
+    def __init__(self, work: Any, timeout: timedelta) -> None:
+        self._work, self._timeout, self._queued = work, timeout, time.monotonic()
 
     def wait(self) -> None:
-        self.work.wait(self.timeout)
+        """NCCL counts from when the work was queued, perhaps behind others."""
+        self._work.wait(self._timeout + timedelta(seconds=time.monotonic() - self._queued))
 
 
 class _Subgroup(_Collectives):
-    """A bare back end, whose ranks meet through ``store``."""
+    """A bare back end. ``timeout`` limits its collectives, and ``patience`` its connecting.
+
+    With an ``address`` it is Gloo's, and listens there.
+    """
 
     def __init__(
-        self, name: str, store: Store, rank: int, size: int, timeout: timedelta, find: Finder
+        self,
+        name: str,
+        store: Store,
+        rank: int,
+        names: Sequence[object],
+        find: Finder,
+        timeout: timedelta,
+        patience: timedelta | None = None,
+        address: str | None = None,
     ) -> None:
         backend: Any
-        if name == "gloo":
-            backend = dist.ProcessGroupGloo(store, rank, size, timeout)
+        if address:
+            options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+            options._timeout = timeout
+            backend = dist.ProcessGroupGloo(store, rank, len(names), options)
+        elif name == "gloo":
+            backend = dist.ProcessGroupGloo(store, rank, len(names), patience or timeout)
+            backend.set_timeout(timeout)
         else:
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = timeout
-            backend = dist.ProcessGroupNCCL(store, rank, size, options)
-        super().__init__(backend, name, find)
-        self._store, self._patience, self._duplicates = store, timeout, 0
+            backend = dist.ProcessGroupNCCL(store, rank, len(names), options)
+        super().__init__(backend, name, find, names)
+        self._store, self._default, self._duplicates = store, timeout, itertools.count(1)
         weakref.finalize(self, _shut_down, backend, os.getpid())
 
     def duplicate(self) -> Transport:
-        self._duplicates += 1
-        store = PrefixStore(f"duplicate-{self._duplicates}", self._store)
+        store = PrefixStore(f"duplicate-{next(self._duplicates)}", self._store)
         find = derived(self.find, methodcaller("duplicate"))
-        return _Subgroup(self.name, store, self.rank, self.world_size, self._patience, find)
+        return _Subgroup(
+            self.name, store, self.rank, self._names, find, self._default, self._timeout
+        )
 
 
 class TorchTransport(_Collectives):
@@ -218,7 +224,7 @@ class TorchTransport(_Collectives):
         place = dist.get_rank(), dist.get_world_size()
         members = dist.get_process_group_ranks(whole)
         find = partial(_find, place, members, whole.group_name, backends[device.type], device)
-        super().__init__(whole, backends[device.type], find)
+        super().__init__(whole, backends[device.type], find, members)
         self._device = device
 
     def split(self, ranks: list[int]) -> Transport:
@@ -232,11 +238,21 @@ class TorchTransport(_Collectives):
             store = PrefixStore(key, self.group.get_group_store())
             timeout = self.group._get_backend(self._device).options._timeout
             rank, find = ranks.index(self.rank), derived(self.find, methodcaller("split", ranks))
-            known[key] = _Subgroup(self.name, store, rank, len(ranks), timeout, find)
+            names = [self._names[member] for member in ranks]
+            known[key] = _Subgroup(self.name, store, rank, names, find, timeout, self._timeout)
         return known[key]
 
     def duplicate(self) -> Transport:
-        return super().duplicate().duplicate()  # the first is shared with other optimizers
+        shared = super().duplicate()  # with other optimizers
+        limit = self._timeout and self._timeout.total_seconds()
+        return (shared.limited(limit) if limit else shared).duplicate()
+
+
+def over_gloo(
+    store: Store, rank: int, names: Sequence[object], address: str, timeout: timedelta
+) -> Transport:
+    """Among ranks that have no process group. A pickle of it finds no other rank."""
+    return _Subgroup("gloo", store, rank, names, Solo, timeout, address=address)
 
 
 def _find(
