@@ -1,8 +1,10 @@
 """Our optimizers under the Hugging Face Trainer."""
 
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakSet
 
 from torch import nn
@@ -10,6 +12,7 @@ from torch.optim import Optimizer
 
 from compressed_optim.checkpoints import rank_files
 from compressed_optim.checkpoints.mirroring import latest, mirror
+from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.config.constructors import build_optimizer, build_scheduler
 from compressed_optim.config.loading import Source
 from compressed_optim.config.remarks import announce, remarks
@@ -28,7 +31,7 @@ from compressed_optim.optimizers.base import DataParallelOptimizer
 from compressed_optim.warnings import warn
 
 with needing("transformers"):
-    from transformers import Trainer
+    from transformers import PreTrainedModel, Trainer
     from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
     from compressed_optim.integrations.accelerate import take_over
@@ -94,17 +97,16 @@ class _Adapter:
         wrap(trainer, self.create_optimizer, self.create_scheduler)
         wrap(trainer, self._clip_grad_norm, self._get_grad_norm, self.log)
         wrap(trainer, self._save_optimizer_and_scheduler, self._load_optimizer_and_scheduler)
-        for name in ("evaluation_loop", "_save_checkpoint", "_finalize_training"):
+        wrap(trainer, self._save_checkpoint)
+        for name in ("evaluation_loop", "_finalize_training"):
             setattr(trainer, name, partial(self._synchronized, getattr(trainer, name)))
 
     def train(
         self, theirs: Method, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        """Each disk gets its own checkpoints, and all hosts resume from the newest of any."""
+        """All hosts resume from the newest checkpoint that any of them has."""
         arguments, resume = self._trainer.args, resume_from_checkpoint
         ranks, root = all_ranks(arguments.device, "cannot resume"), Path(arguments.output_dir)
-        if ranks.leaders(root)[ranks.rank] == ranks.rank != 0:
-            arguments.save_on_each_node = True
         numbered = (p for p in root.glob("checkpoint-*") if p.name.partition("-")[2].isdecimal())
         own = [*numbered] if resume is True else []
         if resume and resume is not True:
@@ -168,6 +170,17 @@ class _Adapter:
             logs.setdefault("grad_norm", optimizer.stats()["grad_norm"] or 0.0)
             logs.update(self._accelerator.take_traffic())
         theirs(logs, *args, **kwargs)
+
+    def _save_checkpoint(self, theirs: Method, *args: Any, **kwargs: Any) -> None:
+        """On each disk. Even with ``save_on_each_node``, a model writes only on rank 0."""
+        self._accelerator.synchronize()
+        arguments, ranks = self._trainer.args, Ranks(self._optimizer.group)
+        with ExitStack() as patches:
+            if ranks.leaders(Path(arguments.output_dir))[ranks.rank] == ranks.rank != 0:
+                patches.enter_context(patch.object(arguments, "save_on_each_node", True))
+                saves = patch.object(PreTrainedModel, "should_save_on_this_rank", lambda _, on: on)
+                patches.enter_context(saves)
+            theirs(*args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, theirs: Method, output_dir: str) -> None:
         theirs(output_dir)
