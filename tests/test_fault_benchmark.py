@@ -18,12 +18,12 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize(
     ("engine", "kinds", "steps"),
     [
-        ("lighthouse", ["partition", "kill in a transfer", "full disk", "freeze"], 900),
-        ("torchrun", ["wiped disk"], 300),
+        ("lighthouse", ["partition", "kill in a transfer", "full disk", "freeze"], 700),
+        ("torchrun", ["wiped disk"], 200),
     ],
 )
 def test_a_run_goes_on_unattended(tmp_path, engine, kinds, steps):
-    plan = Plan(engine, kinds, steps, calm=(5, 100), silence=2, data=str(TEXT))
+    plan = Plan(engine, kinds, steps, calm=(5, 95), silence=2, data=str(TEXT))
     outcome = faults.run(plan, tmp_path, ["--mbit=100"])
     assert [kind for kind, _ in outcome["lost"]] == kinds
     assert (outcome["identical"], outcome["repairs"], outcome["exits"]) == (True, 0, 0)

@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from filelock import BaseFileLock, FileLock
+
 from compressed_optim.checkpoints import store
 from compressed_optim.checkpoints.ranks import require_one_run
 from compressed_optim.warnings import warn
@@ -27,24 +29,27 @@ _OURS = re.compile(
     r"\.?(shared(-[0-9]+)?\.pt|rank-[0-9]+\.pt)(\.partial)?|checkpoint\.json|committed"
 )
 _COMMITTED = "committed"  # an empty file, which tells a lost manifest from a first save cut short
+_LONGEST_TURN = 1800  # seconds
 
 Manifest = dict[str, Any]
 
 
 class Summary(NamedTuple):
-    """What ranks compare of their manifests. The greater is the newer."""
+    """What ranks compare of their manifests."""
 
-    age: int  # the steps between the run's saves, added up, so that a rollback is newer too
     step: int
     generation: str
     run: str
+    peak: int  # the highest step that the run has saved at this path, before any rollback
     replaces: list[str]  # generations, of which a host that was killed may still have one
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Summary":
         step, generation = manifest["step"], manifest["generation"]
         run = manifest.get("run", generation.removeprefix("generation-"))
-        return cls(manifest.get("age") or step, step, generation, run, manifest.get("replaces", []))
+        return cls(
+            step, generation, run, manifest.get("peak") or step, manifest.get("replaces", [])
+        )
 
 
 def rank_file(rank: int) -> str:
@@ -62,13 +67,24 @@ def files_by_rank(manifest: Manifest) -> dict[int, list[str]]:
 
 
 def newest_first(found: list[Any]) -> list[Summary]:
-    """Given each rank's summary or None, the different ones. It raises if their runs differ."""
+    """Given each rank's summary or None, the different ones. It raises where that is in doubt."""
     summaries = [each and Summary(*each) for each in found]
     known = [each for each in summaries if each]
     gone = [a for a in known if any(a.generation in b.replaces and a.run != b.run for b in known)]
     summaries = [None if each in gone else each for each in summaries]
     require_one_run([each and (each.run, each.step) for each in summaries])
-    return sorted({each.generation: each for each in summaries if each}.values(), reverse=True)
+    replaced = {generation for each in known for generation in each.replaces}
+    distinct = {each.generation: each for each in summaries if each}.values()
+    newest, *older = sorted(distinct, key=lambda e: (e.generation not in replaced, e), reverse=True)
+    for other in older:
+        rolled_back = other.step < newest.step <= other.peak and newest.peak == newest.step
+        if rolled_back and other.generation not in replaced:
+            raise ValueError(
+                f"rank {summaries.index(newest)} has the checkpoint of step {newest.step}, but "
+                f"rank {summaries.index(other)} was rolled back from step {other.peak}, and is at "
+                f"step {other.step}. Move away the one that you do not mean."
+            )
+    return [newest, *older]
 
 
 def replaceable(path: Path) -> Summary | None:
@@ -86,10 +102,9 @@ def replaceable(path: Path) -> Summary | None:
 def lineage(run: str, step: int, olds: Iterable[Any]) -> dict[str, Any]:
     """For a new manifest, given the summaries of those that it will replace."""
     known = [Summary(*old) for old in olds if old]
-    last = max((old for old in known if old.run == run), default=None)
-    age = last.age + max(abs(step - last.step), 1) if last else step
+    peak = max([step, *(old.peak for old in known if old.run == run)])
     replaces = sorted({old.generation for old in known})
-    return {"step": step, "run": run, "age": age, "replaces": replaces}
+    return {"step": step, "run": run, "peak": peak, "replaces": replaces}
 
 
 def manifest(generation: str, facts: dict[str, Any], leaders: list[int], sharded: bool) -> Manifest:
@@ -108,6 +123,12 @@ def commit(path: Path, manifest: Manifest) -> None:
                 remove(old)
         except OSError as error:
             warn(f"The checkpoint is saved, but an old one's files are still there: {error}")
+
+
+def taking_turns(path: Path) -> BaseFileLock:
+    """For processes that each save and load alone, and may have been given the same path."""
+    store.make_folder(path.parent)
+    return FileLock(path.with_name(f".{path.name}.lock"), timeout=_LONGEST_TURN)
 
 
 def remove(generation: Path) -> None:
@@ -140,10 +161,6 @@ def read_manifest(path: Path) -> Manifest | None:
     if not _GENERATION.fullmatch(str(manifest.get("generation"))):
         raise ValueError(f"{MANIFEST} is corrupted: it names no generation")
     return manifest
-
-
-def read(path: Path, manifest: Manifest, name: str) -> Any:
-    return store.Store(path / manifest["generation"]).get(name, manifest["files"][name])
 
 
 def _require_manifest_if_committed(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Which host has which files of a checkpoint, and copying them to the hosts that need them."""
 
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import IO
 from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.checkpoints.store import Store
 from compressed_optim.comm.transfer import transfer
+
+_MEMORY = Path("/dev/shm")
 
 
 class Holdings:
@@ -31,10 +34,19 @@ class Holdings:
         masks = [int(mask, 16) for mask in ranks.gather(hex(sum(1 << saved for saved in held)))]
         self._held = [{saved for saved in files if mask >> saved & 1} for mask in masks]
         self.anywhere: set[int] = set().union(*self._held)
+        self._sources = {
+            saved: next(rank for rank, own in enumerate(self._held) if saved in own)
+            for saved in self.anywhere
+        }
+        self.elsewhere: dict[str, Path] = {}  # the files for which this host's disk had no room
+        self._spare: tempfile.TemporaryDirectory[str] | None = None
 
     @property
     def here(self) -> list[int]:
         return sorted(self._held[self._ranks.rank])
+
+    def store(self, name: str) -> Store:
+        return Store(self.elsewhere.get(name, self._folder))
 
     def has_a_replica(self) -> bool:
         """Whether all hosts together have each shard."""
@@ -59,14 +71,28 @@ class Holdings:
             lacking = set().union(*(wanted[rank] for rank in members)) - self._held[leader]
             there = {name for saved in self._held[leader] for name in self._files[saved]}
             sources = {
-                name: next(rank for rank, held in enumerate(self._held) if saved in held)
+                name: self._sources[saved]
                 for saved in sorted(lacking)
                 for name in self._files[saved]
                 if name not in there
             }
-            copy(self._ranks, self._folder, sources, leader)
+            try:
+                copy(self._ranks, self._folder, sources, leader)
+            except OSError:  # a full disk must not keep all hosts from resuming
+                spare = self._spare_folder(leader)
+                copy(self._ranks, self._folder, sources, leader, into=spare)
+                self.elsewhere |= dict.fromkeys(
+                    sources if self._ranks.rank in members else (), spare
+                )
             for rank in members:
                 self._held[rank] |= lacking
+
+    def _spare_folder(self, leader: int) -> Path:
+        """In that rank's memory, for as long as this object lives."""
+        with self._ranks.together():
+            if self._ranks.rank == leader and not self._spare:
+                self._spare = tempfile.TemporaryDirectory(dir=_MEMORY if _MEMORY.is_dir() else None)
+        return Path(self._ranks.gather(self._spare and self._spare.name)[leader])
 
 
 def is_a_replica(shards: Iterable[Sequence[int]]) -> bool:
@@ -75,9 +101,11 @@ def is_a_replica(shards: Iterable[Sequence[int]]) -> bool:
     return bool(counts) and len(counts) == max(counts.values())
 
 
-def copy(ranks: Ranks, folder: Path, sources: dict[str, int], dst: int) -> None:
+def copy(
+    ranks: Ranks, folder: Path, sources: dict[str, int], dst: int, into: Path | None = None
+) -> None:
     """Give ``dst`` these files, each from its rank. None takes its place until all have come."""
-    store = Store(folder)
+    store = Store(into or folder)
     try:
         for name, src in sources.items():
             with ExitStack() as closing:

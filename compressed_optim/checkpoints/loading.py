@@ -2,7 +2,7 @@
 
 import copy
 import os
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -41,21 +41,34 @@ def load_checkpoint(
     Raises:
         FileNotFoundError: If no host has a checkpoint at ``path``, and for no other reason.
     """
-    ranks, rule = Ranks.of(optimizer, f"cannot load the checkpoint at {path}"), optimizer.rule
+    ranks = Ranks.of(optimizer, f"cannot load the checkpoint at {path}")
     with ranks.together():
         root = Path(path).expanduser().absolute()
+    with folder.taking_turns(root) if optimizer.rule.elastic else nullcontext():
+        return _load(ranks, root, model, optimizer, contents.companions(scheduler, scaler))
+
+
+def _load(
+    ranks: Ranks,
+    root: Path,
+    model: nn.Module,
+    optimizer: Optimizer,
+    parts: dict[str, Stateful | None],
+) -> Any:
+    rule = optimizer.rule
+    with ranks.together():
         own = folder.read_manifest(root)
     found = ranks.gather(own and Summary.of(own))
     if not any(found):
-        raise FileNotFoundError(f"there is no checkpoint at {path}")
-    manifest, holdings = _newest(ranks, root, own, found)
+        raise FileNotFoundError(f"there is no checkpoint at {root}")
+    manifest, holdings, outdated = _newest(ranks, root, own, found)
     count, places = len(manifest["places"]), ranks.gather(rule.placement.fresh().shard)
     exact = len(holdings.anywhere) == count and resizing.same_ranks(
         manifest["places"], places, rule
     )
     (holdings.fetch_own if exact else holdings.fetch_a_replica)()
 
-    parts, read = contents.companions(scheduler, scaler), _reader(root, manifest)
+    read = _reader(holdings, manifest)
     is_own = count == ranks.world_size and ranks.rank in holdings.here
     with ranks.together():
         saved = read(ranks.rank if is_own else holdings.here[0])
@@ -72,11 +85,11 @@ def load_checkpoint(
                 read, {r: manifest["places"][r] for r in holdings.here}, saved, model, rule
             )
     install(ranks, saved, model, optimizer, parts)
-    optimizer.run_id = (newest := Summary.of(manifest)).run
+    optimizer.run_id = Summary.of(manifest).run
     if found.count(found[0]) < len(found):
         leads = ranks.leaders(root)[ranks.rank] == ranks.rank
         with ranks.together(), suppress(OSError):  # the next save commits in any case
-            if leads and (not own or Summary.of(own) < newest):
+            if leads and outdated and not holdings.elsewhere:
                 folder.commit(root, manifest)
     return saved["extra"]
 
@@ -102,24 +115,31 @@ def install(
 
 def _newest(
     ranks: Ranks, root: Path, own: Manifest | None, found: list[Any]
-) -> tuple[Manifest, Holdings]:
-    """Of the checkpoints of which the hosts together have a whole replica."""
+) -> tuple[Manifest, Holdings, bool]:
+    """Of those of which the hosts have a whole replica. Also whether this rank's is older."""
     with ranks.together():
         candidates = folder.newest_first(found)
     problem = ""
-    for summary in candidates:
+    for place, summary in enumerate(candidates):
         holders = [rank for rank, each in enumerate(found) if each and Summary(*each) == summary]
         manifest: Any = own
         if len(holders) < ranks.world_size:
             manifest = ranks.group.share(own, holders[0])
         files, generation = folder.files_by_rank(manifest), root / summary.generation
-        there = {file.name for file in generation.glob("*.pt")} & manifest["files"].keys()
-        held = [rank for rank, names in files.items() if there.issuperset(names)]
-        holdings = Holdings(ranks, generation, files, dict(enumerate(manifest["places"])), held)
+        there = {f.name: f.stat().st_size for f in generation.glob("*.pt")}
+        there = {name: size for name, size in there.items() if name in manifest["files"]}
+        whole = {name for name, size in there.items() if size == manifest["files"][name]["bytes"]}
+        shards = dict(enumerate(manifest["places"]))
+        holdings, sound = (
+            Holdings(ranks, generation, files, shards, [r for r in files if {*files[r]} <= names])
+            for names in ({*there}, whole)
+        )
+        if sound.anywhere == holdings.anywhere:  # or else reading names the file that is cut short
+            holdings = sound
         if holdings.has_a_replica():
             if problem:
                 warn(f"{problem} The run goes on from the checkpoint of step {summary.step}.")
-            return manifest, holdings
+            return manifest, holdings, not own or Summary.of(own) not in candidates[: place + 1]
         names = files[min(files.keys() - holdings.anywhere)]
         lacking = generation / next(name for name in names if name not in there)
         problem = problem or f"{lacking} is missing, and no other host has a whole replica."
@@ -127,16 +147,15 @@ def _newest(
         raise ValueError(f"{problem} If the checkpoint was copied, copy all of it.")
 
 
-def _reader(root: Path, manifest: Manifest) -> resizing.Read:
-    files, shared = (
-        folder.files_by_rank(manifest),
-        lru_cache(1)(partial(folder.read, root, manifest)),
-    )
+def _reader(holdings: Holdings, manifest: Manifest) -> resizing.Read:
+    def get(name: str) -> Any:
+        return holdings.store(name).get(name, manifest["files"][name])
 
     def read(rank: int) -> Contents:
         common, own = files[rank]
-        return contents.put_back(folder.read(root, manifest, own), shared(common))
+        return contents.put_back(get(own), shared(common))
 
+    files, shared = folder.files_by_rank(manifest), lru_cache(1)(get)
     return read
 
 

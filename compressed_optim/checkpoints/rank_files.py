@@ -69,6 +69,11 @@ def has_first_ranks(optimizer: Optimizer, folder: Path) -> bool:
     return (folder / _name(0)).exists() and place(folder / _name(0))[:2] == now
 
 
+def runs(folder: Path) -> set[str | None]:
+    """That of the first rank's file there, if there is any. Earlier releases' name none."""
+    return {place(folder / _name(rank)).run for rank in sorted(_numbers(folder))[:1]}
+
+
 def saved_ranks(optimizer: Optimizer, folder: Path) -> set[int]:
     """Those whose files any rank finds there. Every rank must call it."""
     return set().union(*optimizer.group.gather(_numbers(folder)))
@@ -120,7 +125,7 @@ def read(optimizer: Optimizer, folder: Path, step: int) -> Saved | None:
             )
     (holdings.fetch_own if exact else holdings.fetch_a_replica)()
     with ranks.together():
-        own = _read(folder, ranks.rank) if exact else _pooled(folder, holdings.here, rule)
+        own = _read(holdings, ranks.rank) if exact else _pooled(holdings, rule)
     optimizer.run_id = places[min(places)].run or optimizer.run_id
     return own
 
@@ -141,10 +146,10 @@ def _survey(
     return [rank for rank, each in here.items() if each == places.get(rank)], places
 
 
-def _pooled(folder: Path, held: list[int], rule: Rule) -> Saved:
-    pool, weights = Pool(rule), Mean()
+def _pooled(holdings: Holdings, rule: Rule) -> Saved:
+    pool, weights, held = Pool(rule), Mean(), holdings.here
     for rank in held:
-        pool.add(snapshot := state.parse(saved := _read(folder, rank), rule))
+        pool.add(snapshot := state.parse(saved := _read(holdings, rank), rule))
         for number, weight in enumerate(saved.get(_WEIGHTS, ())):
             weights.add(number, weight)
     pooled = pool.result(resizing.warning(snapshot.header, rule, held))
@@ -166,5 +171,5 @@ def _numbers(folder: Path) -> list[int]:
     return [rank for rank in map(number, folder.glob(_name("*"))) if rank is not None]
 
 
-def _read(folder: Path, rank: int) -> Saved:
-    return dict(Store(folder).get(_name(rank)))
+def _read(holdings: Holdings, rank: int) -> Saved:
+    return dict(holdings.store(_name(rank)).get(_name(rank)))

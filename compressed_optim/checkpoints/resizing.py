@@ -172,12 +172,12 @@ def _box(boxes: dict[str, list[Any]], name: str, values: Tensor) -> Box:
 
 def _on_others(header: Header, rule: Rule, held: Collection[int]) -> dict[str, object]:
     lacking = sorted({*range(header["world_size"])}.difference(held))
-    first = "those of the first rank whose files are left" if lacking else "rank 0's"
+    others = "Buffers, the scaler and extra are rank 0's."
+    if lacking:
+        others = "The scaler and extra are those of the first rank whose files are left."
     return {
         f"This host has no files of ranks {lacking}, and goes on from the others'.": lacking,
-        f"Buffers, the scaler and extra are {first}.": (
-            header["world_size"] != rule.placement.world.world_size
-        ),
+        others: header["world_size"] != rule.placement.world.world_size,
     }
 
 

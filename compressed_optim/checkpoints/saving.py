@@ -2,14 +2,14 @@
 
 import os
 import secrets
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from compressed_optim.checkpoints import contents, folder
-from compressed_optim.checkpoints.contents import Stateful
+from compressed_optim.checkpoints.contents import Contents, Stateful
 from compressed_optim.checkpoints.holdings import is_a_replica
 from compressed_optim.checkpoints.ranks import Optimizer, Ranks
 from compressed_optim.checkpoints.state import BOXES
@@ -38,11 +38,19 @@ def save_checkpoint(
             with ``weights_only=True``.
     """
     ranks = Ranks.of(optimizer, f"cannot save a checkpoint at {path}")
-    step = optimizer.rule.progress.step
     with ranks.together():
         root = Path(path).expanduser().absolute()
         own = contents.taken(model, optimizer, scheduler, scaler, extra)
+    with folder.taking_turns(root) if optimizer.rule.elastic else nullcontext():
+        _save(ranks, root, own, optimizer)
+
+
+def _save(ranks: Ranks, root: Path, own: Contents, optimizer: Optimizer) -> None:
+    step = optimizer.rule.progress.step
+    with ranks.together():
         prints, old = contents.fingerprints(own), folder.replaceable(root)
+    if optimizer.rule.elastic and old and old.run == optimizer.run_id and old.step > step:
+        return  # this replica has yet to catch up with one that shares its disk
     reports = ranks.gather([step, optimizer.rule.placement.shard, old, secrets.token_hex(8)])
     steps, places, olds, tokens = zip(*reports, strict=True)
     with ranks.together():

@@ -119,8 +119,14 @@ class Engine(DeepSpeedEngine):
             name = (root / "latest").read_text().strip()
         if name and not any((root / name).glob(f"*{_MODEL}")):
             name = None
-        found = mirror(Ranks.of(self.optimizer, "cannot resume"), root, name, last=_MODEL)
-        return super().load_checkpoint(load_dir, found.name if found else tag, *args, **kwargs)
+        ranks = Ranks.of(self.optimizer, "cannot resume")
+        found = mirror(ranks, root, name, last=_MODEL)
+        loaded = super().load_checkpoint(load_dir, found.name if found else tag, *args, **kwargs)
+        if found and tag is None and any(ranks.gather(name != found.name)):
+            leads = ranks.leaders(root)[ranks.rank] == ranks.rank
+            if leads and name != found.name:
+                self._write_latest_tag(load_dir, found.name)
+        return loaded
 
     def save_16bit_model(self, *args: Any, **kwargs: Any) -> Any:
         self.optimizer.synchronize()

@@ -11,6 +11,7 @@ class Report(NamedTuple):
     nonce: str  # new in every report
     store_port: int
     link: str | None  # the label of the link that it has, unless that has failed
+    patience: float  # the seconds of silence that it thinks a link should be allowed
     run: str
     settings: str  # a digest of what must be the same on all hosts
     facts: dict[str, str]  # the same in full, but only between steps

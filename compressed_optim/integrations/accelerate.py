@@ -34,7 +34,7 @@ with needing("accelerate"):
 
 __all__ = ["setup"]
 
-_LAST = "optimizer.bin"  # of the files without which Accelerate cannot resume
+_WHOLE = "compressed_optim.saved"  # an empty file, once Accelerate has written all of its own
 _REDUCERS = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
 # Each optimizer's stats() at the last log, or when it was prepared or loaded.
 _logged: WeakKeyDictionary[DataParallelOptimizer, dict[str, Any]] = WeakKeyDictionary()
@@ -181,13 +181,18 @@ class Adapter:
     def save_state(self, theirs: Method, *args: Any, **kwargs: Any) -> Any:
         """Many scripts save on the main process alone, which must then wait for nobody."""
         accelerator, project = self._accelerator, self._accelerator.project_configuration
-        if accelerator.is_main_process or not accelerator.is_local_main_process:
-            return theirs(*args, **kwargs)
-        with patch.object(checkpointing, "save", partial(self._save_here, checkpointing.save)):
-            checkpoint = Path(theirs(*args, **kwargs))
-        if project.automatic_checkpoint_naming and project.total_limit and self._has_own_disk():
+        stands_in = accelerator.is_local_main_process and not accelerator.is_main_process
+        save = partial(self._save_here, checkpointing.save) if stands_in else checkpointing.save
+        with patch.object(checkpointing, "save", save):
+            checkpoint = theirs(*args, **kwargs)
+        if not self._writes_for_its_disk():
+            return checkpoint
+        Path(checkpoint, _WHOLE).touch()
+        if stands_in and project.automatic_checkpoint_naming and project.total_limit:
             for number in range(project.iteration - project.total_limit):
-                shutil.rmtree(checkpoint.with_name(f"checkpoint_{number}"), ignore_errors=True)
+                shutil.rmtree(
+                    Path(checkpoint).with_name(f"checkpoint_{number}"), ignore_errors=True
+                )
         return checkpoint
 
     def load_state(self, theirs: Method, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -197,8 +202,8 @@ class Adapter:
             given = Path(input_dir).expanduser() if input_dir else None
             root = given.parent if given else Path(project.project_dir, "checkpoints")
             own = [given] if given else root.glob("checkpoint_*")
-            name = latest([path.name for path in own if (path / _LAST).exists()])
-            if found := mirror(Ranks.of(optimizer, "cannot resume"), root, name, last=_LAST):
+            name = latest([path.name for path in own if _is_whole(path)])
+            if found := mirror(Ranks.of(optimizer, "cannot resume"), root, name, last=_WHOLE):
                 input_dir = str(root / found.name)
         with self.loading:
             theirs(input_dir, *args, **kwargs)
@@ -241,27 +246,36 @@ class Adapter:
         self._saving = self._folders(checkpoint)
         for optimizer, folder in self._saving.items():
             rank_files.save_own(optimizer, folder, self._accelerator.scaler)
+        if self._writes_for_its_disk():
+            Path(checkpoint, _WHOLE).unlink(missing_ok=True)
 
     def _save_here(self, theirs: Method, value: Any, file: Any, **options: Any) -> None:
         """What Accelerate leaves to rank 0, which may be late, and may share this host's disk."""
-        if options["save_on_each_node"] or not self._has_own_disk():
+        if options["save_on_each_node"] or not self._writes_for_its_disk():
             theirs(value, file, **options)
             return
         staged = Path(file).with_name(f".{Path(file).name}.{self._accelerator.process_index}")
         theirs(value, staged, **options | {"save_on_each_node": True})
-        if self._has_own_disk():
+        if self._writes_for_its_disk():
             staged.replace(file)
         staged.unlink(missing_ok=True)
 
-    def _has_own_disk(self) -> bool:
+    def _writes_for_its_disk(self) -> bool:
         """As far as is known: rank 0 saves its own state before anything else."""
-        saves = self._saving.items()
-        return any(not rank_files.has_first_ranks(optimizer, folder) for optimizer, folder in saves)
+        accelerator, saves = self._accelerator, self._saving.items()
+        return accelerator.is_local_main_process and any(
+            accelerator.is_main_process or not rank_files.has_first_ranks(*save) for save in saves
+        )
 
     def _before_loading(self, _: object, checkpoint: str) -> None:
         for optimizer, folder in self._folders(checkpoint).items():
             if rank_files.saved_ranks(optimizer, folder) - {0}:  # or the main process saved alone
                 self.use_rank_files(optimizer, folder)
+            else:
+                runs = [
+                    run for own in optimizer.group.gather([*rank_files.runs(folder)]) for run in own
+                ]
+                optimizer.run_id = next(filter(None, runs), optimizer.run_id)
 
     def _folders(self, checkpoint: str) -> dict[DataParallelOptimizer, Path]:
         return {
@@ -287,6 +301,12 @@ class Adapter:
 
 def _unwrapped(optimizer: Any) -> Any:
     return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    """One that this release did not write is taken on trust."""
+    ours = any(rank_files.runs(checkpoint))
+    return (checkpoint / _WHOLE).exists() or (not ours and (checkpoint / "optimizer.bin").exists())
 
 
 def _quiet(handler: DistributedDataParallelKwargs | None) -> DistributedDataParallelKwargs:

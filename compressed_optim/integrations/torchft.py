@@ -27,6 +27,11 @@ __all__ = ["Membership"]
 DEFAULT_TIMEOUT = 1800.0
 FIRST_PATIENCE = 10.0  # seconds of silence on a link, after all its hosts have said they are there
 ATTEMPTS = 6
+RESUMING_SECONDS = 60.0  # for which a host that has a checkpoint waits for ``min_hosts``
+_ALONE = (
+    " This one goes on alone. If it was cut off, and the others have finished meanwhile, their "
+    "weights are the result of the run."
+)
 
 
 class Membership:
@@ -45,7 +50,8 @@ class Membership:
 
     Args:
         lighthouse: Where ``torchft_lighthouse`` runs, as ``HOST`` or ``HOST:PORT``.
-        min_hosts: How many must meet before training starts. After that, one goes on alone.
+        min_hosts: How many must meet before a run starts. After that one goes on alone, and one
+            that has loaded a checkpoint waits only for a minute.
         settings: Anything else that must be the same on all hosts, by name.
     """
 
@@ -73,7 +79,7 @@ class Membership:
         self._names: list[str] = []  # of the hosts that it trains with
         self._link: str | None = None
         self._anchors, self._failures = "", 0
-        self._joined = self._behind = self._awaited = False
+        self._joined = self._resuming = self._behind = self._awaited = False
         optimizer.defer_to(self, model)
 
     @property
@@ -132,16 +138,19 @@ class Membership:
 
     def _admit(self) -> None:
         """Between two steps: give the hosts that are behind the state of the first that is not."""
-        deadline, told = time.monotonic() + self._timeout, False
+        start, told = time.monotonic(), False
         while True:
             quorum, own = self._meet(exchanging=False)
             if quorum.first.exchanging:  # the others will come back once they have applied it
                 continue
             if own not in quorum.kin:
                 self._give_up(ValueError(quorum.objection(own)))
-            if not any(each.joined for each in quorum.kin) and len(quorum.kin) < self._min_hosts:
+            if len(quorum.kin) < self._min_hosts and not any(each.joined for each in quorum.kin):
                 few = f"{len(quorum.kin)} of the {self._min_hosts} hosts that it takes to start"
-                if time.monotonic() > deadline:
+                waited = time.monotonic() - start
+                # From its next report on, all who wait with it take the run to have started.
+                self._resuming = bool(own.step) and waited > RESUMING_SECONDS
+                if waited > self._timeout and not self._resuming:
                     self._give_up(TimeoutError(f"only {few} came in {self._timeout:g} s"))
                 if not told:
                     warn(f"Waiting at the lighthouse, with {few}.")
@@ -184,10 +193,11 @@ class Membership:
             nonce=secrets.token_hex(8),
             store_port=lighthouse.store_port,
             link=self._link,
+            patience=self._patience,
             run=self._optimizer.run_id,
             settings=hashlib.sha256(settings.encode()).hexdigest()[:16],
             facts={} if exchanging else self._facts,
-            joined=self._joined,
+            joined=self._joined or self._resuming,
             step=progress.step,
             in_window=progress.local_steps > 0,
             anchors=self._anchors,
@@ -203,12 +213,14 @@ class Membership:
         """Do it on a link among these hosts. Returns whether that held."""
         assert self._lighthouse
         names, step = [each.name for each in hosts], quorum.first.step
-        if self._failures and names == self._names:  # nobody has died, so somebody is slow
-            self._patience = min(2 * self._patience, self._timeout / 2)
         try:
             if names != self._names or any(not e.link or e.link != self._link for e in hosts):
                 if names != self._names:
-                    warn(f"After step {step}, the hosts are {', '.join(names)}.")
+                    alone = _ALONE * (len(names) == 1 < len(self._names))
+                    warn(f"After step {step}, the hosts are {', '.join(names)}.{alone}")
+                self._patience = max(each.patience for each in hosts)
+                if self._failures and names == self._names:  # nobody has died, so somebody is slow
+                    self._patience = min(2 * self._patience, self._timeout / 2)
                 self._names = names
                 self.disconnect()
                 link = self._lighthouse.link(

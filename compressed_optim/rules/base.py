@@ -53,6 +53,7 @@ class Rule(ABC):
     group_options: GroupOptions
     progress: Progress
     inner: Inner | None = None  # a torch optimizer that takes the steps, and keeps its own state
+    elastic = False  # replicas come and go, and each saves alone
 
     family: ClassVar[str]  # rules of one family can load each other's state; by default its name
     hyper_type: ClassVar[Any]  # a named tuple; by default of the ``group_options``

@@ -119,7 +119,6 @@ class WindowedRule(Rule):
     takes_local_steps: ClassVar[bool] = True
     all_steps_are_local: ClassVar[bool] = True
     steps_are_bounded: ClassVar[bool] = False
-    elastic = False  # replicas come and go, so even one alone keeps its windows
 
     def setup(self) -> None:
         self._masks = WindowMasks(self.placement, self.state)
@@ -129,6 +128,7 @@ class WindowedRule(Rule):
 
     @property
     def _alone(self) -> bool:
+        """One that others may join keeps its windows."""
         return self.replicas.world_size == 1 and not self.elastic
 
     def connect(self) -> None:

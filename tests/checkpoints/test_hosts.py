@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from compressed_optim.checkpoints import folder, store
 from compressed_optim.comm import transfer
 from compressed_optim.warnings import CompressedOptimWarning
-from tests.checkpoints.crashes import crashes, flip, restored
+from tests.checkpoints.crashes import crashes, flip, restored, truncate
 from tests.checkpoints.runs import IN_WINDOW, KINDS, UNLIKE_DEEPSPEED, Job, assert_same, on
 from tests.helpers import assert_identical
 
@@ -124,13 +124,20 @@ def test_a_host_that_has_saved_more_often_is_not_taken_for_newer(tmp_path):
 
 
 @REBUILT
-def test_a_rollback_is_newer_than_what_it_took_back(tmp_path):
+def test_a_rollback_stands_against_the_checkpoint_it_replaced_and_is_otherwise_never_guessed_at(
+    tmp_path,
+):
     run(tmp_path, "ab", 4, load=False)
     shutil.copytree(tmp_path / "a", tmp_path / "kept")
     run(tmp_path, "ab", 9)
     (job := Job()).load(tmp_path / "kept")
     job.train(5).save(tmp_path / "a")
-    assert run(tmp_path, "ba", 5)[0].loaded == 5
+    shutil.copytree(tmp_path / "b", tmp_path / "c")
+    assert run(tmp_path, "ba", 6)[0].loaded == 5
+    with pytest.raises(ValueError, match="step 9, but rank 0 was rolled back from step 9"):
+        run(tmp_path, "ac", 7)
+    run(tmp_path, "c", 10)
+    assert run(tmp_path, "ac", 10)[0].loaded == 10
 
 
 def test_two_runs_are_an_error_that_names_both(tmp_path):
@@ -148,6 +155,7 @@ def test_a_checkpoint_that_was_copied_to_every_host_by_hand_resumes_exactly(tmp_
     whole = run(tmp_path, "aa", 8, load=False, save=False)
     run(tmp_path, "aa", 5, load=False)
     shutil.copytree(tmp_path / "a", tmp_path / "b")
+    truncate(*tmp_path.glob("b/*/rank-1.pt"))  # the copy was interrupted
 
     def work(transport):
         (job := Job(transport)).load(tmp_path / "ab"[transport.rank])
@@ -213,8 +221,8 @@ def test_a_full_disk_raises_on_all_but_the_other_hosts_save(tmp_path, monkeypatc
         patch.setattr(store, "sync", sync)
         with pytest.raises(OSError, match=r"\(rank 0\).*No space left. The other hosts have saved"):
             run(tmp_path, "ab", 6)
+        assert run(tmp_path, "ab", 0, save=False)[0].loaded == 6
     assert files(tmp_path / "a") == before
-    assert run(tmp_path, "ab", 0)[0].loaded == 6
 
 
 @REBUILT

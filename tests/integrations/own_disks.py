@@ -14,7 +14,7 @@ from tests.helpers import error_from, flat
 from tests.integrations.checks import recording_warnings
 
 # Which disk each rank has when it resumes. x is empty, and s holds an earlier checkpoint.
-CASES = "ab", "ba", "xb", "bx", "sb"
+CASES = "ab", "ba", "xb", "ax", "sb"
 
 
 def transformers(resume, early=False):
@@ -106,7 +106,8 @@ def _cases(framework, root, rank):
     def resumed():
         with recording_warnings("(.|\n)*Unlike in DeepSpeed") as warned:
             model, optimizer = framework(resume=True)
-        return flat(model.parameters()), optimizer.stats()["step"], warned
+        ours = getattr(optimizer, "optimizer", optimizer)
+        return flat(model.parameters()), ours.stats()["step"], warned, ours.run_id
 
     on(["shared"] * 2, lambda: framework(resume=False))
     on("ab", lambda: framework(resume=False))
@@ -123,4 +124,5 @@ def _cases(framework, root, rank):
         if source.exists():
             shutil.copytree(source, root / case / case[rank])
         found[case] = on([f"{case}/{disk}" for disk in case], resumed)
+    found["fetched alone"] = on(["xb/x"] * 2, resumed)
     return found

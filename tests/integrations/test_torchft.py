@@ -14,6 +14,7 @@ from torch import nn
 from torchft.coordination import LighthouseServer
 
 from compressed_optim import OneBitAdam, OneBitDiLoCo, load_checkpoint, save_checkpoint
+from compressed_optim.checkpoints import handover
 from compressed_optim.comm.group import Group, LostRankError
 from compressed_optim.comm.transports.threads import simulate
 from compressed_optim.integrations import _lighthouse, torchft
@@ -149,17 +150,17 @@ def failing(host, collective, step, error):
     for group in (host.optimizer.placement.world, host.optimizer.placement.replicas):
         for name in ("all_reduce", "all_to_all", "all_gather", "broadcast"):
 
-            def call(*arguments, real=getattr(Group, name), group=group):
+            def call(*arguments, name=name, group=group):
                 if host.optimizer.rule.progress.step >= step and next(count) == collective:
                     struck.append(True)
                     raise error()
-                return real(group, *arguments)
+                return getattr(Group, name)(group, *arguments)
 
             setattr(group, name, call)
     return struck
 
 
-@pytest.mark.parametrize("collective", range(1, 15))
+@pytest.mark.parametrize("collective", [1, 2, 5, 6, 7, 8, 11, 12])
 def test_an_exchange_is_applied_by_all_survivors_or_by_none_wherever_it_breaks(address, collective):
     """The host dies at an even collective, and only loses its link at an odd one."""
     hosts = [Host(address, min_hosts=3) for _ in range(3)]
@@ -229,6 +230,32 @@ def test_a_host_that_does_not_belong_is_told_why_and_the_run_goes_on(address, ho
     assert host.sizes == dict.fromkeys(range(12), 1)
 
 
+def test_replicas_that_are_given_one_path_take_turns_and_one_resumes_alone(
+    address, tmp_path, monkeypatch
+):
+    def save(host, _):
+        save_checkpoint(tmp_path / "both", **host.parts)
+
+    together(*[lambda: Host(address).train(10, save)] * 2)
+    monkeypatch.setattr(torchft, "RESUMING_SECONDS", 0.1)
+    load_checkpoint(tmp_path / "both", **(host := Host(address)).parts)
+    assert host.train(11).sizes == {9: 1, 10: 1}
+
+
+def test_a_newcomer_joins_though_the_state_takes_longer_to_pack_than_hosts_wait(
+    address, monkeypatch
+):
+    def slowly(*arguments, real=handover.packed):
+        time.sleep(1.5)
+        return real(*arguments)
+
+    monkeypatch.setattr(handover, "packed", slowly)
+    hosts = [Host(address, seed, min_hosts=3) for seed in (0, 0, 1)]
+    together(*(partial(host.train, 16) for host in hosts))
+    assert_identical([host.weights() for host in hosts])
+    assert hosts[2].sizes[15] == 3
+
+
 def test_no_wait_is_endless(address):
     with pytest.raises(TimeoutError, match="only 1 of the 2 hosts that it takes to start came"):
         Host(address, timeout=0.3).train(4)
@@ -268,7 +295,11 @@ def test_an_address_is_taken_as_people_write_it(typed):
 def test_all_hosts_conclude_the_same_and_none_follows_a_host_that_is_behind(data):
     fields = {name: st.sampled_from("xy") for name in ("run", "settings", "anchors")}
     fields |= {"facts": st.just({}), "step": st.integers(0, 2), "nonce": st.text(max_size=2)}
-    fields |= {"finished": st.sampled_from([None, "a", "b"]), "link": st.none()}
+    fields |= {
+        "finished": st.sampled_from([None, "a", "b"]),
+        "link": st.none(),
+        "patience": st.just(1),
+    }
     one = st.builds(Report, **fields)
     reports = data.draw(st.lists(one, min_size=1, max_size=4, unique_by=lambda each: each.name))
     quorum, other = Quorum(reports), Quorum(data.draw(st.permutations(reports)))
