@@ -16,7 +16,7 @@ from benchmarks.outages import campaign
 from benchmarks.outages.campaign import KINDS, Plan
 
 # The faults by default, and the steps that the run needs for each.
-ENGINES = {"lighthouse": (100, 200), "torchrun": (14, 250), "torchft": (14, 1000)}
+ENGINES = {"lighthouse": (100, 200), "torchrun": (7, 200), "torchft": (14, 1000)}
 TOLERANCE = 0.01
 
 
@@ -57,7 +57,7 @@ def report(engine: str, outcome: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=[*ENGINES])
-    parser.add_argument("--faults", type=int, help="by default 100 at a lighthouse, and else 14")
+    parser.add_argument("--faults", type=int, help="by default 100, 7 and 14, by engine")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--mbit", type=float, default=100)
     args = parser.parse_args()

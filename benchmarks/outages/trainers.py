@@ -14,12 +14,13 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.losses import torchft_peer
-from benchmarks.outages.hosts import OUT, PACE
+from benchmarks.outages.hosts import OUT, PACE, address
 from compressed_optim import cli
 from compressed_optim.cli.train import job
 from compressed_optim.cli.train.data import load_corpus
 from compressed_optim.cli.train.learner import Learner
 from compressed_optim.cli.train.model import GPT
+from compressed_optim.comm.reach import own_address
 
 WINDOW, OWN_BATCH = 32, 4
 
@@ -38,6 +39,8 @@ def under_torchft(lighthouse: str, data: str | None = None) -> None:
     model = GPT(len(corpus.vocabulary), job.CONTEXT, job.WIDTH, job.LAYERS, seed=0)
     inner, random = torch.optim.AdamW(model.parameters(), 0.002, fused=True), torch.Generator()
     random.seed()
+    # torchft serves its state under the host's name, which the test bed's hosts share.
+    patch("socket.gethostname", lambda: own_address(address(0))).start()
     manager, *_ = torchft_peer.join(model, inner, WINDOW, lighthouse, replicas=1)
     Path(OUT).mkdir(exist_ok=True)
     rounds = taken = 0

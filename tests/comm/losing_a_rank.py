@@ -5,10 +5,13 @@ import signal
 import sys
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
+from torch import nn
 
+from compressed_optim import OneBitAdam, load_checkpoint, save_checkpoint
 from tests.helpers import error_from, parameters, take_steps
 from tests.kinds import KINDS
 
@@ -19,7 +22,18 @@ CASES += [("published Adam", 6), ("overlap", 6)]
 def main(folder, groups, rank):
     """Each case has its own group, because one that has timed out is of no further use."""
     warnings.filterwarnings("ignore", "Unlike in DeepSpeed")
-    runs = []
+    runs, (*groups, building, saving, loading) = [], groups
+    model = nn.Linear(2, 2)
+
+    def build(group):
+        optimizer = OneBitAdam(model.parameters(), timeout=1.5, process_group=group)
+        return {"model": model, "optimizer": optimizer}
+
+    others = [
+        partial(build, building),
+        partial(save_checkpoint, folder / "checkpoint", **build(saving)),
+        partial(load_checkpoint, folder / "checkpoint", **build(loading)),
+    ]
     for (name, step), group in zip([*CASES, CASES[2]], groups, strict=True):
         params = parameters()
         optimizer = KINDS[name](params, timeout=1.5, process_group=group)
@@ -29,6 +43,7 @@ def main(folder, groups, rank):
         while not (folder / "die").exists():
             time.sleep(0.05)
         os.kill(os.getpid(), signal.SIGKILL)
+    (folder / "others").write_text("\n".join(repr(error_from(call)) for call in others))
     with (folder / "errors").open("w") as file:
         for number, run in enumerate(runs):
             if number == len(CASES):
@@ -42,7 +57,7 @@ def main(folder, groups, rank):
 
 
 if __name__ == "__main__":
-    folder, count = Path(sys.argv[1]), len(CASES) + 1
+    folder, count = Path(sys.argv[1]), len(CASES) + 4
     if sys.argv[2] == "mpi":
         from mpi4py import MPI
 

@@ -26,6 +26,8 @@ def test_over_gloo_a_rank_that_stalls_or_dies_makes_the_other_raise_and_exit(tmp
             rank.kill()
     errors = (tmp_path / "errors").read_text().splitlines()
     assert_names(errors, [*STEPS, 6])
+    building_saving_and_loading = (tmp_path / "others").read_text()
+    assert building_saving_and_loading.count("rank 0 lost touch with rank 1: it has died") == 3
     assert ["Timed out" in error for error in errors] == [True] * 6 + [False]
 
 
