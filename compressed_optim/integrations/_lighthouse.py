@@ -1,5 +1,7 @@
 """A host's line to torchft's lighthouse, and its Gloo links to the hosts that it meets there."""
 
+import math
+import os
 import secrets
 import threading
 import time
@@ -19,6 +21,7 @@ from compressed_optim.comm.transports.torch_distributed import over_gloo
 from compressed_optim.integrations._frameworks import needing
 from compressed_optim.warnings import warn
 
+os.environ.setdefault("RUST_LOG", "warn")  # or torchft prints a line for each connection
 with needing("ft"):
     from torchft.coordination import LighthouseClient
 
@@ -47,8 +50,6 @@ class Lighthouse:
         self._place, self._timeout = (host, port), timeout
         self._url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         self.address = reach.own_address(host)
-        if cause := reach.obstacle(host, port):
-            warn(f"Waiting for the lighthouse at {self._url}: {cause}.")
         # A process that is started again must not be taken for the one that died.
         self.name = f"{self.address}/{secrets.token_hex(3)}"
         server = reach.listener(self.address)
@@ -66,17 +67,23 @@ class Lighthouse:
 
     def quorum(self, report: dict[str, Any]) -> list[dict[str, Any]]:
         """Every living host's report, once all have one. All get the same, in the same order."""
-        deadline, returns = time.monotonic() + self._timeout, self._heart.returns
-        requests = {_on_a_thread(lambda: self._ask(report))}
-        while time.monotonic() < deadline:
+        deadline, heart, told = time.monotonic() + self._timeout, self._heart, False
+        requests: set[Future[Any]] = set()
+        asked = -math.inf
+        while (now := time.monotonic()) < deadline:
+            # A lighthouse that is back must hear from all hosts first, or one would go on alone.
+            if now - max(asked, heart.failed_at) < 4 * BEAT_SECONDS:
+                if heart.is_failing and not told and (cause := reach.obstacle(*self._place)):
+                    told = True
+                    warn(f"Waiting up to {self._timeout:g} s for {self._url}: {cause}.")
+            elif not requests or asked < heart.failed_at:  # an old connection may never answer
+                self._client = self._client if asked == -math.inf else None
+                requests.add(_on_a_thread(lambda: self._ask(report)))
+                asked = now
             done, requests = wait(requests, BEAT_SECONDS, FIRST_COMPLETED)
             if answers := [request.result() for request in done if not request.exception()]:
                 return [member.data for member in answers[0].participants]
-            # After an outage, a request may sit on a connection that will never answer.
-            if not requests or returns != self._heart.returns:
-                time.sleep(BEAT_SECONDS * bool(done))
-                self._client, returns = None, self._heart.returns
-                requests.add(_on_a_thread(lambda: self._ask(report)))
+            time.sleep(0 if requests else BEAT_SECONDS)
         cause = (
             reach.obstacle(*self._place) or "a host that is alive has not come; its page names it"
         )
@@ -106,7 +113,7 @@ class Lighthouse:
 
 class _Heart:
     def __init__(self, url: str, name: str) -> None:
-        self.returns = 0  # how often the lighthouse has answered again after an outage
+        self.is_failing, self.failed_at = False, -math.inf
         self._stopped = threading.Event()
         self._beating = _on_a_thread(lambda: self._beat(url, name))
 
@@ -115,14 +122,14 @@ class _Heart:
         wait([self._beating], 2 * _ANSWER.total_seconds())  # Python must not exit under it
 
     def _beat(self, url: str, name: str) -> None:
-        client, failed = None, False
+        client = None
         while not self._stopped.is_set():
             try:
                 client = client or LighthouseClient(url, _ANSWER)
                 client.heartbeat(name, _ANSWER)
-                self.returns, failed = self.returns + failed, False
+                self.is_failing = False
             except (RuntimeError, TimeoutError):
-                client, failed = None, True
+                client, self.is_failing, self.failed_at = None, True, time.monotonic()
             self._stopped.wait(BEAT_SECONDS)
 
 

@@ -256,6 +256,21 @@ def test_a_newcomer_joins_though_the_state_takes_longer_to_pack_than_hosts_wait(
     assert hosts[2].sizes[15] == 3
 
 
+def test_when_the_lighthouse_comes_back_all_hosts_go_on_together(address):
+    servers = [LighthouseServer("127.0.0.1:0", 1, 600_000, 10, 1000)]
+    own = f"127.0.0.1:{servers[0].address().rpartition(':')[2]}"
+
+    def restart(host, step):
+        if step == 6 and host.hosts.rank == 0:
+            servers.pop().shutdown()
+            time.sleep(0.5)
+            servers.append(LighthouseServer(own, 1, 600_000, 10, 1000))
+
+    hosts = together(*[lambda: Host(own).train(12, restart)] * 2)
+    assert [host.sizes for host in hosts] == [dict.fromkeys(range(12), 2)] * 2
+    assert_identical([host.weights() for host in hosts])
+
+
 def test_no_wait_is_endless(address):
     with pytest.raises(TimeoutError, match="only 1 of the 2 hosts that it takes to start came"):
         Host(address, timeout=0.3).train(4)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from compressed_optim.cli.launch.interfaces import choose_interface
 from compressed_optim.cli.train import job
 from compressed_optim.cli.train.command import Training
 from compressed_optim.comm.group import Group
@@ -98,3 +99,10 @@ def test_a_launch_that_cannot_work_gets_one_line(
     assert result.returncode == 2
     (line,) = result.stderr.splitlines()
     assert problem in line
+
+
+def test_an_interface_that_a_host_lacks_is_named_with_the_right_one(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "wg77")
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    with pytest.raises(OSError, match=r"rank 0 has no interface wg77.* rendezvous is lo"):
+        choose_interface(lambda own: [own, "another host's"], 0)

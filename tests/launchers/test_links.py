@@ -35,9 +35,8 @@ def doctor(before):
                 "on lo. Its way to the rendezvous is eth0",
             ],
         ),
-        ("GLOO_SOCKET_IFNAME=wg0", 2, ["rank 0 has no interface wg0"]),
     ],
-    ids=["none", "wrong", "absent"],
+    ids=["none", "wrong"],
 )
 def test_the_interface_is_found_and_a_wrong_one_is_named(before, status, words):
     with doctor(before) as process:

@@ -98,11 +98,11 @@ def _require_room(job: Job, *, saved: bool) -> None:
         )
     if saved and not job.resume:
         raise ValueError(f"{out}: holds an unfinished run; add --resume or pass another --out")
-    _require_only_ours_in_the_way(job, saved=saved)
 
 
 def _take(job: Job, settings: dict[str, Any], *, saved: bool) -> None:
     out, batches = job.out, [job.batch_size, job.micro_batch_size, job.world_size]
+    _require_only_ours_in_the_way(job, saved=saved)
     try:
         make_folder(out / CHECKPOINTS)
         _lock(out.resolve())

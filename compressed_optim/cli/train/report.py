@@ -87,7 +87,11 @@ class Report:
         if not self._visible:
             return
         if job.lighthouse:  # this host's records may have gaps, and may not reach the end
-            print(f"\nThe run has taken its {job.steps:,} steps. Results are in {job.out}")
+            (records,) = runs.values()
+            print(f"\nThe run has taken its {job.steps:,} steps.")
+            for last in [record for record in records if "validation_loss" in record][-1:]:
+                print(f"Validation loss after step {last['step']:,}: {last['validation_loss']:.4f}")
+            print(f"Results are in {job.out}")
             return
         finals = [_final(records) for records in runs.values()]
         model = f"{job.pretrained.name}, a model" if job.pretrained else "GPT"
