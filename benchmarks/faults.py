@@ -7,7 +7,7 @@ import random
 import statistics
 import subprocess
 import sys
-from dataclasses import replace
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from benchmarks.outages import campaign
 from benchmarks.outages.campaign import KINDS, Plan
 
 # The faults by default, and the steps that the run needs for each.
-ENGINES = {"lighthouse": (100, 200), "torchrun": (7, 200), "torchft": (14, 1000)}
+ENGINES = {"lighthouse": (100, 200), "torchrun": (7, 200), "torchft": (7, 1000)}
 TOLERANCE = 0.01
 
 
@@ -38,6 +38,16 @@ def run(plan: Plan, folder: Path, link: list[str]) -> dict[str, Any]:
     return dict(json.loads((folder / "outcome.json").read_text()))
 
 
+def undisturbed(plan: Plan, folder: Path) -> float:
+    """The final loss with the same config and batches, on as many local ranks."""
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-m", "compressed_optim", "train", f"--nproc={campaign.STEADY}"]
+        command += [f"--config={folder}/config.json", f"--steps={plan.steps}", f"--out={out}"]
+        subprocess.run([*command, "--save-every=0"], check=True)
+        last = Path(out, "metrics.jsonl").read_text().splitlines()[-1]
+    return float(json.loads(last)["validation_loss"])
+
+
 def report(engine: str, outcome: dict[str, Any]) -> str:
     lines = [f"\n{engine}: {len(outcome['lost'])} faults. Seconds lost: mean (most)"]
     for kind in (*KINDS, "all"):
@@ -57,7 +67,7 @@ def report(engine: str, outcome: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=[*ENGINES])
-    parser.add_argument("--faults", type=int, help="by default 100, 7 and 14, by engine")
+    parser.add_argument("--faults", type=int, help="by default 100 at a lighthouse, and else 7")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--mbit", type=float, default=100)
     args = parser.parse_args()
@@ -66,7 +76,7 @@ def main() -> None:
         folder = Path("runs", "benchmarks", "faults", engine).absolute()
         outcome = run(plan, folder, [f"--mbit={args.mbit}"])
         if engine != "torchft":
-            outcome["undisturbed"] = run(replace(plan, faults=[]), folder / "calm", [])["loss"]
+            outcome["undisturbed"] = undisturbed(plan, folder)
         folder.with_suffix(".json").write_text(json.dumps(outcome))
         print(report(engine, outcome), flush=True)
 

@@ -48,7 +48,7 @@ class Campaign:
             self._start_lighthouse()
         for host in hosts:
             host.start()
-        lost = self._strike() if plan.faults else []
+        lost = self._strike()
         result: dict[str, Any] = {"lost": lost, "steps in faults": self._furthest}
         if plan.engine == "torchft":
             return result | {"exits": self._exits}

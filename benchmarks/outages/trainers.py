@@ -1,6 +1,6 @@
 """What a host runs: our trainer, or the same model and batches under torchft's own DiLoCo.
 
-Steps are slowed to a pace, as if a GPU took them, so that the hosts do not fight over two cores.
+Steps are held to a pace, so that on a fast machine too a run outlasts its faults.
 """
 
 import json

@@ -81,8 +81,10 @@ class Lighthouse:
                 requests.add(_on_a_thread(lambda: self._ask(report)))
                 asked = now
             done, requests = wait(requests, BEAT_SECONDS, FIRST_COMPLETED)
-            if answers := [request.result() for request in done if not request.exception()]:
-                return [member.data for member in answers[0].participants]
+            for answer in (request.result() for request in done if not request.exception()):
+                # A request that an outage has held up can arrive late, in place of this one.
+                if report in (reports := [member.data for member in answer.participants]):
+                    return reports
             time.sleep(0 if requests else BEAT_SECONDS)
         cause = (
             reach.obstacle(*self._place) or "a host that is alive has not come; its page names it"

@@ -256,7 +256,8 @@ def test_a_newcomer_joins_though_the_state_takes_longer_to_pack_than_hosts_wait(
     assert hosts[2].sizes[15] == 3
 
 
-def test_when_the_lighthouse_comes_back_all_hosts_go_on_together(address):
+@pytest.mark.usefixtures("address")
+def test_when_the_lighthouse_comes_back_all_hosts_go_on_together():
     servers = [LighthouseServer("127.0.0.1:0", 1, 600_000, 10, 1000)]
     own = f"127.0.0.1:{servers[0].address().rpartition(':')[2]}"
 
@@ -269,6 +270,14 @@ def test_when_the_lighthouse_comes_back_all_hosts_go_on_together(address):
     hosts = together(*[lambda: Host(own).train(12, restart)] * 2)
     assert [host.sizes for host in hosts] == [dict.fromkeys(range(12), 2)] * 2
     assert_identical([host.weights() for host in hosts])
+
+
+def test_a_quorum_that_has_an_older_report_of_this_host_is_not_taken(address, monkeypatch):
+    ask, reports = _lighthouse.Lighthouse._ask, iter([{"step": 1}, {"step": 2}])
+    monkeypatch.setattr(_lighthouse.Lighthouse, "_ask", lambda self, _: ask(self, next(reports)))
+    lighthouse = _lighthouse.Lighthouse(*_lighthouse.parsed(address), timeout=20)
+    assert lighthouse.quorum({"step": 2}) == [{"step": 2}]
+    lighthouse.leave()
 
 
 def test_no_wait_is_endless(address):
