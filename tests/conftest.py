@@ -1,8 +1,11 @@
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from compressed_optim.kernels import image_cache
 
 settings.register_profile(
     "seeded",
@@ -16,6 +19,12 @@ settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernels_are_cached_apart(tmp_path_factory):
+    with mock.patch.object(image_cache, "folder", return_value=tmp_path_factory.mktemp("cache")):
+        yield
 
 
 def slow(values):

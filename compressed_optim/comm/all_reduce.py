@@ -1,6 +1,8 @@
 """The compressed all-reduce on its own."""
 
 import operator
+import sys
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +14,8 @@ from compressed_optim.comm.connect import connect, require_still_alone
 from compressed_optim.comm.exchange import Exchange
 from compressed_optim.comm.group import Group
 from compressed_optim.kernels.tables import Slices, TensorList
+
+Array = TypeVar("Array")
 
 
 class CompressedAllReduce:
@@ -37,7 +41,7 @@ class CompressedAllReduce:
             construct this object and make every call.
         comm_backend_name: ``"auto"``, or ``"gloo"``, ``"nccl"`` or ``"mpi"`` to insist on one.
         cuda_aware: Hand device buffers to MPI, instead of staging them in pinned memory.
-        device: Where the inputs will be.
+        device: Where the inputs will be. For CuPy's arrays, that is ``"cuda"``.
         residual_dtype: ``torch.float32``, or ``torch.float16`` to halve the memory for inputs of
             about unit size.
     """
@@ -70,13 +74,27 @@ class CompressedAllReduce:
         self._exchange = Exchange(buckets, group, device)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    @torch.no_grad()
-    def __call__(self, tensor: Tensor) -> Tensor:
-        """Return the compressed mean as a new tensor of the input's shape and type.
+    def __call__(self, tensor: Array) -> Array:
+        """Return the compressed mean as a new array of the input's kind, shape and type.
+
+        It takes torch's tensors, and NumPy's and CuPy's arrays, and reads contiguous ones in place.
 
         A block of 1,024 in which any rank's input, or the sum of its squares, is not finite comes
         back as NaN. The residuals stay finite, so later calls are sound.
         """
+        result: Any
+        if isinstance(tensor, Tensor):
+            result = self._mean(tensor)
+        else:
+            library = _library_of(tensor)
+            # DLPack also makes each library's stream wait for the other's.
+            mean = self._mean(torch.from_dlpack(library.asarray(tensor, order="C")))
+            # Older NumPy would make what it takes through DLPack read-only.
+            result = mean.numpy() if library is np else library.from_dlpack(mean)
+        return result  # type: ignore[no-any-return]
+
+    @torch.no_grad()
+    def _mean(self, tensor: Tensor) -> Tensor:
         require_still_alone(self._group.transport)
         device, dtype, run = self._residual.device, self._residual.dtype, self._kernels
         if tensor.numel() != self._numel or tensor.device != device:
@@ -107,3 +125,12 @@ class CompressedAllReduce:
     def bytes_sent(self) -> int:
         """The payload that this rank has sent to others."""
         return self._group.bytes_sent
+
+
+def _library_of(array: object) -> Any:
+    for library in filter(None, map(sys.modules.get, ("numpy", "cupy"))):
+        if isinstance(array, library.ndarray) and not isinstance(array, np.ma.MaskedArray):
+            return library
+    raise TypeError(
+        f"expected a torch tensor or a plain NumPy or CuPy array, but got {type(array).__name__}"
+    )

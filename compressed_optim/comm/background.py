@@ -44,6 +44,7 @@ class Background:
         if self._running:
             self._running.result()
             self._running = None
+        self.link.queued().wait()
         if self._stream:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
 

@@ -28,10 +28,15 @@ def connect(
             f"comm_backend_name is {backend!r}, but the process group uses {transport.name} for "
             f"tensors on {device}. Set it to 'auto'."
         )
-    if cuda_aware and not (transport.cuda_aware and device.type == "cuda"):
+    if cuda_aware and not (transport.name == "mpi" and device.type == "cuda"):
         warn(
             "cuda_aware is unused: it concerns CUDA tensors over MPI, and here tensors on "
             f"{device} go over {transport.name}."
+        )
+    elif cuda_aware and not transport.cuda_aware:
+        warn(
+            "cuda_aware is unused: this MPI library says that it cannot take CUDA buffers, so "
+            "tensors go through pinned memory."
         )
     return transport
 
@@ -74,9 +79,10 @@ def _is_communicator(group: object) -> bool:
 
 
 def _over_mpi(communicator: Any, cuda_aware: bool) -> Transport:
-    from compressed_optim.comm.transports.mpi import MPI, MpiTransport  # type: ignore[attr-defined]
+    from compressed_optim.comm.transports import mpi
 
-    if MPI.COMM_WORLD.Get_size() == 1:
+    world = mpi.MPI.COMM_WORLD  # type: ignore[attr-defined]
+    if world.Get_size() == 1:
         if communicator is None and dist.is_initialized() and dist.get_world_size() > 1:
             raise RuntimeError(
                 f"torch.distributed has {dist.get_world_size()} ranks, but MPI sees one. Start "
@@ -86,7 +92,8 @@ def _over_mpi(communicator: Any, cuda_aware: bool) -> Transport:
             "MPI sees one. Use the mpiexec of the MPI that mpi4py loads (or srun --mpi=pmi2), or "
             "set comm_backend_name to 'auto' and call torch.distributed.init_process_group()"
         )
-    return MpiTransport(MPI.COMM_WORLD if communicator is None else communicator, cuda_aware)
+    direct = cuda_aware and not mpi.denies_cuda()  # or it would read device memory, and crash
+    return mpi.MpiTransport(world if communicator is None else communicator, direct)
 
 
 def _require_alone(problem: str) -> None:

@@ -107,6 +107,9 @@ class Group(Transport):
     def duplicate(self) -> Transport:
         return self._limited.duplicate()
 
+    def queued(self) -> Pending:
+        return _Watched(self._limited.queued(), self)
+
     def gather(self, value: object) -> list[Any]:
         """Every rank's ``value``, as it reads back from JSON."""
         return gather_json(self, value, self.device)

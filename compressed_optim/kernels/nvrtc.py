@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from compressed_optim.kernels.image_cache import cached
+
 _HERE = Path(__file__).resolve().parent
 # A wheel has its own copy. An editable install and a plain checkout use the checkout's.
 SOURCE = (_HERE if (_HERE / "csrc").is_dir() else _HERE.parents[1]) / "csrc/cuda/kernels.cu"
@@ -93,7 +95,9 @@ class Compiler:
             if not older:
                 raise CudaError(f"NVRTC {self.version[0]} cannot compile for sm_{architecture}")
             target = f"sm_{architecture}" if architecture in older else f"compute_{max(older)}"
-            self._images[architecture] = self.compile(target).image
+            sources = sorted([SOURCE, *SOURCE.parents[1].glob("*/*.h")])
+            recipe = self.version, target, OPTIONS, [path.read_bytes() for path in sources]
+            self._images[architecture] = cached(recipe, lambda: self.compile(target).image)
         return self._images[architecture]
 
     def compile(self, target: str, *extra: str, source: Path = SOURCE) -> Compiled:

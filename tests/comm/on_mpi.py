@@ -31,6 +31,38 @@ def as_if_on_a_gpu(cuda_aware):
     return means, stage.call_count, finish.call_count
 
 
+def long_rows(world):
+    """Returns what arrives, and the most bytes that MPI was asked to count."""
+    counts = []
+
+    class Counting:
+        def __getattr__(self, name):
+            def call(*arguments):
+                for each in arguments:
+                    memory, *rest = each if isinstance(each, list) else [each]
+                    if isinstance(memory, MPI.buffer):
+                        counts.append(rest[1].size if len(rest) == 2 else len(memory))
+                return getattr(world, name)(*arguments)
+
+            return call
+
+    transport = mpi.MpiTransport(Counting(), label="counting")
+    sent = torch.arange(8000.0).view(4, -1) + 8000 * world.rank
+    exchanged, gathered, total, note = (sent.clone() for _ in range(4))
+    transport.all_to_all(exchanged, sent).wait()
+    transport.all_gather(gathered, sent[0]).wait()
+    transport.all_reduce(total).wait()
+    transport.send(note, 3, 0).wait()
+    return exchanged, gathered, total, note, max(counts)
+
+
+def asking_for_cuda_aware(world):
+    """This MPICH was built without CUDA."""
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        transport = connect(world, "mpi", torch.device("cuda"), cuda_aware=True)
+    return transport.cuda_aware, [str(warning.message) for warning in seen]
+
+
 def beside_ddp(folder, rank, pair):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=4)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
@@ -47,7 +79,7 @@ def main(folder):
     warnings.simplefilter("error", CompressedOptimWarning)
     world, rank = MPI.COMM_WORLD, MPI.COMM_WORLD.rank
     three, pair = world.Split(0 if rank < 3 else MPI.UNDEFINED), world.Split(rank // 2)
-    mpi.BROADCAST_BYTES = 3000  # so that the parameters take several
+    mpi.PIECE_BYTES = 3000  # so that messages take several
     results = {
         "name": connect(None, "auto", CPU).name,
         "means": {4: exercise(), 3: exercise(three) if three else None},
@@ -56,6 +88,8 @@ def main(folder):
         "windows": [train_in_windows(pair)],
         "staged": as_if_on_a_gpu(cuda_aware=False),
         "cuda_aware": as_if_on_a_gpu(cuda_aware=True),
+        "long rows": long_rows(world),
+        "not cuda-aware": asking_for_cuda_aware(world),
         "errors": [
             error_from(lambda: OneBitAdam(parameters([(2 + (rank == 2),)]))),
             error_from(lambda: OneBitAdam(parameters(), hierarchical=rank != 1 and "auto")),

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -112,3 +113,38 @@ def test_bad_arguments_are_named():
         CompressedAllReduce(8, residual_dtype=torch.bfloat16)
     with pytest.raises(ValueError, match="numel: 8 on rank 0, 9 on rank 1"):
         simulate(2, lambda t: CompressedAllReduce(8 + t.rank, process_group=t))
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.linspace(-1, 2, 3000, dtype=np.float32).reshape(30, 100),
+        np.linspace(-1, 2, 3000).reshape(30, 100).T[::-1],
+        read_only(np.linspace(-1, 2, 5, dtype=np.float16)),
+        np.ones(1, np.float32)[::-1],
+        np.array(3.0),
+    ],
+    ids=["plain", "reversed", "read-only", "one, reversed", "no dimensions"],
+)
+def test_a_numpy_array_comes_back_as_one_with_a_tensors_values(array):
+    mean = CompressedAllReduce(array.size)(array)
+    assert (type(mean), mean.dtype, mean.flags.writeable) == (np.ndarray, array.dtype, True)
+    assert mean.tolist() == CompressedAllReduce(array.size)(torch.tensor(array.copy())).tolist()
+
+
+def test_a_numpy_array_is_read_where_it_lies(monkeypatch):
+    array, reduce, read = np.ones(2000, np.float32), CompressedAllReduce(2000), []
+    monkeypatch.setattr(reduce._kernels, "pack", lambda _, values, *more: read.append(values[0]))
+    reduce(array)
+    assert {values.data_ptr() for values in read} == {array.ctypes.data}
+
+
+@pytest.mark.parametrize("other", [[1.0], np.ma.masked_array([1.0], [True])])
+def test_what_is_no_plain_array_is_refused(other):
+    with pytest.raises(TypeError, match="plain NumPy or CuPy array"):
+        CompressedAllReduce(1)(other)

@@ -1,9 +1,7 @@
 """Over Gloo, all-to-alls and gathers are made of sends and receives."""
 
 import gc
-from datetime import timedelta
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,14 +17,6 @@ from compressed_optim.kernels.tables import Slices
 from tests.helpers import on_gloo
 
 CPU = torch.device("cpu")
-NCCL_CALLS = (
-    "allreduce",
-    "alltoall_base",
-    "_allgather_base",
-    "_reduce_scatter_base",
-    "broadcast",
-    "send",
-)
 
 
 class Recorder:
@@ -92,24 +82,6 @@ def test_the_rank_that_has_gone_is_named_as_the_launcher_numbers_it():
     group = Group(_Collectives(Recorder(gone=2), "gloo", Solo, names=[4, 6, 8]), CPU)
     with pytest.raises(RuntimeError, match="rank 6 lost touch with rank 8: it has died"):
         group.stack(torch.ones(2))
-
-
-def test_under_nccl_a_timeout_limits_the_wait_for_every_collective():
-    limits, rows = [], torch.zeros(3, 2)
-    backend = mock.Mock(rank=lambda: 1, size=lambda: 3)
-    for name in NCCL_CALLS:
-        getattr(backend, name).return_value.wait = limits.append
-    group = Group(_Collectives(backend, "nccl", Solo), CPU, timeout=60)
-    for pending in (
-        group.all_reduce(rows),
-        group.all_to_all(rows, rows),
-        group.all_gather(rows, rows[0]),
-        group.reduce_scatter(rows[0], rows),
-        group.broadcast(rows),
-        group.send(rows[0], 1, 2),
-    ):
-        pending.wait()
-    assert [limit >= timedelta(seconds=60) for limit in limits] == [True] * len(NCCL_CALLS)
 
 
 def beside_other_messages():

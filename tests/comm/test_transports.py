@@ -120,6 +120,21 @@ def test_device_buffers_are_staged_unless_mpi_is_cuda_aware(mpi):
     assert buffers > finishes == direct_finishes > sums
 
 
+def test_an_mpi_without_cuda_is_never_handed_device_buffers(mpi):
+    direct, (warning,) = mpi[0]["not cuda-aware"]
+    assert not direct
+    assert "this MPI library says that it cannot take CUDA buffers" in warning
+
+
+def test_no_count_that_mpi_gets_grows_with_the_message(mpi):
+    sent = torch.arange(32000.0).view(4, 4, -1)
+    for rank, results in enumerate(mpi):
+        *arrived, largest = results["long rows"]
+        expected = sent[:, rank], sent[:, 0], sent.sum(0), sent[rank or 3]
+        assert all(map(torch.equal, arrived, expected))
+        assert largest == 3000
+
+
 def test_over_mpi_every_rank_is_told_what_is_wrong(mpi):
     for results in mpi:
         shapes, options, gloo, nccl, null = results["errors"]

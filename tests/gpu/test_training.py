@@ -128,6 +128,23 @@ def test_the_compressed_all_reduce_gives_the_bits_that_it_gives_on_the_cpu(on_cu
     assert_identical(on_cpu + simulate(3, lambda t: means(t, on_cuda())))
 
 
+@pytest.mark.gpu
+def test_cupy_arrays_are_read_in_place_on_their_own_stream_and_come_back_as_such(monkeypatch):
+    cupy = pytest.importorskip("cupy")
+    values, reduce, read = gradient(9000, 0, 0, 0), CompressedAllReduce(9000, device="cuda"), []
+    pack = reduce._kernels.pack
+    monkeypatch.setattr(reduce._kernels, "pack", lambda *a: (read.append(a[1][0]), pack(*a)))
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        array, given = cupy.zeros(9000, cupy.float32), cupy.asarray(values.numpy())
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+            torch.cuda._sleep(200_000_000)  # a kernel on torch's stream would now read zeros
+        array[...] = given
+        mean = reduce(array)
+        assert isinstance(mean, cupy.ndarray)
+        assert mean.get().tolist() == CompressedAllReduce(9000)(values).tolist()
+    assert {each.data_ptr() for each in read} == {array.data.ptr}
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 def test_steps_on_changing_side_streams_give_the_same_bits(cuda, on_cuda, overlap):
     module = torch.get_device_module(cuda.device)

@@ -99,6 +99,10 @@ class Transport(ABC):
         """The same ranks, for collectives that another thread starts. Every rank calls it."""
         return self.split(list(range(self.world_size)))
 
+    def queued(self) -> Pending:
+        """All that a duplicate has started, if its own waits have only ordered streams."""
+        return Done()
+
     def limited(self, seconds: float) -> "Transport":
         """The same ranks, with collectives that raise RuntimeError once they have taken so long."""
         return self

@@ -1,5 +1,6 @@
 """The transport over MPI, through mpi4py. It needs no torch.distributed."""
 
+import ctypes
 import os
 import secrets
 import time
@@ -24,8 +25,7 @@ except ImportError as error:
         "compressed-optim, or: pip install mpi4py"
     ) from error
 
-# Libraries older than MPI 4 count in 32 bits. Only a broadcast can be that many bytes.
-BROADCAST_BYTES = 2**30
+PIECE_BYTES = 2**30  # libraries older than MPI 4 count in 32 bits
 BACKGROUND_PAUSE = 2e-4  # seconds
 TAG = 0x1B17  # keeps our messages apart from the user's own
 
@@ -56,29 +56,29 @@ class MpiTransport(Connection):
 
     def all_reduce(self, values: Tensor) -> Pending:
         def start(memory: MPI.buffer, _: MPI.buffer) -> list[MPI.Request]:
-            return [self.communicator.Iallreduce(MPI.IN_PLACE, [memory, MPI.FLOAT])]
+            add = self.communicator.Iallreduce
+            return [add(MPI.IN_PLACE, [piece, MPI.FLOAT]) for piece in _pieces(memory)]
 
         # Open MPI's non-blocking sums crash on device buffers, even where it is CUDA-aware.
         return self._start(start, values, values, staged=_on_device(values))
 
     def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
-        return self._start(lambda to, own: [self.communicator.Ialltoall(own, to)], received, sent)
+        return self._start(partial(self._by_rows, self.communicator.Ialltoall), received, sent)
 
     def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
-        return self._start(lambda to, own: [self.communicator.Iallgather(own, to)], received, sent)
+        return self._start(partial(self._by_rows, self.communicator.Iallgather), received, sent)
 
     def broadcast(self, values: Tensor, src: int = 0) -> Pending:
         def start(memory: MPI.buffer, _: MPI.buffer) -> list[MPI.Request]:
-            starts = range(0, len(memory), BROADCAST_BYTES)
-            return [self.communicator.Ibcast(memory[n : n + BROADCAST_BYTES], src) for n in starts]
+            return [self.communicator.Ibcast(piece, src) for piece in _pieces(memory)]
 
         return self._start(start, values, values)
 
     def send(self, values: Tensor, src: int, dst: int) -> Pending:
         def start(memory: MPI.buffer, _: MPI.buffer) -> list[MPI.Request]:
             if self.rank == src:
-                return [self.communicator.Isend(memory, dst, TAG)]
-            return [self.communicator.Irecv(memory, src, TAG)]
+                return [self.communicator.Isend(piece, dst, TAG) for piece in _pieces(memory)]
+            return [self.communicator.Irecv(piece, src, TAG) for piece in _pieces(memory)]
 
         return self._start(start, values, values) if self.rank in (src, dst) else Done()
 
@@ -101,6 +101,21 @@ class MpiTransport(Connection):
         limited.timeout, limited.pause = seconds, self.pause
         limited.find = derived(self.find, methodcaller("limited", seconds))
         return limited
+
+    def _by_rows(
+        self, call: Callable[..., MPI.Request], to: MPI.buffer, own: MPI.buffer
+    ) -> list[MPI.Request]:
+        """Long rows go a piece at a time, as one element of a type whose extent is a row."""
+        if (row := len(to) // self.world_size) <= PIECE_BYTES:
+            return [call(own, to)]
+        requests = []
+        for start in range(0, row, PIECE_BYTES):
+            piece = MPI.BYTE.Create_contiguous(min(PIECE_BYTES, row - start))
+            spaced = piece.Create_resized(0, row).Commit()
+            requests.append(call([own[start:], 1, spaced], [to[start:], 1, spaced]))
+            piece.Free()
+            spaced.Free()  # MPI keeps it until the collective ends
+        return requests
 
     def _start(
         self,
@@ -151,6 +166,12 @@ class _InFlight:
             self.received.copy_(self.arrival, non_blocking=True)
 
 
+def denies_cuda() -> bool:
+    """Open MPI, MPICH and MVAPICH can be asked. With any other, the user's word stands."""
+    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
+    return query is not None and not query()
+
+
 def _find(place: tuple[int, int], members: list[int], label: str, cuda_aware: bool) -> Transport:
     """The very communicator if this process made the pickle, or else one of the same ranks."""
     world = MPI.COMM_WORLD
@@ -159,6 +180,10 @@ def _find(place: tuple[int, int], members: list[int], label: str, cuda_aware: bo
         whole = members == list(range(world.Get_size()))
         found = world if whole else world.Create_group(world.Get_group().Incl(members))
     return MpiTransport(found, cuda_aware, label)
+
+
+def _pieces(memory: MPI.buffer) -> list[MPI.buffer]:
+    return [memory[start : start + PIECE_BYTES] for start in range(0, len(memory), PIECE_BYTES)]
 
 
 def _on_device(tensor: Tensor) -> bool:

@@ -1,14 +1,15 @@
 """Ranks simulated as threads of one process, for tests and for studies of many ranks.
 
 They take turns: one runs until it has to wait. That is faster than fighting over the GIL, and
-leaves every core to the rank that is running.
+leaves every core to the rank that is running. On a GPU each may be on a stream of its own, so
+events order what passes between them.
 """
 
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch import Tensor
 from compressed_optim.comm.transports.base import Pending, Transport
 
 T = TypeVar("T")
+_HOST = torch.cpu.Stream()  # whose events do nothing
 
 
 def simulate(
@@ -53,6 +55,7 @@ class _Collective:
 
     signature: tuple[object, ...]
     sent: dict[int, Tensor] = field(default_factory=dict)
+    written: list[Any] = field(default_factory=list)  # events: of each rank, then of the result
     done: threading.Event = field(default_factory=threading.Event)
     result: Tensor | None = None
 
@@ -85,6 +88,10 @@ class _Delivery:
             self.world.turn.acquire()
         if (result := self.collective.result) is None:
             raise RuntimeError(f"a rank did not join {self.collective.signature}")
+        stream = _stream(result)
+        stream.wait_event(self.collective.written[-1])
+        if result.is_cuda:  # or the stream that made it could reuse its memory too soon
+            result.record_stream(stream)
         self.received.copy_(result if self.column is None else result[:, self.column])
 
 
@@ -133,8 +140,16 @@ class ThreadTransport(Transport):
         if collective.signature != signature:
             raise RuntimeError(f"rank {self.rank} called {signature}, not {collective.signature}")
         collective.sent[self.rank] = sent
+        collective.written.append((stream := _stream(sent)).record_event())
         if len(collective.sent) == self.world_size:
+            for event in collective.written:
+                stream.wait_event(event)
             collective.result = combine([collective.sent[r] for r in range(self.world_size)])
+            collective.written.append(stream.record_event())
             world.open.pop(key).done.set()
         self.collectives += 1
         return _Delivery(world, collective, received, column)
+
+
+def _stream(tensor: Tensor) -> Any:
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else _HOST

@@ -14,13 +14,12 @@ worker threads, so any number can be in flight.
 
 import itertools
 import os
-import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from operator import methodcaller
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -34,6 +33,7 @@ from torch._C._distributed_c10d import (
 )
 
 from compressed_optim.comm.pipeline import Pipeline, sum_in_parts
+from compressed_optim.comm.transports import nccl
 from compressed_optim.comm.transports.base import Done, Pending, Solo, SumOnArrival, Transport
 from compressed_optim.comm.transports.connection import (
     Connection,
@@ -43,8 +43,15 @@ from compressed_optim.comm.transports.connection import (
 )
 from compressed_optim.comm.transports.messages import Messages
 
+_OWN_BACK_ENDS = "gloo", "nccl"  # those that we can build
 SMALL_SUM_BYTES = 2**18
 TAG = 0x1B17ADA3  # keeps our messages apart from the user's own sends on the same group
+# Of bare back ends, and of process groups before torch 2.13.
+_OLDER_NAMES = {
+    "all_to_all_single": "alltoall_base",
+    "all_gather_single": "_allgather_base",
+    "reduce_scatter_single": "_reduce_scatter_base",
+}
 
 # Each NCCL communicator takes seconds and GPU memory, so the optimizers of a group share them.
 _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, "_Subgroup"]]
@@ -61,9 +68,11 @@ class _Collectives(Connection):
     """
 
     _timeout: timedelta | None = None
+    _queue: nccl.Queue | None = None  # under NCCL, with a timeout
+    _in_background = False
 
     def __init__(self, group: Any, name: str, find: Finder, names: Sequence[object] = ()) -> None:
-        self.group, self.name, self.find = group, name, find
+        self.group, self.backend, self.name, self.find = group, group, name, find
         self._names = names or range(group.size())
         self.rank, self.world_size = group.rank(), group.size()
         # Each rank begins with its neighbour, so that they do not all send to the same one.
@@ -75,17 +84,17 @@ class _Collectives(Connection):
     def all_reduce(self, values: Tensor) -> Pending:
         if self.name == "gloo" and self.world_size > 1 and 0 < values.nbytes <= SMALL_SUM_BYTES:
             return self._small_sum(values.view(-1))
-        return self._limit(self.group.allreduce([values], self._options(AllreduceOptions)))
+        return self._start(self.group.allreduce, [values], self._options(AllreduceOptions))
 
     def all_to_all(self, received: Tensor, sent: Tensor) -> Pending:
         if self.name == "gloo" and sent.is_cpu:  # its sends take nothing else
             return self._send(received, self._rows(sent))
         options = self._options(AllToAllOptions)
-        return self._limit(self.group.alltoall_base(received, sent, [], [], options))
+        return self._start(self._method("all_to_all_single"), received, sent, [], [], options)
 
     def all_gather(self, received: Tensor, sent: Tensor) -> Pending:
         if self.name == "nccl":  # given a list, it would gather elsewhere and copy each row
-            return self._limit(self.group._allgather_base(received, sent))
+            return self._start(self._method("all_gather_single"), received, sent)
         if self.name == "gloo" and sent.is_cpu:
             return self._send(received, [sent.detach().contiguous().view(-1)] * self.world_size)
         copies = sent.reshape(1, sent.numel()).repeat(self.world_size, 1)
@@ -98,20 +107,20 @@ class _Collectives(Connection):
 
     def reduce_scatter(self, received: Tensor, sent: Tensor) -> Pending:
         if self.name == "nccl":
-            return self._limit(self.group._reduce_scatter_base(received, sent))
+            return self._start(self._method("reduce_scatter_single"), received, sent)
         return super().reduce_scatter(received, sent)
 
     def broadcast(self, values: Tensor, src: int = 0) -> Pending:
         options = self._options(BroadcastOptions)
         options.rootRank = src
-        return self._limit(self.group.broadcast([values], options))
+        return self._start(self.group.broadcast, [values], options)
 
     def send(self, values: Tensor, src: int, dst: int) -> Pending:
         if self.rank not in (src, dst):
             return Done()
         call, peer = (self.group.send, dst) if self.rank == src else (self.group.recv, src)
         if self.name != "gloo":
-            return self._limit(call([values], peer, TAG))
+            return self._start(call, [values], peer, TAG)
         messages = self._messages([values] * self.world_size, TAG)
         messages.post(call, messages.rows, [peer])
         return messages
@@ -121,13 +130,18 @@ class _Collectives(Connection):
         vars(twin).update(vars(self), _original=self)  # whose end would shut a subgroup down
         twin.find = derived(self.find, methodcaller("limited", seconds))
         twin._timeout = timedelta(seconds=seconds)
+        if self.name == "nccl":
+            twin._queue = nccl.Queue(self.backend, twin._timeout, blocking=not self._in_background)
         return twin
 
-    def _limit(self, work: Any) -> Pending:
-        """NCCL takes no limit for one collective, but can wait for one on the host."""
-        if self._timeout and self.name == "nccl":
-            return _OnHost(work, self._timeout)
-        return cast(Pending, work)
+    def queued(self) -> Pending:
+        return self._queue or Done()
+
+    def _start(self, call: Callable[..., Pending], *arguments: object) -> Pending:
+        return self._queue.start(partial(call, *arguments)) if self._queue else call(*arguments)
+
+    def _method(self, name: str) -> Any:
+        return getattr(self.group, name, None) or getattr(self.group, _OLDER_NAMES[name])
 
     def _messages(self, rows: Sequence[Tensor], tag: int) -> Messages:
         return Messages(rows, tag, self._unfinished, self._timeout, self._names, self.rank)
@@ -158,15 +172,6 @@ class _Collectives(Connection):
         if self._timeout:
             options.timeout = self._timeout
         return options
-
-
-class _OnHost:
-    def __init__(self, work: Any, timeout: timedelta) -> None:
-        self._work, self._timeout, self._queued = work, timeout, time.monotonic()
-
-    def wait(self) -> None:
-        """NCCL counts from when the work was queued, perhaps behind others."""
-        self._work.wait(self._timeout + timedelta(seconds=time.monotonic() - self._queued))
 
 
 class _Subgroup(_Collectives):
@@ -201,14 +206,23 @@ class _Subgroup(_Collectives):
             backend = dist.ProcessGroupNCCL(store, rank, len(names), options)
         super().__init__(backend, name, find, names)
         self._store, self._default, self._duplicates = store, timeout, itertools.count(1)
-        weakref.finalize(self, _shut_down, backend, os.getpid())
+        self._kept: list[Transport] = []  # under NCCL, its one duplicate
+        if name == "nccl":
+            nccl.end_with_torchs(backend)
+        else:
+            weakref.finalize(self, _shut_down, backend, os.getpid())
 
     def duplicate(self) -> Transport:
+        if self._kept:  # no thread starts NCCL's collectives, so optimizers can share it
+            return self._kept[0]
         store = PrefixStore(f"duplicate-{next(self._duplicates)}", self._store)
         find = derived(self.find, methodcaller("duplicate"))
-        return _Subgroup(
+        other = _Subgroup(
             self.name, store, self.rank, self._names, find, self._default, self._timeout
         )
+        other._in_background = True
+        self._kept += [other] * (self.name == "nccl")
+        return other
 
 
 class TorchTransport(_Collectives):
@@ -225,18 +239,19 @@ class TorchTransport(_Collectives):
         members = dist.get_process_group_ranks(whole)
         find = partial(_find, place, members, whole.group_name, backends[device.type], device)
         super().__init__(whole, backends[device.type], find, members)
-        self._device = device
+        if self.name in _OWN_BACK_ENDS:
+            self.backend = whole._get_backend(device)
 
     def split(self, ranks: list[int]) -> Transport:
         # new_group would need the ranks outside this group to call it too. With
         # use_local_synchronization, it hangs if its members have joined unequal numbers of groups.
-        if self.name not in ("gloo", "nccl"):
+        if self.name not in _OWN_BACK_ENDS:
             return super().split(ranks)
         key = f"compressed-optim/{self.name}/{','.join(map(str, ranks))}"
         known = _subgroups.setdefault(self.group, {})
         if key not in known:
             store = PrefixStore(key, self.group.get_group_store())
-            timeout = self.group._get_backend(self._device).options._timeout
+            timeout = self.backend.options._timeout
             rank, find = ranks.index(self.rank), derived(self.find, methodcaller("split", ranks))
             names = [self._names[member] for member in ranks]
             known[key] = _Subgroup(self.name, store, rank, names, find, timeout, self._timeout)
@@ -278,7 +293,7 @@ def _find(
 
 
 def _shut_down(backend: Any, owner: int) -> None:
-    """Only after ``destroy_process_group``. NCCL's waits for all ranks, so a crash would hang."""
+    """Only after ``destroy_process_group``, since other ranks may still be waiting for it."""
     if os.getpid() != owner:  # its destructor would wait for threads that a fork leaves behind
         _inherited.append(backend)
     elif not dist.is_initialized():
