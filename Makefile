@@ -1,12 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+GPU_PYTHON ?= 3.12
+GPU_MACHINE ?= x86_64
 BIN := $(VENV)/bin
 PEER := .venv-deepspeed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: help setup train test test-slow gpu-check lint format reference bench-race bench-convergence bench-diloco bench-fine-tuning bench-scenarios bench-kernels bench-memory bench-scaling bench-faults clean
+.PHONY: help setup train test test-slow gpu-wheels gpu-check lint format reference bench-race bench-convergence bench-diloco bench-fine-tuning bench-scenarios bench-kernels bench-memory bench-scaling bench-faults clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
@@ -28,13 +30,13 @@ test: setup ## Run the tests, but not the slow ones; ARGS goes to pytest
 test-slow: setup ## Run the slow tests, with the long fault campaign; ARGS goes to pytest
 	$(PYTEST) -m slow $(ARGS)
 
-# It installs nothing, so that it works offline. Without .venv it uses PYTHON's own packages.
-gpu-check: RUN = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-gpu-check: ## Run the GPU tests and the GPU benchmark
-	$(RUN) -c 'import torch; assert torch.cuda.is_available(), "this torch sees no CUDA device"'
-	$(RUN) setup.py --quiet build_ext --inplace
-	$(RUN) -m pytest -m gpu tests/gpu tests/train tests/doctor
-	$(RUN) -m benchmarks.kernels --device cuda
+gpu-wheels: ## Gather in wheels/ what gpu-check needs offline, for the Python in GPU_PYTHON
+	$(PYTHON) -m pip download --quiet --dest wheels --only-binary=:all: --python-version $(GPU_PYTHON) \
+	  --platform manylinux2014_$(GPU_MACHINE) --platform manylinux_2_28_$(GPU_MACHINE) \
+	  pip setuptools pydantic hjson tqdm filelock hypothesis psutil pytest pytest-timeout pytest-xdist
+
+gpu-check: ## Test, train and benchmark on a GPU, offline, in ten minutes; ARGS=--rehearse needs none
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 lint: setup ## Check style, types and the direction of imports
 	$(BIN)/ruff check

@@ -22,7 +22,8 @@ from compressed_optim.comm.transports.threads import ThreadTransport
 from compressed_optim.rules.variance_sync import LONGEST_INTERVAL
 
 WIDTH, LAYERS, TOKENS = 512, 4, 256
-STEADY_INTERVAL = LONGEST_INTERVAL  # the steps between variance syncs, from step 512
+STEADY_INTERVAL = LONGEST_INTERVAL  # the steps between variance syncs
+STEADY_STEP = 2 * LONGEST_INTERVAL  # from which the default interval is that
 
 
 class Transformer(nn.Module):

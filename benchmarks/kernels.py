@@ -1,7 +1,7 @@
 """A compressed step's own computation beside fused AdamW's, and each large kernel's bandwidth.
 
 On the CPU it times a transformer of 12.6M parameters on its real gradients. On a GPU, or with
---models, it times tensors of GPT-2's shapes.
+--models, it times tensors of GPT-2's shapes. --host times the host's part without a GPU.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from benchmarks.harness import save
 from benchmarks.steps import mirrored, threaded
 from benchmarks.steps.figures import Figures, show
 
-STEP_TARGET, BANDWIDTH_TARGET = 1.25, 0.8
+STEP_TARGET, BANDWIDTH_TARGET, HOST_TARGET = 1.25, 0.8, 1
 
 
 def arguments() -> argparse.Namespace:
@@ -26,6 +26,7 @@ def arguments() -> argparse.Namespace:
         "--models", nargs="+", choices=mirrored.MODELS, help="on a GPU, 124M and 1B"
     )
     subject.add_argument("--threads", type=int, nargs="+", help="for the transformer; 1 and 2")
+    subject.add_argument("--host", choices=mirrored.MODELS, help="against a driver that is idle")
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error("quartiles need at least two rounds")
@@ -52,8 +53,18 @@ def measure(args: argparse.Namespace) -> Iterator[tuple[str, Figures]]:
         yield name, mirrored.measure(mirrored.MODELS[name], device, args.rounds)
 
 
+def show_host(figures: dict[str, float]) -> None:
+    print(f"  The host in a compressed step, mean to step {mirrored.HOST_STEPS}", end=" ")
+    print(f"(target at 124M: {HOST_TARGET} ms in all)")
+    for name, value in figures.items():
+        print(f"    {name:32}{value:7.2f}")
+
+
 def main() -> None:
     args, runs = arguments(), {}
+    if args.host:
+        show_host(mirrored.host_without_a_gpu(mirrored.MODELS[args.host]))
+        return
     device = torch.cuda.get_device_name(0) if args.device == "cuda" else "CPU"
     for name, figures in measure(args):
         runs[name] = figures
@@ -62,6 +73,8 @@ def main() -> None:
         show({f"OneBitAdam / fused (target {STEP_TARGET})": figures["ratio"]})
         print(f"  Bandwidth over a copy's (target on a GPU {BANDWIDTH_TARGET})")
         show({f"  {kernel}": row for kernel, row in figures["bandwidth_over_copy"].items()})
+        if "host" in figures:
+            show_host(figures["host"])
     save(f"kernels-{args.device}", {"device": device, "runs": runs})
 
 

@@ -13,7 +13,7 @@ from compressed_optim import kernels
 from compressed_optim.kernels.jobs import Job, Operation
 from compressed_optim.kernels.native import NativeKernels
 
-REPEATS = 4  # in one timing, so that a call's Python can overlap the last one's kernels
+REPEATS = 8  # in one timing, which then holds one turn of the variance sync
 BITS = 132 / 1024  # bytes per element of a one-bit message
 # Bytes that each large kernel reads and writes per element, on two ranks.
 BYTES_MOVED = {

@@ -18,17 +18,19 @@ from torch import Tensor
 
 from compressed_optim import kernels
 from compressed_optim.comm import group
+from compressed_optim.guards import statistics
 from compressed_optim.kernels import cuda, driver
 from compressed_optim.kernels.cuda import CudaKernels
 from compressed_optim.kernels.jobs import Job
 from compressed_optim.kernels.native import NativeKernels
 
 CPU = torch.device("cpu")
-COUNTED = {
-    "launches": (CudaKernels, "_launch"),
-    "collectives": (group, "_Watched"),
-    "uploads": (cuda, "upload"),
-}
+COUNTED = [
+    ("launches", CudaKernels, "_launch"),
+    ("collectives", group, "_Watched"),
+    ("uploads", cuda, "upload"),
+    ("uploads", statistics, "upload"),
+]
 
 
 class DryKernels(CudaKernels):
@@ -83,7 +85,7 @@ def measure(step: Callable[[], object], steps: int) -> dict[str, float]:
 
     with ExitStack() as patches:
         patches.enter_context(patch.object(Tensor, "cpu", waiting))
-        for name, (owner, key) in COUNTED.items():
+        for name, owner, key in COUNTED:
             patches.enter_context(patch.object(owner, key, counting(name, getattr(owner, key))))
         for _ in range(steps):
             waits.clear()
@@ -93,4 +95,4 @@ def measure(step: Callable[[], object], steps: int) -> dict[str, float]:
             before.append(waits[0][0] - start)
             after.append(end - waits[0][0] - sum(stop - begin for begin, stop in waits))
     times = {"ms before the wait": 1000 * fmean(before), "ms after it": 1000 * fmean(after)}
-    return times | {name: counts[name] / steps for name in COUNTED}
+    return times | {name: counts[name] / steps for name, *_ in COUNTED}

@@ -11,7 +11,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from benchmarks.harness import STEADY_INTERVAL, Stopwatch, Transformer, milliseconds
+from benchmarks.harness import STEADY_STEP, Stopwatch, Transformer, milliseconds
 from benchmarks.steps.bandwidth import bandwidths
 from benchmarks.steps.figures import FUSED, OURS, Figures, step_figures
 from compressed_optim import AdamW, OneBitAdam
@@ -19,7 +19,6 @@ from compressed_optim.comm.transports.base import Transport
 from compressed_optim.comm.transports.threads import simulate
 
 SAMPLES = 8
-UNTIMED_STEPS = STEADY_INTERVAL + 64
 CPU = torch.device("cpu")
 
 
@@ -36,15 +35,8 @@ def steady_optimizer(model: Transformer, transport: Transport) -> OneBitAdam:
             square += cast(Tensor, p.grad) ** 2 / SAMPLES
     sizes = [square.sqrt_() for square in squares]
     noise = torch.randn(2 * max(p.numel() for p in params), generator=model.random)
-    optimizer = OneBitAdam(
-        model.parameters(),
-        lr=1e-5,
-        freeze_step=32,
-        weight_decay=0.01,
-        refresh_interval=STEADY_INTERVAL,
-        process_group=transport,
-    )
-    for start in torch.randint(len(noise) // 2, (UNTIMED_STEPS,), generator=model.random).tolist():
+    optimizer = OneBitAdam(model.parameters(), lr=1e-5, weight_decay=0.01, process_group=transport)
+    for start in torch.randint(len(noise) // 2, (STEADY_STEP,), generator=model.random).tolist():
         for size, p in zip(sizes, params, strict=True):
             torch.mul(size, noise[start : start + p.numel()].view_as(p), out=p.grad)
         optimizer.step()

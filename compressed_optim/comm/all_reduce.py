@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from compressed_optim import kernels
-from compressed_optim.comm.buckets import plan
+from compressed_optim.comm.buckets import plan_for
 from compressed_optim.comm.connect import connect, require_still_alone
 from compressed_optim.comm.exchange import Exchange
 from compressed_optim.comm.group import Group
@@ -70,8 +70,7 @@ class CompressedAllReduce:
         self._kernels = kernels.select(device)
         self._sizes = np.array([self._numel])
         everything = Slices.whole(self._sizes, np.array([True]))
-        buckets = plan(everything, transport.rank, transport.world_size)
-        self._exchange = Exchange(buckets, group, device)
+        self._exchange = Exchange(plan_for(everything, group), group, device)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, tensor: Array) -> Array:

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from compressed_optim.comm.transports.base import Transport
 from compressed_optim.kernels.tables import Flags, Slices
 from compressed_optim.kernels.wire import BLOCK, Ints, blocks
 
 # More buckets hide more of the packing behind the link, and each costs two collectives.
 BUCKET_BYTES = 768 * 1024
+NCCL_BUCKET_BYTES = 16 * 2**20  # a GPU packs a smaller one faster than the host can queue it
 MIN_CHUNK_BYTES = 32 * 1024
 MAX_BUCKETS = 8
 
@@ -69,14 +71,19 @@ class Line:
         return np.stack([tensor, start + skipped, count, offset], axis=1), piece
 
 
-def bucket_count(message_bytes: int, world_size: int) -> int:
-    target = max(BUCKET_BYTES, MIN_CHUNK_BYTES * world_size)
+def bucket_count(message_bytes: int, world_size: int, *, nccl: bool = False) -> int:
+    target = max(NCCL_BUCKET_BYTES if nccl else BUCKET_BYTES, MIN_CHUNK_BYTES * world_size)
     return min(max(message_bytes // target, 1), MAX_BUCKETS)
 
 
-def plan(slices: Slices, rank: int, world_size: int) -> list[Bucket]:
+def plan_for(slices: Slices, link: Transport) -> list[Bucket]:
+    """The transport decides, and not the device, since ranks may mix CPUs and GPUs."""
+    return plan(slices, link.rank, link.world_size, nccl=link.name == "nccl")
+
+
+def plan(slices: Slices, rank: int, world_size: int, *, nccl: bool = False) -> list[Bucket]:
     line, sizes, wire = Line(slices), slices.sizes, slices.wire
-    count = bucket_count(line.bytes, world_size)
+    count = bucket_count(line.bytes, world_size, nccl=nccl)
     pieces = world_size * count
     edges = line.block_near(np.arange(pieces + 1) * line.bytes // pieces)
     rows, piece = line.cut(edges)

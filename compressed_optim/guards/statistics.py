@@ -3,11 +3,13 @@
 Reading its result is the one place where a step waits for a GPU.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 from torch import Tensor
 
+from compressed_optim.comm.transports.base import Done
 from compressed_optim.kernels.interface import SKETCH
 from compressed_optim.kernels.tables import Flags, TensorList, upload
 from compressed_optim.params.placement import Placement
@@ -28,6 +30,7 @@ def grad_stats(
     other_squares: float = 0.0,
     overflowed: bool = False,
     local: bool = False,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> GradStats:
     """What all ranks know of their gradients. Every rank must call it, and nothing is changed.
 
@@ -40,6 +43,7 @@ def grad_stats(
         other_squares: The squared norm of any other gradients that count in the norm.
         overflowed: Count the gradients as not finite, whatever they hold.
         local: Ask no other replica.
+        meanwhile: Work for the host, before it waits.
     """
     index, shards = placement.shard
     held = grads.held if held is None else held
@@ -47,8 +51,10 @@ def grad_stats(
     message = _message(sketches, held, extras, [other_squares, *flags])
     if overflowed:
         message[int(held.argmax()), _SQUARES] = np.inf
-    if not local:
-        placement.replicas.all_reduce(message).wait()
+    travelling = Done() if local else placement.replicas.all_reduce(message)
+    with suppress(TypeError, ValueError):  # the step raises it again, with no message on its way
+        meanwhile()
+    travelling.wait()
     sums = placement.shards.stack(message).cpu().numpy().astype(np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
         means = sums / (1 if local else placement.replicas.world_size)

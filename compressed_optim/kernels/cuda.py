@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from compressed_optim.kernels import driver
 from compressed_optim.kernels.interface import SKETCH
 from compressed_optim.kernels.jobs import Job, Operation
 from compressed_optim.kernels.native import MAX_LISTS, REPORTS, NativeKernels
-from compressed_optim.kernels.tables import Slices, Table, TensorList, upload
+from compressed_optim.kernels.tables import Coefficients, Slices, Table, TensorList, upload
 
 T = TypeVar("T", bound=Table)
 
@@ -78,9 +79,17 @@ class CudaKernels(NativeKernels):
         memory in stream order, keeps it until the last such kernel has run.
         """
         if (copy := table.uploads.get(place)) is None:
-            memory = upload(lay_out(table), self.device)
+            contents = lay_out(table).tobytes()
+            fresh = isinstance(table, Coefficients)  # in every step
+            memory = (_uploaded.__wrapped__ if fresh else _uploaded)(contents, self.device, place)
             copy = table.uploads.setdefault(place, (memory.data_ptr(), memory))
         return copy[0]
+
+
+@lru_cache(maxsize=64)
+def _uploaded(contents: bytes, device: torch.device, place: object) -> Tensor:
+    """Each step lists its gradients and parameters anew, and they are mostly where they were."""
+    return upload(np.frombuffer(bytearray(contents), np.uint8), device)
 
 
 def _rows(table: Table) -> NDArray[Any]:

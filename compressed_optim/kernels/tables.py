@@ -8,6 +8,7 @@ import math
 import operator
 from array import array
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -145,7 +146,7 @@ class TensorList(Table):
         self.rows = np.frombuffer(self._pointers, np.int64)
         self.address = self._pointers.buffer_info()[0]
         self.held: Flags = self.rows.astype(np.bool_)  # the tensors that are neither None nor empty
-        self.missing = frozenset([n for n, pointer in enumerate(self._pointers) if not pointer])
+        self.missing = frozenset(indices(~self.held))
         if self.missing and any(tensors[n] is not None and lengths[n] for n in self.missing):
             raise ValueError("a tensor has no memory: its storage was freed, or is not a real one")
         if math.gcd(*self._pointers) % dtype.itemsize:
@@ -190,8 +191,8 @@ class TensorList(Table):
 
     def still_holds(self, tensors: Sequence[Tensor | None]) -> bool:
         """Whether these are this list's tensors, and have not moved."""
-        same = _pointers(tensors) == self._pointers
-        return same and all(map(operator.is_, tensors, self.tensors))
+        same = len(tensors) == len(self.tensors) and all(map(operator.is_, tensors, self.tensors))
+        return same and (len(self.missing) == len(tensors) or _pointers(tensors) == self._pointers)
 
 
 class Mirror(TensorList):
@@ -206,6 +207,8 @@ class Mirror(TensorList):
 
 
 def _pointers(tensors: Sequence[Tensor | None]) -> "array[int]":
+    with suppress(TypeError):  # one is None
+        return array("Q", [*map(Tensor.data_ptr, tensors)])  # type: ignore[arg-type]
     return array("Q", [0 if tensor is None else tensor.data_ptr() for tensor in tensors])
 
 

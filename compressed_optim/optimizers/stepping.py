@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -284,6 +285,7 @@ class SteppingOptimizer(torch.optim.Optimizer):
                 other_squares=other_squares,
                 overflowed=overflowed or not math.isfinite(other_squares),
                 local=local,
+                meanwhile=partial(rule.anticipate, own.held, purpose),
             )
             scattered = placement.has_scattered(stats.stepping, local=local)
         status = GroupStatus.of(stats)

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +49,8 @@ class Parameters:
         fsdp: The ranks over which FSDP shards the model. A plain parameter is then cut by rows,
             as FSDP would cut it.
     """
+
+    _anticipated: Weights | None = None
 
     def __init__(self, device: torch.device, *, float64: bool, fsdp: Transport | None) -> None:
         self.device, self.kernels = device, select(device)
@@ -130,6 +132,7 @@ class Parameters:
 
     def follow(self, groups: Groups) -> None:
         """Take in what the script may have changed since the last call, or refuse it."""
+        self._anticipated = None
         listed = [group["params"] for group in groups]
         if list(map(len, listed)) != list(map(len, self._listed)) or not all(
             map(operator.is_, chain(*listed), chain(*self._listed))
@@ -225,20 +228,7 @@ class Parameters:
         for number in self.maximized | self._complex:
             if (grad := grads[number]) is not None:
                 grads[number] = self.to_descend(number, grad)
-        readable = self.kernels.grad_dtypes
-        for number, (grad, order) in enumerate(zip(grads, self.orders, strict=True)):
-            if grad is None:
-                continue
-            if grad.dtype not in readable or grad.layout is not torch.strided:
-                self.require_as_added(number)
-                grads[number] = grad = grad.float().to_dense()
-            if order or not grad.is_contiguous():
-                grads[number] = self.arranged(number, grad).contiguous()
-        try:
-            own = TensorList(grads, self.sizes, torch.float32, self.device, readable)
-        except ValueError:
-            self._name_the_cause(grads)
-            raise
+        own = self._readable(grads)
         if scale == 1:
             self._unscaled = None
             return own
@@ -252,7 +242,14 @@ class Parameters:
         Args:
             fused: Only kernels that keep a mirror will touch them, which saves two passes.
         """
+        ready, self._anticipated = self._anticipated, None
+        if fused and ready and ready.chosen.tobytes() == chosen.tobytes():
+            return ready
         numbers, copies = indices(chosen), []
+        if len(numbers) == len(self) and not (self.masters or any(self.orders)):
+            with suppress(ValueError):  # the usual case, unless the model has been cast or laid out
+                whole = TensorList(self.local, self.sizes, torch.float32, self.device)
+                return Weights(chosen, whole, None, [])
         precise = {number: self.precise(number) for number in numbers} if self.masters else {}
         tensors: list[Tensor | None] = [None] * len(self)
         for number in numbers:
@@ -280,6 +277,12 @@ class Parameters:
         self.kernels.follow(Slices.whole(self.sizes, mirror.held), values.mirrored(mirror))
         return Weights(chosen, values, mirror, copies)
 
+    def anticipate(self, chosen: Flags) -> None:
+        """Do now the work of the next ``weights(chosen, fused=True)``."""
+        self._anticipated = None
+        if not (weights := self.weights(chosen, fused=True)).copies:  # a guard may outdate those
+            self._anticipated = weights
+
     def store(self, weights: Weights) -> None:
         """Give the parameters the values that ``weights`` now have."""
         chosen, values, mirror, copies = weights
@@ -288,11 +291,30 @@ class Parameters:
         for view, dense in copies:
             view.copy_(dense)
         # Autograd cannot see a write through a pointer.
-        torch.autograd.graph.increment_version([self.tensors[n] for n in indices(chosen)])
+        torch.autograd.graph.increment_version([*compress(self.tensors, chosen.tolist())])
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy must not use our pointers."""
-        return vars(self) | {"_unscaled": None}
+        return vars(self) | {"_unscaled": None, "_anticipated": None}
+
+    def _readable(self, grads: list[Tensor | None]) -> TensorList:
+        readable = self.kernels.grad_dtypes
+        if not any(self.orders):
+            with suppress(ValueError, RuntimeError):  # the second, for some sparse layouts
+                return TensorList(grads, self.sizes, torch.float32, self.device, readable)
+        for number, (grad, order) in enumerate(zip(grads, self.orders, strict=True)):
+            if grad is None:
+                continue
+            if grad.dtype not in readable or grad.layout is not torch.strided:
+                self.require_as_added(number)
+                grads[number] = grad = grad.float().to_dense()
+            if order or not grad.is_contiguous():
+                grads[number] = self.arranged(number, grad).contiguous()
+        try:
+            return TensorList(grads, self.sizes, torch.float32, self.device, readable)
+        except ValueError:
+            self._name_the_cause(grads)
+            raise
 
     def _is_double(self, tensor: Tensor) -> bool:
         return self._float64 and tensor.dtype in (torch.float64, torch.complex128)

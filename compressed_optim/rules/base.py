@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from compressed_optim.comm.pipeline import Collectives
-from compressed_optim.kernels.tables import Floats, TensorList
+from compressed_optim.kernels.tables import Flags, Floats, TensorList
 from compressed_optim.params.flat import Order
 from compressed_optim.params.parameters import Groups
 from compressed_optim.params.placement import Placement
@@ -173,6 +173,9 @@ class Rule(ABC):
     def extras(self, grads: TensorList, purpose: Purpose) -> Tensor | None:
         """A row of floats for each tensor, whose means over replicas the statistics are to hold."""
         return None
+
+    def anticipate(self, held: Flags, purpose: Purpose) -> None:  # noqa: B027
+        """Prepare a step while the statistics travel. It may not come, or move other tensors."""
 
     def own_to_mean(self) -> float:
         """How many times the squared norm of a replica's gradient is that of the mean."""

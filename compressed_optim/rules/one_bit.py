@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compressed_optim.comm.buckets import plan
+from compressed_optim.comm.buckets import plan_for
 from compressed_optim.comm.exchange import Exchange
 from compressed_optim.comm.pipeline import Collectives, Pipeline, Returning
 from compressed_optim.comm.transports.base import Transport
@@ -108,6 +108,13 @@ class OneBitRule(ExactRule):
         self.members: Flags = np.zeros(0, np.bool_)  # the tensors that have a place on the wire
         self._kept_exact: Flags = np.zeros(0, np.bool_)
 
+    def anticipate(self, held: Flags, purpose: Purpose) -> None:
+        if purpose is Purpose.STEP and self.members.any() and not self.progress.local_steps:
+            self.state.check_lists()
+            self.placement.parameters.anticipate(held)
+            if not self.takes_local_steps:
+                self._sync.anticipate(self.progress.sync_cursor, self._due(1))
+
     def step(
         self, grads: TensorList, stats: GradStats, hyper: Hyperparameters, max_norm: float
     ) -> Collectives:
@@ -186,10 +193,12 @@ class OneBitRule(ExactRule):
         self, growth: Growth, table: Coefficients, grads: TensorList, steps: int = 1
     ) -> Returning[Pipeline]:
         """Of the stale tensors, and of the blocks that so many steps make due."""
-        cursor = self.progress.sync_cursor
-        fraction = min(steps / self.options.sync_interval(self.progress.step + 1), 1)
+        cursor, fraction = self.progress.sync_cursor, self._due(steps)
         self.progress.sync_cursor = (cursor + fraction) % 1
         return (yield from self._sync.start(cursor, fraction, growth, table, grads))
+
+    def _due(self, steps: int) -> float:
+        return min(steps / self.options.sync_interval(self.progress.step + 1), 1)
 
     @contextmanager
     def moving(self, chosen: Flags, c: Scalars[Floats]) -> Iterator[TensorList]:
@@ -273,8 +282,7 @@ class OneBitRule(ExactRule):
         members, link = (yield from self.enter(present, hyper)), self.link
         if members.tobytes() != self.members.tobytes():
             everything = Slices.whole(self.placement.sizes, members)
-            buckets = plan(everything, link.rank, link.world_size)
-            self.exchange = Exchange(buckets, link, self.placement.device)
+            self.exchange = Exchange(plan_for(everything, link), link, self.placement.device)
             self._sync = VarianceSync(everything, link, self.placement, self.state)
             self.members = members
 

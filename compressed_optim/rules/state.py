@@ -1,6 +1,8 @@
 """``optimizer.state`` as a rule sees it: by key, for all tensors at once."""
 
-from collections.abc import MutableMapping
+import operator
+from collections.abc import Iterator, MutableMapping
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
@@ -26,10 +28,15 @@ class State:
         self._placement = placement
         self._states: list[TensorState] = []
         self._lists: dict[str, TensorList] = {}
+        self._checked: dict[str, list[Tensor | None]] = {}  # only a script moves their memory
 
     def bind(self, stepping: Flags | None = None) -> None:
         """Look up each tensor's dict. Those that are stepping get one if they have none."""
         states, tensors = self.by_parameter, self._placement.parameters.tensors
+        if stepping is None:
+            self._checked = {}
+        elif len(self._states) == len(tensors) and all(self._states):
+            return
         self._states = [states.get(tensor, {}) for tensor in tensors]
         for number in () if stepping is None else indices(stepping):
             if not self._states[number]:
@@ -48,11 +55,11 @@ class State:
 
     def read(self, key: str, dtype: type = np.float64) -> NDArray[Any]:
         """A number from each tensor's state; zero where there is none."""
-        return np.array([state.get(key, 0) for state in self._states], dtype)
+        return np.fromiter(self._values(key, 0), dtype, len(self._states))
 
     def write(self, key: str, values: NDArray[Any], chosen: Flags) -> None:
-        for number, value in zip(indices(chosen), values[chosen].tolist(), strict=True):
-            self._states[number][key] = value
+        for state, value in compress(zip(self._states, values.tolist()), chosen.tolist()):  # noqa: B905
+            state[key] = value
 
     def zeros(self, key: str, number: int) -> Tensor:
         """A new tensor for this key, as it is declared."""
@@ -71,8 +78,22 @@ class State:
 
     def tensors(self, key: str) -> TensorList:
         """Contiguous views. The list is checked again only if its tensors have changed."""
+        if key in self._checked and all(map(operator.is_, self._values(key), self._checked[key])):
+            return self._lists[key]
+        self._checked.pop(key, None)
+        return self._listed(key, list(self._values(key)))
+
+    def check_lists(self) -> None:
+        """Check now those that earlier steps have used, so that this step finds them ready."""
+        for key in list(self._lists):
+            self._listed(key, tensors := list(self._values(key)))
+            self._checked[key] = tensors
+
+    def _values(self, key: str, default: object = None) -> Iterator[Any]:
+        return map(dict.get, self._states, repeat(key), repeat(default))
+
+    def _listed(self, key: str, tensors: list[Tensor | None]) -> TensorList:
         entry, placement = self._spec[key], self._placement
-        tensors = [state.get(key) for state in self._states]
         if entry.kind != "bits":
             tensors = placement.arranged(tensors)
         last = self._lists.get(key)
@@ -89,9 +110,10 @@ class State:
     def take(self, key: str, number: int) -> Tensor:
         """Remove a key from one tensor, and return its value. No list here keeps it alive."""
         self._lists.pop(key, None)
+        self._checked.pop(key, None)
         value: Tensor = self._states[number].pop(key)
         return value
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy must not use our pointers."""
-        return vars(self) | {"_states": [], "_lists": {}}
+        return vars(self) | {"_states": [], "_lists": {}, "_checked": {}}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from compressed_optim.comm.buckets import Bucket, Line, plan
+from compressed_optim.comm.buckets import Bucket, Line, plan_for
 from compressed_optim.comm.exchange import Exchange, buffer_bytes
 from compressed_optim.comm.pipeline import Pipeline, Returning
 from compressed_optim.comm.transports.base import Transport
@@ -67,6 +67,12 @@ class VarianceSync:
         self._recent: dict[tuple[int, int], _Turn] = {}  # the same turns come round again
         self._memory = torch.empty(0)  # which they take turns to use
 
+    def anticipate(self, cursor: float, fraction: float) -> None:
+        """Make the plan that ``start`` will need, unless a tensor turns out to be stale."""
+        first, last = map(self._block_at, (cursor, cursor + fraction))
+        if first != last:
+            self._turn(first, last, np.zeros(len(self._line.slices.sizes), np.bool_))
+
     def start(
         self, cursor: float, fraction: float, growth: Growth, table: Coefficients, grads: TensorList
     ) -> Returning[Pipeline]:
@@ -121,9 +127,7 @@ class VarianceSync:
         count = -(-turn.blocks // max(math.ceil(line.blocks / ROUNDS), SMALLEST_ROUND))
         rows, piece = turn.cut(np.arange(count + 1) * turn.blocks // max(count, 1))
         rounds = (Slices(rows[piece == k], sizes, BFLOAT16) for k in range(count))
-        return _Turn(
-            self._exchanges([plan(r, link.rank, link.world_size) for r in rounds]), entered
-        )
+        return _Turn(self._exchanges([plan_for(each, link) for each in rounds]), entered)
 
     def _exchanges(self, plans: list[list[Bucket]]) -> list[Exchange]:
         link, device = self._link, self._placement.device

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compressed_optim.comm.buckets import Bucket, plan
+from compressed_optim.comm.buckets import Bucket, plan_for
 from compressed_optim.comm.exchange import Exchange
 from compressed_optim.comm.fusing import fuse
 from compressed_optim.comm.pipeline import Collectives
@@ -152,7 +152,7 @@ class WindowExchange:
         if (key := (chosen.tobytes(), link)) not in self._plans:
             if len(self._plans) == _PLANS:
                 self._plans.clear()
-            buckets = plan(Slices.whole(self._placement.sizes, chosen), link.rank, link.world_size)
+            buckets = plan_for(Slices.whole(self._placement.sizes, chosen), link)
             self._plans[key] = Exchange(buckets, link, self._placement.device)
         return self._plans[key]
 

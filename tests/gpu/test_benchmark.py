@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from benchmarks import kernels as benchmark
+from benchmarks.steps import mirrored
 from benchmarks.steps.mirrored import MODELS
+from compressed_optim.comm import buckets
 from compressed_optim.comm.buckets import plan
 from compressed_optim.kernels.tables import Slices
 
@@ -16,12 +18,22 @@ def test_the_models_have_the_sizes_of_their_names():
     assert MODELS["1B"].size() == pytest.approx(1e9, rel=0.01)
 
 
+@pytest.mark.parametrize("nccl", [False, True])
 @pytest.mark.parametrize("model", MODELS.values())
-def test_both_ranks_chunks_have_one_layout_so_the_mirror_sends_sound_messages(model):
+def test_both_ranks_chunks_have_one_layout_so_the_mirror_sends_sound_messages(model, nccl):
     sizes = np.array([math.prod(shape) for shape in model.shapes()])
-    for bucket in plan(Slices.whole(sizes, sizes > 0), rank=0, world_size=2):
+    for bucket in plan(Slices.whole(sizes, sizes > 0), rank=0, world_size=2, nccl=nccl):
         mirrored = bucket.others.rows - [len(sizes) // 2, 0, 0, bucket.chunk_bytes]
         assert mirrored.tolist() == bucket.owned.rows.tolist()
+
+
+def test_under_nccl_a_step_queues_little_and_uploads_only_what_has_changed(monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 100)
+    monkeypatch.setattr(buckets, "MIN_CHUNK_BYTES", 100)
+    figures = mirrored.host_without_a_gpu(MODELS["toy"])
+    assert 5 <= figures["launches"] < 6
+    assert 3 <= figures["collectives"] < 4
+    assert 2 <= figures["uploads"] < 2.3
 
 
 def test_a_toy_model_gets_a_figure_for_the_step_and_for_each_large_kernel(

@@ -201,9 +201,9 @@ def counting_waits(device, monkeypatch):
 @pytest.mark.parametrize("compressed", [False, True])
 def test_a_step_waits_for_the_gpu_once(on_cuda, monkeypatch, compressed):
     device = on_cuda()
-    monkeypatch.setattr(benchmark, "STEADY_INTERVAL", 4)
     params = benchmark.with_gradients(benchmark.MODELS["toy"], device)
-    optimizer = benchmark.steady_optimizer(params) if compressed else AdamW(params)
+    mirror = benchmark.Mirror("nccl")
+    optimizer = benchmark.warm_optimizer(params, mirror) if compressed else AdamW(params)
     optimizer.step()
     with counting_waits(device, monkeypatch) as waits:
         for _ in range(5):

@@ -1,4 +1,4 @@
-"""Real process groups on one GPU. NCCL refuses two ranks there, and Gloo does not."""
+"""Real process groups on one GPU. benchmarks/gpu_check trains on two ranks over NCCL."""
 
 from functools import partial
 

@@ -1,0 +1,1 @@
+"""`make gpu-check`: tests, training and the benchmark on a GPU, with one report."""
