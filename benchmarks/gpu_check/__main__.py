@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+import tomllib
 import venv
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +20,7 @@ from typing import NamedTuple
 OUT = Path("runs", "gpu-check").absolute()
 WHEELS = Path("wheels").absolute()
 PYTHON = OUT / "environment" / "bin" / "python"
-TEST_TOOLS = ["hypothesis", "psutil", "pytest", "pytest-timeout", "pytest-xdist"]
+TOOLS = ["setuptools>=77", "hypothesis", "psutil", "pytest", "pytest-timeout", "pytest-xdist"]
 SHOWN_LINES = 150  # of each stage's log, in the report
 MACHINE = """
 import sys, torch
@@ -42,7 +43,10 @@ def stages(device: str) -> list[Stage]:
     on_gpu, training = device == "cuda", ["-m", "benchmarks.gpu_check.training", device]
     pip = [f"{wheel}/pip" for wheel in WHEELS.glob("pip-*.whl")][:1] or ["-m", "pip"]
     install = [*pip, "install", "--quiet", "--no-index", f"--find-links={WHEELS}"]
-    tools = [*install, "setuptools>=77", *TEST_TOOLS]
+    # Not torch, or pip would insist on any CUDA library that the image has left out.
+    needed = tomllib.loads(Path("pyproject.toml").read_text())["project"]["dependencies"]
+    tools = [*install, *TOOLS, *(name for name in needed if not name.startswith("torch"))]
+    ours = [*install, "--no-deps", "--no-build-isolation", "--editable=."]
     marked = [str(p) for p in Path("tests").rglob("test_*.py") if "mark.gpu" in p.read_text()]
     tests = ["-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
     tests += [f"--numprocesses={min(os.cpu_count() or 1, 6)}", "--timeout=120", "tests/gpu"]
@@ -50,7 +54,7 @@ def stages(device: str) -> list[Stage]:
     benchmark = ["-m", "benchmarks.kernels", f"--device={device}", "--rounds=15"]
     return [
         Stage("Machine", 20, [["-c", MACHINE, device]], vital=True),
-        Stage("Install", 70, [tools, [*install, "--no-build-isolation", "-e", "."]], vital=True),
+        Stage("Install", 70, [tools, ours], vital=True),
         Stage("Benchmark", 130, [benchmark + ["--models=toy"] * (not on_gpu)]),
         Stage("Training over Gloo", 80, [[*training, "gloo"]]),
         *[Stage("Training over NCCL", 100, [[*training, "nccl"]])] * on_gpu,
