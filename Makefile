@@ -5,10 +5,12 @@ GPU_PYTHON ?= 3.12
 GPU_MACHINE ?= x86_64
 BIN := $(VENV)/bin
 PEER := .venv-deepspeed
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+OLDEST := .venv-oldest
+OLDEST_RELEASES := torch==2.11.0 accelerate==1.12.0 deepspeed==0.19.7 lightning==2.6.0 transformers==5.3.0
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: help setup train test test-slow gpu-wheels gpu-check lint format reference bench-race bench-convergence bench-diloco bench-fine-tuning bench-scenarios bench-kernels bench-memory bench-scaling bench-faults clean
+.PHONY: help setup train test test-slow test-oldest gpu-wheels gpu-check lint format reference bench-race bench-convergence bench-diloco bench-fine-tuning bench-scenarios bench-kernels bench-memory bench-scaling bench-faults clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
@@ -29,6 +31,15 @@ test: setup ## Run the tests, but not the slow ones; ARGS goes to pytest
 
 test-slow: setup ## Run the slow tests, with the long fault campaign; ARGS goes to pytest
 	$(PYTEST) -m slow $(ARGS)
+
+$(OLDEST)/.installed: $(SOURCES) Makefile
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	DS_ACCELERATOR=cpu $(OLDEST)/bin/pip install --quiet $(OLDEST_RELEASES) --editable '.[dev]'
+	touch $@
+
+test-oldest: BIN = $(OLDEST)/bin
+test-oldest: $(OLDEST)/.installed ## Run the tests on the oldest supported torch and frameworks; ARGS goes to pytest
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 gpu-wheels: ## Gather in wheels/ what gpu-check needs offline, for the Python in GPU_PYTHON
 	$(PYTHON) -m pip download --quiet --dest wheels --only-binary=:all: --python-version $(GPU_PYTHON) \
@@ -88,4 +99,4 @@ bench-faults: setup ## Kill, freeze, unplug and wipe hosts, and time what it cos
 	$(BIN)/python -m benchmarks.faults $(ARGS)
 
 clean: ## Remove environments and build output, but not runs/
-	rm -rf $(VENV) $(PEER) build dist *.egg-info compressed_optim/kernels/*.so
+	rm -rf $(VENV) $(PEER) $(OLDEST) build dist *.egg-info compressed_optim/kernels/*.so

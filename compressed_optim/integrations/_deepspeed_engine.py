@@ -1,5 +1,6 @@
 """DeepSpeed's engine, less the work that this library's optimizers do themselves."""
 
+from inspect import isfunction
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -15,9 +16,11 @@ from torch import nn
 from compressed_optim.checkpoints import rank_files
 from compressed_optim.checkpoints.mirroring import mirror
 from compressed_optim.checkpoints.ranks import Ranks
+from compressed_optim.checkpoints.store import write
 from compressed_optim.config.building import from_config
 from compressed_optim.integrations._deepspeed_config import Plan
 from compressed_optim.integrations._frameworks import TO_SHARD, parameters_of
+from compressed_optim.integrations._releases import require_names
 from compressed_optim.optimizers.base import DataParallelOptimizer
 from compressed_optim.optimizers.scaler import GradScaler
 from compressed_optim.warnings import WarnOnce, warn
@@ -58,6 +61,8 @@ class Engine(DeepSpeedEngine):
     torch_autocast_z0_gradscaler: GradScaler | None
 
     def __init__(self, plan: Plan, **arguments: Any) -> None:
+        overridden = (name for name, value in vars(Engine).items() if isfunction(value))
+        require_names(self, *(name for name in overridden if name not in ("_build", "_resume")))
         self._plan, self._warn_once = plan, WarnOnce()
         given = isinstance(plan.optimizer, DataParallelOptimizer)
         super().__init__(optimizer=plan.optimizer if given else self._build, **arguments)
@@ -109,7 +114,7 @@ class Engine(DeepSpeedEngine):
         with patch.object(self, "save_non_zero_checkpoint", self.save_non_zero_checkpoint or leads):
             saved = super().save_checkpoint(save_dir, tags[0], extra, save_latest, *args, **kwargs)
         if leads and ranks.rank and save_latest:
-            self._write_latest_tag(save_dir, tags[0])
+            write(Path(save_dir, "latest"), tags[0].encode())
         return saved
 
     def load_checkpoint(self, load_dir: Any, tag: object = None, *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +130,7 @@ class Engine(DeepSpeedEngine):
         if found and tag is None and any(ranks.gather(name != found.name)):
             leads = ranks.leaders(root)[ranks.rank] == ranks.rank
             if leads and name != found.name:
-                self._write_latest_tag(load_dir, found.name)
+                write(root / "latest", found.name.encode())
         return loaded
 
     def save_16bit_model(self, *args: Any, **kwargs: Any) -> Any:
@@ -216,6 +221,7 @@ class Engine(DeepSpeedEngine):
         with self.optimizer.working():
             self.optimizer.placement.equalize(list(self.module.parameters()))
         self._do_optimizer_sanity_check(self.optimizer)
+        require_names(self, "torch_autocast_z0_gradscaler")
         scaler = None
         if self.fp16_enabled():
             scaler = GradScaler(

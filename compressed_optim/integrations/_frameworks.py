@@ -14,6 +14,7 @@ from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.comm.group import Group
 from compressed_optim.comm.transports.base import Solo
 from compressed_optim.comm.transports.torch_distributed import TorchTransport
+from compressed_optim.integrations._releases import require_names
 from compressed_optim.optimizers.base import DataParallelOptimizer
 
 Method = Callable[..., Any]
@@ -42,6 +43,7 @@ def wrap(instance: object, *methods: Method, **context: Any) -> None:
 
     Each gets the framework's method first, and also ``context``. It replaces any earlier one.
     """
+    require_names(instance, *(ours.__name__ for ours in methods))
     for ours in methods:
         if isinstance(theirs := getattr(instance, ours.__name__), _Wrapped):
             theirs = theirs.args[0]

@@ -18,12 +18,14 @@ from compressed_optim.checkpoints.mirroring import latest, mirror
 from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.checkpoints.state import Saved
 from compressed_optim.integrations._frameworks import Method, needing, parameters_of, refuse, wrap
+from compressed_optim.integrations._releases import require_names, require_release
 from compressed_optim.optimizers.base import DataParallelOptimizer
 from compressed_optim.params import modules
 from compressed_optim.schedules.base import Schedule
 from compressed_optim.warnings import warn
 
 with needing("accelerate"):
+    require_release("accelerate")
     from accelerate import (
         Accelerator,
         DDPCommunicationHookType,
@@ -58,6 +60,7 @@ def setup(accelerator: Accelerator) -> None:
     """
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"setup() takes an Accelerator, not {type(accelerator).__name__}")
+    require_names(accelerator, "_models", "_optimizers")
     if accelerator._models or accelerator._optimizers:
         raise ValueError("call setup(accelerator) before accelerator.prepare(), not after it")
     take_over(accelerator)
@@ -141,6 +144,7 @@ class Adapter:
         wrapper = theirs(optimizer, device_placement=False)
         wrapper.stats, wrapper.synchronize = inner.stats, partial(_synchronize, wrapper)
         if wrapper.scaler is not None:
+            require_names(wrapper, "_optimizer_patched_step_method", "_accelerate_step_called")
             wrapper._optimizer_patched_step_method = partial(_scaled_step, wrapper)
         if inner not in _logged:
             _mark_logged(inner)
@@ -152,6 +156,7 @@ class Adapter:
     def prepare_scheduler(self, theirs: Method, scheduler: Any) -> Any:
         wrapper = theirs(scheduler)
         if isinstance(scheduler, Schedule):  # it counts steps, so it must not step once per rank
+            require_names(wrapper, "split_batches")
             wrapper.split_batches = True
         return wrapper
 

@@ -1,4 +1,4 @@
-"""DeepSpeed 0.20's engine, with the 1-bit optimizers that it no longer has."""
+"""DeepSpeed's engine, with the 1-bit optimizers that it no longer has."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 from torch import nn
 
 from compressed_optim.integrations._frameworks import needing
+from compressed_optim.integrations._releases import require_release
 from compressed_optim.optimizers.base import DataParallelOptimizer
 from compressed_optim.warnings import warn
 
 with needing("deepspeed"):
+    require_release("deepspeed")
     import deepspeed
 
     from compressed_optim.integrations import _deepspeed_config as configs

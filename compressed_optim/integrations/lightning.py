@@ -16,6 +16,7 @@ from compressed_optim.integrations._frameworks import (
     wrap,
 )
 from compressed_optim.integrations._lightning_checkpoints import Checkpoints, ours
+from compressed_optim.integrations._releases import require_release
 from compressed_optim.optimizers.base import DataParallelOptimizer
 from compressed_optim.schedules.base import DeepSpeedSchedule, Schedule
 from compressed_optim.warnings import warn
@@ -24,6 +25,7 @@ from compressed_optim.warnings import warn
 # so nothing here checks for a class of Lightning's but by its name.
 with needing("lightning"):
     _older_name = find_spec("pytorch_lightning") and not find_spec("lightning")
+    require_release("pytorch_lightning" if _older_name else "lightning")
     _lightning = importlib.import_module(
         "pytorch_lightning" if _older_name else "lightning.pytorch"
     )

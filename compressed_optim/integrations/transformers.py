@@ -26,17 +26,21 @@ from compressed_optim.integrations._frameworks import (
     require_one_limit,
     wrap,
 )
+from compressed_optim.integrations._releases import predates, require_names, require_release
 from compressed_optim.integrations._training_arguments import complete, displaced
 from compressed_optim.optimizers.base import DataParallelOptimizer
 from compressed_optim.warnings import warn
 
 with needing("transformers"):
+    require_release("transformers")
     from transformers import PreTrainedModel, Trainer
     from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
     from compressed_optim.integrations.accelerate import take_over
 
 __all__ = ["setup"]
+
+_SAVES_HERE = "should_save_on_this_rank"
 
 
 def setup(trainer: Trainer, config: Source | None = None) -> None:
@@ -69,7 +73,7 @@ def setup(trainer: Trainer, config: Source | None = None) -> None:
             "the Trainer's DeepSpeed engine would reduce full gradients. Remove deepspeed= from "
             "the TrainingArguments, and give that config to setup(trainer, config)."
         )
-    if trainer.args.fsdp or trainer.is_distributed_loading_by_transformers:
+    if trainer.args.fsdp or getattr(getattr(trainer.model, "config", None), "distributed_config", 0):
         raise refuse("The Trainer's fsdp" if trainer.args.fsdp else "distributed_config")
     if trainer.model_wrapped is not trainer.model or trainer.accelerator._optimizers:
         raise ValueError("call setup(trainer) before trainer.train(), not after it")
@@ -88,6 +92,9 @@ class _Adapter:
     """
 
     def __init__(self, trainer: Any, config: Source | None) -> None:
+        require_names(trainer, "_created_lr_scheduler", "optimizer_cls_and_kwargs")
+        if isinstance(trainer.model, PreTrainedModel) and not predates("transformers", "5.15"):
+            require_names(trainer.model, _SAVES_HERE)
         self._trainer, self._config = trainer, config
         self._built: WeakSet[Optimizer] = WeakSet()  # from the config
         self._take_over_accelerator()
@@ -97,9 +104,7 @@ class _Adapter:
         wrap(trainer, self.create_optimizer, self.create_scheduler)
         wrap(trainer, self._clip_grad_norm, self._get_grad_norm, self.log)
         wrap(trainer, self._save_optimizer_and_scheduler, self._load_optimizer_and_scheduler)
-        wrap(trainer, self._save_checkpoint)
-        for name in ("evaluation_loop", "_finalize_training"):
-            setattr(trainer, name, partial(self._synchronized, getattr(trainer, name)))
+        wrap(trainer, self._save_checkpoint, self.evaluation_loop, self._finalize_training)
 
     def train(
         self, theirs: Method, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
@@ -172,14 +177,15 @@ class _Adapter:
         theirs(logs, *args, **kwargs)
 
     def _save_checkpoint(self, theirs: Method, *args: Any, **kwargs: Any) -> None:
-        """On each disk. Even with ``save_on_each_node``, a model writes only on rank 0."""
+        """On each disk. Since 5.15 a model writes only on rank 0, even with ``save_on_each_node``."""
         self._accelerator.synchronize()
         arguments, ranks = self._trainer.args, Ranks(self._optimizer.group)
         with ExitStack() as patches:
             if ranks.leaders(Path(arguments.output_dir))[ranks.rank] == ranks.rank != 0:
                 patches.enter_context(patch.object(arguments, "save_on_each_node", True))
-                saves = patch.object(PreTrainedModel, "should_save_on_this_rank", lambda _, on: on)
-                patches.enter_context(saves)
+                if not predates("transformers", "5.15"):
+                    saves = patch.object(PreTrainedModel, _SAVES_HERE, lambda _, on: on)
+                    patches.enter_context(saves)
             theirs(*args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, theirs: Method, output_dir: str) -> None:
@@ -192,7 +198,11 @@ class _Adapter:
             self._accelerator.use_rank_files(self._optimizer, Path(checkpoint))
             theirs(checkpoint)
 
-    def _synchronized(self, theirs: Method, *args: Any, **kwargs: Any) -> Any:
+    def evaluation_loop(self, theirs: Method, *args: Any, **kwargs: Any) -> Any:
+        self._accelerator.synchronize()
+        return theirs(*args, **kwargs)
+
+    def _finalize_training(self, theirs: Method, *args: Any, **kwargs: Any) -> Any:
         self._accelerator.synchronize()
         return theirs(*args, **kwargs)
 

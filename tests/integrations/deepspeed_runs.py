@@ -294,6 +294,14 @@ def errors():
     def of(described, **arguments):
         return error_from(lambda: initialize(**{"model": network()} | arguments, config=described))
 
+    def without(name):
+        method = getattr(deepspeed.DeepSpeedEngine, name)
+        delattr(deepspeed.DeepSpeedEngine, name)
+        try:
+            return of(config())
+        finally:
+            setattr(deepspeed.DeepSpeedEngine, name, method)
+
     model = network()
     clipping = OneBitAdam(model.parameters(), max_grad_norm=2.0)
     scheduler = torch.optim.lr_scheduler.StepLR(clipping, 1)
@@ -311,6 +319,7 @@ def errors():
         "scheduler": of(config(), lr_scheduler=scheduler),
         "limits": of(config(gradient_clipping=1.0), model=model, optimizer=clipping),
         "no config": of(None),
+        "renamed": without("_get_gradients_for_reduction"),
     }
 
 

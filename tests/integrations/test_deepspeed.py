@@ -165,6 +165,7 @@ def test_a_doubtful_set_up_gets_one_warning(ranks, case, text):
         ("scheduler", "lr_scheduler=lambda"),
         ("limits", "keep one"),
         ("no config", "needs one config"),
+        ("renamed", "has no _get_gradients_for_reduction"),
     ],
 )
 def test_what_cannot_work_gets_an_error(ranks, case, text):

@@ -218,6 +218,8 @@ def test_arguments_that_the_config_displaces_get_a_warning(ranks):
         ("two limits", "max_grad_norm is 0.5, but that of the TrainingArguments is 1.0"),
         ("deepspeed", "Remove deepspeed="),
         ("fsdp", "FSDP2 within each host"),
+        ("sharded", "distributed_config reduces full gradients"),
+        ("renamed", "has no _finalize_training, which compressed-optim needs"),
         ("late", "before trainer.train()"),
         ("twice", "on this Trainer already"),
         ("not a trainer", "takes a Trainer, not GPT2LMHeadModel"),

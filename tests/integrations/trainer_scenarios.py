@@ -382,6 +382,14 @@ def refusals():
         with mock.patch.multiple(trainer.args, **setting):
             return error_from(lambda: setup(trainer, ONE_BIT))
 
+    def without(name):
+        trainer, method = new_trainer("refused"), getattr(Trainer, name)
+        delattr(Trainer, name)
+        try:
+            return error_from(lambda: setup(trainer, ONE_BIT))
+        finally:
+            setattr(Trainer, name, method)
+
     class Stubborn(Trainer):
         def create_optimizer(self):
             self.optimizer = OneBitLamb(self.model.parameters())
@@ -389,6 +397,8 @@ def refusals():
     model, late = new_model(), new_trainer("refused", max_steps=1)
     ours = {"optimizers": (OneBitAdam(model.parameters(), max_grad_norm=0.5), None)}
     late.train()
+    sharded = new_trainer("refused")
+    sharded.model.config.distributed_config = {"fsdp_size": 2}
     Path("clash.json").write_text(json.dumps(config({"lr": "1e-3"}, gradient_clipping=0.5)))
     length = {"type": "WarmupDecayLR", "params": {"total_num_steps": 99}}
     return {
@@ -405,6 +415,8 @@ def refusals():
         "two limits": refused(None, model=model, parts=ours),
         "deepspeed": launched_with(deepspeed="ds.json"),
         "fsdp": launched_with(fsdp=True),
+        "sharded": error_from(lambda: setup(sharded, ONE_BIT)),
+        "renamed": without("_finalize_training"),
     }
 
 
