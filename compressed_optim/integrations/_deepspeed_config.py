@@ -24,6 +24,9 @@ _UNUSED = {
     "fp16.consecutive_hysteresis": False,
     "fp16.min_loss_scale": 0,
 }
+# These make the engine wait for all of a device's streams in each step, and so for the exchange.
+_TIMER = "timers.throughput.synchronized"  # the only one that is on by default
+_BOUNDARY = "activation_checkpointing.synchronize_checkpoint_boundary"
 
 
 class _Clipping(Checked):
@@ -39,6 +42,11 @@ class Plan(NamedTuple):
     for_engine: dict[str, Any]
     optimizer: DataParallelOptimizer | dict[str, Any]  # the user's, or a config that describes it
     unused: list[str]
+
+    def synchronizing(self) -> list[str]:
+        """The settings with which the user has asked for that wait."""
+        timed = entry(self.for_engine, "timers.throughput.enabled") in (None, True)
+        return [path for path in [_TIMER] * timed + [_BOUNDARY] if entry(self.for_engine, path)]
 
 
 def read(args: Any, *sources: Source | None) -> Written:
@@ -74,6 +82,9 @@ def plan(written: Written, optimizer: DataParallelOptimizer | None, *, has_sched
     values = {key: value for key, value in written.values.items() if not _dead(key, value)}
     if has_scheduler:  # which takes the place of the config's, as in DeepSpeed
         values.pop("scheduler", None)
+    timers = values.get("timers") or {}
+    throughput = {"synchronized": False} | (timers.get("throughput") or {})  # see _TIMER
+    values["timers"] = timers | {"throughput": throughput}
     unused = [path for path in _UNUSED if _in_force(values, path)]
     try:
         if values.get("zero_optimization") is True or entry(values, "zero_optimization.stage"):

@@ -211,6 +211,11 @@ class Engine(DeepSpeedEngine):
                 f"{optimizer.group.world_size}. Build it after "
                 "deepspeed.init_distributed(), with no process_group."
             )
+        if getattr(optimizer.options, "overlap", False) and (waits := self._plan.synchronizing()):
+            notes.append(
+                f"Under {' and '.join(waits)}, DeepSpeed waits for the whole device, so overlap "
+                "cannot hide the exchange. Turn that off, or else overlap."
+            )
         if notes:
             warn(" ".join(notes))
         return optimizer

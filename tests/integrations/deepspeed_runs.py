@@ -12,6 +12,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import deepspeed
 import torch
@@ -253,6 +254,30 @@ def monitored(folder):
         return [float(row[1]) for row in list(csv.reader(file))[1:]]
 
 
+def waits(described):
+    """How often three steps wait for the whole device, once the timer runs; and the warnings."""
+    with recording_warnings() as said:
+        engine = engine_of(described)
+    train(engine, 5)
+    with mock.patch.object(deepspeed.get_accelerator(), "synchronize") as synchronize:
+        train(engine, 8)
+    engine.optimizer.synchronize()
+    return synchronize.call_count, said
+
+
+def synchronizing():
+    overlap, asked = {"overlap": True}, {"throughput": {"synchronized": True}}
+    diloco = {"type": "OneBitDiLoCo", "params": overlap}
+    off = {"throughput": {"enabled": False, "synchronized": True}}
+    return {
+        "overlap": waits(config(params=overlap, fp16=FP16, wall_clock_breakdown=True)),
+        "OneBitDiLoCo": waits(config(optimizer=diloco, timers={"throughput": {"enabled": True}})),
+        "timer off": waits(config(params=overlap, timers=off)),
+        "asked": waits(config(params=overlap, timers=asked)),
+        "asked, no overlap": waits(config(timers=asked)),
+    }
+
+
 def doubtful(folder):
     def of(call):
         with recording_warnings(EXPECTED) as given:
@@ -280,9 +305,11 @@ def doubtful(folder):
         plain = {"train_batch_size": 32, "train_micro_batch_size_per_gpu": 8}
         train(deepspeed.initialize(model=model, optimizer=optimizer, config=plain)[0], 2)
 
+    waiting = {"activation_checkpointing": {"synchronize_checkpoint_boundary": True}}
     return {
         "nccl": of(lambda: train(engine_of(config(params={"comm_backend_name": "nccl"})), 1)),
         "unused": of(lambda: engine_of(config(fp16=FP16 | {"hysteresis": 2}))),
+        "waiting": of(lambda: engine_of(config(params={"overlap": True}, **waiting))),
         "replaced": of(lambda: engine_of(config(), optimizer=torch.optim.AdamW)),
         "window": of(evaluate_in_a_window),
         "cut short": of(load_a_save_that_was_cut_short),
@@ -383,6 +410,7 @@ def everything(folder, with_slow):
         "switch": switch(folder / "switch"),
         "tutorial": as_in_the_tutorial(folder / "tutorial"),
         "monitored": monitored(folder),
+        "synchronizing": synchronizing(),
         "doubtful": doubtful(folder / "cut"),
         "errors": errors(),
         "shared": shared_configs(),

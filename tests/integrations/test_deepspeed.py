@@ -128,6 +128,19 @@ def test_tags_may_differ_by_rank_and_a_loaded_client_state_can_be_saved_again(ra
     assert [rank["tutorial"] for rank in ranks] == [(8, 8), (8, 8)]
 
 
+@pytest.mark.parametrize("case", ["overlap", "OneBitDiLoCo", "timer off"])
+def test_no_step_waits_for_the_whole_device(ranks, case):
+    assert [rank["synchronizing"][case] for rank in ranks] == [(0, [])] * 2
+
+
+def test_a_timer_that_is_told_to_synchronize_does_so_with_a_warning_under_overlap(ranks):
+    found = ranks[0]["synchronizing"]
+    count, (warning,) = found["asked"]
+    assert count == 3 * 2 * 2  # at both ends of each micro-batch
+    assert "Under timers.throughput.synchronized, DeepSpeed waits" in warning
+    assert found["asked, no overlap"] == (count, [])
+
+
 def test_traffic_goes_to_the_engines_monitors(ranks):
     bits = ranks[0]["monitored"]
     assert len(bits) == 6
@@ -139,6 +152,7 @@ def test_traffic_goes_to_the_engines_monitors(ranks):
     [
         ("nccl", "gloo is used here"),
         ("unused", "ignores fp16.hysteresis."),
+        ("waiting", "synchronize_checkpoint_boundary, DeepSpeed waits"),
         ("replaced", "Nothing will be compressed"),
         ("window", "optimizer.synchronize()"),
         ("cut short", "lacks the files that each rank saved"),
