@@ -268,6 +268,7 @@ class Rule(ABC):
         """Convert a checked copy of what a rule of this family has saved, or raise.
 
         It is to go on with ``placement``. Keys that this rule does not declare are dropped next.
+        Its tensors are on the CPU and may be the script's, so replace them, and change none.
         """
 
     def load(self, header: Header, placement: Placement) -> None:

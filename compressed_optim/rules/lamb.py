@@ -9,6 +9,7 @@ from torch import Tensor
 
 from compressed_optim.comm.pipeline import Collectives, Returning
 from compressed_optim.kernels.interface import SKETCH
+from compressed_optim.kernels.reference import ReferenceKernels
 from compressed_optim.kernels.tables import Coefficients, Floats, TensorList, indices, upload
 from compressed_optim.params.flat import arranged
 from compressed_optim.params.fsdp import FsdpPlacement
@@ -139,9 +140,9 @@ class LambRule(DelayedRule):
                 eps = hyper.eps**0.5 if hyper.eps_inside_sqrt else hyper.eps
                 direction = state["exp_avg"] / first / ((state["exp_avg_sq"] / second).sqrt() + eps)
                 directions[number] = arranged(direction, saved.order(number)).contiguous()
-        tensors = TensorList(directions, parameters.sizes, torch.float32, parameters.device)
+        tensors = TensorList(directions, parameters.sizes, torch.float32, torch.device("cpu"))
         seed = self._seed if isinstance(placement, FsdpPlacement) else 0
-        for number, row in enumerate(self.kernels.statistics(tensors, seed).tolist()):
+        for number, row in enumerate(ReferenceKernels().statistics(tensors, seed).tolist()):
             if tensors.held[number]:
                 saved.states[number] |= {"update_sketch": row[:SKETCH], "update_power": row[SKETCH]}
 
