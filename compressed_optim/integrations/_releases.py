@@ -16,7 +16,9 @@ SUPPORTED = {
 def require_release(package: str) -> None:
     """Before importing it, which for another release may fail with no hint of the reason."""
     first, end = SUPPORTED[package]
-    if (version := _installed(package)) and (predates(package, first) or not predates(package, end)):
+    if (version := _installed(package)) and (
+        predates(package, first) or not predates(package, end)
+    ):
         raise ImportError(
             f"{package} {version} is installed, which compressed-optim does not support. Run "
             f'pip install "{package}>={first},<{end}".'

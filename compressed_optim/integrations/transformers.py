@@ -73,7 +73,9 @@ def setup(trainer: Trainer, config: Source | None = None) -> None:
             "the Trainer's DeepSpeed engine would reduce full gradients. Remove deepspeed= from "
             "the TrainingArguments, and give that config to setup(trainer, config)."
         )
-    if trainer.args.fsdp or getattr(getattr(trainer.model, "config", None), "distributed_config", 0):
+    if trainer.args.fsdp or getattr(
+        getattr(trainer.model, "config", None), "distributed_config", 0
+    ):
         raise refuse("The Trainer's fsdp" if trainer.args.fsdp else "distributed_config")
     if trainer.model_wrapped is not trainer.model or trainer.accelerator._optimizers:
         raise ValueError("call setup(trainer) before trainer.train(), not after it")
@@ -177,7 +179,7 @@ class _Adapter:
         theirs(logs, *args, **kwargs)
 
     def _save_checkpoint(self, theirs: Method, *args: Any, **kwargs: Any) -> None:
-        """On each disk. Since 5.15 a model writes only on rank 0, even with ``save_on_each_node``."""
+        """On each disk. Since 5.15 only rank 0's model writes, despite ``save_on_each_node``."""
         self._accelerator.synchronize()
         arguments, ranks = self._trainer.args, Ranks(self._optimizer.group)
         with ExitStack() as patches:
