@@ -27,9 +27,8 @@ def imported(
     pairs = zip(theirs["param_groups"], rule.groups, strict=False)
     saved = Snapshot({}, [_group(*pair, rule) for pair in pairs], state.fresh_header(rule))
     for number, entry in state.by_number(theirs, rule).items():
-        entry = cut(
-            {k: as_real(v) if isinstance(v, Tensor) else v for k, v in entry.items()}, number
-        )
+        real = {k: as_real(v) if isinstance(v, Tensor) else v for k, v in entry.items()}
+        entry = state.on_cpu(cut(real, number))
         master = entry.pop(MASTER, None)
         if master is not None and parameters.tensors[number].element_size() == 2:
             saved.masters[number] = master

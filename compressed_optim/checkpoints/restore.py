@@ -1,10 +1,15 @@
-"""Checks and copies saved state for a rule to go on from, on whichever ranks it now has."""
+"""Checks and converts saved state for a rule to go on from, on whichever ranks it now has.
+
+That happens on the CPU, and replaces tensors where it would change them. Only what this rank is to
+keep is then copied, to its device.
+"""
 
 import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from compressed_optim.checkpoints import reshard, state
 from compressed_optim.kernels.wire import ONE_BIT
@@ -57,13 +62,22 @@ def restore(original: Snapshot, rule: Rule) -> Restored:
 
 def install(restored: Restored, rule: Rule) -> None:
     """Into a rule whose state is empty. Masters meet the weights only in the next step."""
-    parameters, saved = rule.placement.parameters, restored.saved
-    parameters.orders, parameters.masters = list(saved.header["dim_orders"]), saved.masters
+    parameters = rule.placement.parameters
+    parameters.masters = {n: _copy(m, parameters.device) for n, m in restored.saved.masters.items()}
+    _install_state(restored.saved, restored.placement, rule)
+
+
+def _install_state(saved: Snapshot, placement: Placement, rule: Rule) -> None:
+    parameters = rule.placement.parameters
+    parameters.orders = list(saved.header["dim_orders"])
     for number, own in saved.states.items():
-        rule.state.by_parameter[parameters.tensors[number]].update(own)
+        kept = rule.state.by_parameter[parameters.tensors[number]]
+        for key, value in own.items():
+            device = rule.home(key) if key in rule.state_spec else parameters.device
+            kept[key] = _copy(value, device) if isinstance(value, Tensor) else value
     # A run that resumes has paid for this start too. One that rolls back has counted its own.
     start = rule.progress.bytes_sent if saved.header["step"] and not rule.progress.step else 0
-    rule.load(saved.header, restored.placement)
+    rule.load(saved.header, placement)
     rule.progress.bytes_sent += start
     rule.state.bind()
 
@@ -93,7 +107,7 @@ def replace_missing_state(rule: Rule, fallback: Snapshot | None) -> None:
             "per host."
         )
     saved.header["bytes_sent"] = rule.progress.bytes_sent
-    install(Restored(replace(saved, masters=parameters.masters), placement), rule)
+    _install_state(saved, placement, rule)
     warn(saved.warnings[0])
 
 
@@ -151,16 +165,15 @@ def _checked_copy(saved: Snapshot, rule: Rule) -> Snapshot:
     parameters = rule.placement.parameters
     for number, master in saved.masters.items():
         shape, order = parameters.local[number].shape, saved.header["dim_orders"][number]
-        room = flat.zeros(shape, order, torch.float32, parameters.device)
         name = f"{state.MASTER} of {parameters.labels[number]}"
-        copy.masters[number] = room.copy_(state.require_shape(master, room, name))
+        copy.masters[number] = _laid_out(master, shape, order, torch.float32, name)
     sizes = saved.sizes(parameters.sizes)
     for number, own in saved.states.items():
         _require_keys(own, rule, parameters.labels[number], compressing=saved.header["compressing"])
         flat_shape = torch.Size([sizes[number]])
         shape = flat_shape if saved.hierarchical else parameters.local[number].shape
         copy.states[number] = {
-            key: _copied(value, key, rule, number, shape, saved.order(number))
+            key: _checked(value, key, rule, number, shape, saved.order(number))
             for key, value in own.items()
         }
     return copy
@@ -174,7 +187,7 @@ def _require_keys(own: TensorState, rule: Rule, label: str, *, compressing: bool
         raise ValueError(f"the saved state of {label} lacks {', '.join(sorted(missing))}")
 
 
-def _copied(
+def _checked(
     value: Any, key: str, rule: Rule, number: int, shape: tuple[int, ...], order: flat.Order
 ) -> Any:
     parameters, entry = rule.placement.parameters, rule.family_spec.get(key)
@@ -187,12 +200,24 @@ def _copied(
         if not isinstance(value, int | float) or not math.isfinite(value):
             raise ValueError(f"the saved {name} is {value!r}, but must be a finite number")
         return value
-    device = rule.home(key)
     if entry.kind == "bits":
-        room = torch.empty(ONE_BIT.size(math.prod(shape)), dtype=torch.uint8, device=device)
-    elif entry.kind == "other":
-        room = torch.empty(getattr(value, "shape", ()), dtype=entry.dtype, device=device)
-    else:
-        dtype = torch.float64 if parameters.doubles[number] else entry.dtype
-        room = flat.zeros(shape, order, dtype, device)
-    return room.copy_(state.require_shape(value, room, name))
+        return _laid_out(value, (ONE_BIT.size(math.prod(shape)),), None, torch.uint8, name)
+    if entry.kind == "other":
+        return _laid_out(value, getattr(value, "shape", ()), None, entry.dtype, name)
+    dtype = torch.float64 if parameters.doubles[number] else entry.dtype
+    return _laid_out(value, shape, order, dtype, name)
+
+
+def _laid_out(
+    saved: object, shape: tuple[int, ...], order: flat.Order, dtype: torch.dtype, name: str
+) -> Tensor:
+    """On the CPU. Every rank of a host is loading, so it copies nothing that it need not."""
+    value = state.require_shape(saved, torch.empty(shape, device="meta"), name).cpu().to(dtype)
+    if type(value) is Tensor and flat.arranged(value, order).is_contiguous():
+        return value
+    return flat.zeros(shape, order, dtype, value.device).copy_(value)
+
+
+def _copy(tensor: Tensor, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # or steps could not change it
+        return tensor.detach().to(device, copy=True)

@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from compressed_optim.params import masters
 from compressed_optim.params.flat import Order
 from compressed_optim.params.fsdp import FsdpPlacement
 from compressed_optim.params.parameters import Groups
+from compressed_optim.params.shards import is_sharded
 from compressed_optim.rules import host_copy, inner
 from compressed_optim.rules.base import Rule
 from compressed_optim.rules.progress import Progress
@@ -90,9 +92,11 @@ def taken(groups: Groups, rule: Rule, more: Header) -> Snapshot:
 
 
 def parse(saved: Saved, rule: Rule) -> Snapshot:
-    """One of our state dicts, whichever rank saved it. The states are not checked or copied."""
+    """One of our state dicts, whichever rank saved it, on the CPU. The states are not checked."""
     saved, local = own_form(saved), rule.placement.parameters.local
-    header, states = read_header(saved), by_number(saved, rule)
+    header, states = read_header(saved), on_cpu(by_number(saved, rule))
+    if host_copy.KEY in header:
+        header[host_copy.KEY] = on_cpu(header[host_copy.KEY])
     if (count := len(header["dim_orders"])) != len(local):
         raise ValueError(f"the state is of {count} parameters, but there are {len(local)}")
     header["dim_orders"] = [  # that of a frozen complex parameter may lack its pairs' dimension
@@ -198,6 +202,11 @@ def own_form(saved: Saved, *, backup: bool = True) -> Saved:
         states = {keys[place]: state for place, state in states.items()}
     header = {key: value for key, value in header.items() if backup or key != host_copy.KEY}
     return saved | _with_header(states, saved["param_groups"], header)
+
+
+def on_cpu(saved: Any) -> Any:
+    """Where state is converted, since a device may have room for no more than one shard of it."""
+    return tree_map_only(Tensor, lambda t: t if is_sharded(t) else t.cpu(), saved)
 
 
 def without_none(state: TensorState) -> TensorState:

@@ -14,7 +14,7 @@ from compressed_optim import (
     save_checkpoint,
 )
 from compressed_optim.comm.transports.threads import simulate
-from tests.helpers import flat, parameters, set_gradients
+from tests.helpers import flat, gradient, parameters
 
 LOCAL = {"var_freeze_step": 3, "local_step_scaler": 1, "local_step_clipper": 4}
 KINDS = {
@@ -43,13 +43,24 @@ class Model(nn.Module):
 
 
 class Job:
+    """``kind`` is a key of ``KINDS``, or a pair like its values."""
+
     def __init__(
-        self, group=None, kind="adam", *, seed=0, shapes=SHAPES, dtype=torch.float32, **options
+        self,
+        group=None,
+        kind="adam",
+        *,
+        seed=0,
+        shapes=SHAPES,
+        dtype=torch.float32,
+        device="cpu",
+        **options,
     ):
-        self.model = Model(shapes, seed).to(dtype)
+        self.model = Model(shapes, seed).to(device, dtype)
         self.params = list(self.model.parameters())
-        self.params[1].data = self.params[1].data.to(memory_format=torch.channels_last)
-        make, defaults = KINDS[kind]
+        if self.params[1].dim() == 4:
+            self.params[1].data = self.params[1].data.to(memory_format=torch.channels_last)
+        make, defaults = KINDS[kind] if isinstance(kind, str) else kind
         groups = [{"params": self.params[:2]}, {"params": self.params[2:], "weight_decay": 0.1}]
         self.optimizer = make(groups, 0.01, process_group=group, **defaults | options)
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.99)
@@ -72,10 +83,8 @@ class Job:
 
     def train(self, until):
         for step in range(self.step, until):
-            wide = [p.detach().float() for p in self.params]
-            set_gradients(wide, step, self.rank)
-            for p, twin in zip(self.params, wide, strict=True):
-                p.grad = twin.grad.to(p.dtype)
+            for number, p in enumerate(self.params):
+                p.grad = gradient(p.shape, number, step, self.rank).to(p.device, p.dtype)
             self.optimizer.step()
             self.scheduler.step()
             self.model.seen += 1 + self.rank

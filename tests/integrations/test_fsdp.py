@@ -14,7 +14,7 @@ from compressed_optim import (
 )
 from tests.conftest import slow
 from tests.helpers import assert_identical, on_gloo
-from tests.integrations import fsdp_habits, fsdp_resuming, fsdp_training
+from tests.integrations import fsdp_devices, fsdp_habits, fsdp_resuming, fsdp_training
 from tests.integrations.checks import assert_traffic, formula_bits, wants_slow
 from tests.integrations.fsdp_runs import STOP
 from tests.integrations.fsdp_world import CLIP, END, FAST_KINDS, KINDS, run_all
@@ -24,6 +24,7 @@ from tests.integrations.fsdp_world import CLIP, END, FAST_KINDS, KINDS, run_all
 def results(request, tmp_path_factory):
     """By scenario, and then by rank."""
     scenarios = fsdp_training.SCENARIOS + fsdp_resuming.SCENARIOS + fsdp_habits.SCENARIOS
+    scenarios += [fsdp_devices.on_a_device]
     if with_slow := wants_slow(request):
         scenarios += fsdp_training.SLOW + fsdp_resuming.SLOW
     folder = tmp_path_factory.mktemp("fsdp")
@@ -127,6 +128,17 @@ def test_a_hierarchical_run_goes_on_sharded(results):
     assert_same_way(start, end, expected)
     assert stats["phase"] == "compressed"
     assert "from an unsharded model on 4 ranks, and the run goes on with 2 replicas" in warned[0]
+
+
+def test_a_model_on_another_device_loads_as_one_on_the_cpu_does(results):
+    for problems in results["on_a_device"]:
+        assert set(problems.values()) == {None}, problems
+
+
+@pytest.mark.gpu
+def test_a_model_on_a_gpu_loads_as_one_on_the_cpu_does(tmp_path):
+    (problems,) = on_gloo(1, functools.partial(fsdp_devices.on_a_gpu, tmp_path))
+    assert set(problems.values()) == {None}, problems
 
 
 def test_state_that_was_gathered_on_a_rank_with_an_empty_shard_is_refused(results):
