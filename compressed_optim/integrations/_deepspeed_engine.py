@@ -68,7 +68,8 @@ class Engine(DeepSpeedEngine):
         super().__init__(optimizer=plan.optimizer if given else self._build, **arguments)
         if not given:  # so that optimizer_name() is the config's type
             self.client_optimizer = None
-        self._configure_python_gc()
+        if hasattr(DeepSpeedEngine, "_configure_python_gc"):  # 0.19.7 has no such setting
+            self._configure_python_gc()
 
     def gradient_clipping(self) -> float:
         """The engine would clip this rank's own gradients. The optimizer clips their mean."""
@@ -243,7 +244,7 @@ class Engine(DeepSpeedEngine):
     def _scheduler_from_config(self, optimizer: DataParallelOptimizer) -> Any:
         return self._scheduler or super()._scheduler_from_config(optimizer)
 
-    def _take_model_step(self, lr_kwargs: Any) -> None:
+    def _take_model_step(self, *args: Any) -> None:
         optimizer, before = self.optimizer, self.optimizer.stats()["step"]
 
         def note_overflow(*_: object) -> None:
@@ -251,7 +252,7 @@ class Engine(DeepSpeedEngine):
             vars(optimizer)["overflow"] = optimizer.stats()["step"] == before
 
         with optimizer.register_step_post_hook(note_overflow):
-            super()._take_model_step(lr_kwargs)
+            super()._take_model_step(*args)
         if scaler := self.torch_autocast_z0_gradscaler:
             if self.fp16_enabled() and self.loss_scale():
                 scaler.update(float(self.loss_scale()))

@@ -210,6 +210,8 @@ class Adapter:
             name = latest([path.name for path in own if _is_whole(path)])
             if found := mirror(Ranks.of(optimizer, "cannot resume"), root, name, last=_WHOLE):
                 input_dir = str(root / found.name)
+        if optimizer:  # or all of rank 0's state would first go to every device
+            kwargs.setdefault("map_location", "cpu")
         with self.loading:
             theirs(input_dir, *args, **kwargs)
 

@@ -7,6 +7,7 @@ from typing import Any
 from unittest.mock import patch
 from weakref import WeakSet
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -195,8 +196,10 @@ class _Adapter:
         rank_files.save(self._optimizer, Path(output_dir))
 
     def _load_optimizer_and_scheduler(self, theirs: Method, checkpoint: str) -> None:
+        """Through the CPU: the Trainer would first put all of rank 0's state on every device."""
         _check_files(checkpoint)
-        with self._accelerator.loading:
+        on_cpu = patch.object(type(self._trainer.args), "device", torch.device("cpu"))
+        with self._accelerator.loading, on_cpu:
             self._accelerator.use_rank_files(self._optimizer, Path(checkpoint))
             theirs(checkpoint)
 
