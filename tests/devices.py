@@ -87,6 +87,8 @@ class Accelerator(TorchFunctionMode):
                 raise TypeError(f"cannot convert a tensor on {DEVICE} to NumPy")
             if any(t.dim() and not _is_there(t) for t in tensors):
                 raise RuntimeError(f"{name} got tensors on both {DEVICE} and {CPU}")
+        if name == "to" and target == DEVICE:  # or torch would copy what is there already
+            args, kwargs = tree_map_only(torch.device, lambda _: CPU, (args, kwargs))
         result = func(*args, **kwargs)
         wanted = there if target is None else target == DEVICE
         if name in ("to", "cpu") and result is args[0] and wanted != _is_there(result):

@@ -66,9 +66,13 @@ def test_an_unsharded_run_goes_on(commit, way, case):
     assert_goes_on(found, OUTCOMES[commit, way, case])
 
 
+# torch 2.13 pickled these DTensors, with classes of its own that 2.11 lacks.
+PICKLED = ["sharded-state-dicts"] * (torch.__version__ >= "2.13")
+
+
 @released_rule()
 def on_a_mesh():
-    ways = {RELEASE: ["sharded-state-dicts", "sharded-folders"], VERSION_4: ["sharded-state-dicts"]}
+    ways = {RELEASE: [*PICKLED, "sharded-folders"], VERSION_4: PICKLED}
     return {commit: formats.on_a_mesh(SAVED / commit, False, ways[commit]) for commit in ways}
 
 
@@ -77,7 +81,7 @@ def sharded():
     return on_gloo(4, on_a_mesh)
 
 
-@saved_in("sharded-state-dicts", "sharded-folders")
+@saved_in(*PICKLED, "sharded-folders")
 def test_a_sharded_run_goes_on(sharded, commit, way, case):
     assert_goes_on([rank[commit][f"{way}/{case}"] for rank in sharded], OUTCOMES[commit, way, case])
 
