@@ -8,7 +8,7 @@ PEER := .venv-deepspeed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: help setup train test test-slow gpu-wheels gpu-check lint format reference bench-race bench-convergence bench-diloco bench-fine-tuning bench-scenarios bench-kernels bench-memory bench-scaling bench-faults clean
+.PHONY: help setup train test test-slow gpu-wheels gpu-check lint format docs reference bench-race bench-convergence bench-diloco bench-fine-tuning bench-scenarios bench-kernels bench-memory bench-scaling bench-faults clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
@@ -47,6 +47,10 @@ lint: setup ## Check style, types and the direction of imports
 format: setup ## Format the Python code
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+docs: setup ## Build the manual as a searchable site in build/docs; a broken link fails it
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/docs
+	cp build/docs/README.html build/docs/index.html
 
 reference: setup ## Regenerate docs/reference from the config's schema
 	$(BIN)/python -m compressed_optim.config.reference docs/reference

@@ -1,7 +1,10 @@
 """The seconds to AdamW's final loss, in whole runs of a GPT of 3M parameters with default options.
 
 Alone, it makes the links with comm/testbed.py. Under a launcher, it races on the ranks' own link.
-Finished runs are cached, so it resumes.
+Finished runs are cached, so it resumes. The cache notices changes in compressed_optim/rules alone.
+
+glibc is told to keep freed memory, so that page faults do not slow methods that allocate in each
+step. Under a launcher, set MALLOC_MMAP_MAX_=0 and MALLOC_TRIM_THRESHOLD_=2147483648 yourself.
 """
 
 import argparse

@@ -6,6 +6,10 @@
 Each host is a network namespace, joined to one switch. All of it lives inside private namespaces:
 nothing leads to the machine's own network, and the kernel removes it, with every process, however
 this script ends. It needs Linux and iproute2, and root unless users may make namespaces.
+The hosts cannot download anything, so fetch models first.
+
+A link queues 200 ms of traffic or 1,000 frames, whichever is more. The delay comes from a relay in
+this script, which shares the processor with the ranks. If it falls behind, the script says so.
 """
 
 import argparse

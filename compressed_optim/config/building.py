@@ -30,7 +30,8 @@ def from_config(
 
     One warning lists what the training loop has to apply itself, and the keys that are unused or
     mean something else than in DeepSpeed. A config that says nothing on clipping clips at 1.0, as
-    in DeepSpeed, unless the script or its framework clips.
+    in DeepSpeed, unless the script or its framework clips. ``train_batch_size`` must be the product
+    of the other two batch sizes and the number of ranks.
 
     Example::
 

@@ -34,20 +34,20 @@ def files() -> dict[str, str]:
             "Top-level keys",
             "These stand beside [`optimizer`](optimizers.md), which is required, and "
             "[`scheduler`](schedulers.md).\nAny other key is taken to be for DeepSpeed's engine, "
-            "and is listed as unused. See [Config files](../config.md).",
+            "and is listed as unused. See [Configs](../command-line.md#configs).",
             _table(_top_level(schema)),
         ),
         "optimizers.md": _page(
             "Optimizer parameters",
             "The keys of `optimizer.params` for each `optimizer.type`, with their defaults in a "
-            "config.\n[Optimizers](../optimizers.md) explains them.",
+            "config.\nThe [API reference](api.md) explains them.",
             *optimizers,
         ),
         "schedulers.md": _page(
             "Scheduler parameters",
             "The keys of `scheduler.params` for each `scheduler.type`, which are also the "
             "arguments of its class.\nA list of learning rates has one per parameter group; see "
-            "[Learning-rate schedules](../schedules.md).",
+            "[Schedulers](api.md#schedulers).",
             *schedulers,
         ),
         "config.schema.json": json.dumps(schema, indent=2) + "\n",

@@ -53,6 +53,9 @@ class Adam(ExactOptimizer):
 
     The rule is from Kingma and Ba, "Adam" (arXiv 1412.6980). Defaults are torch's.
 
+    It also trains float64 and complex128 parameters, if the model is cast before it is built. Where
+    ranks have different processors or builds of torch, each step broadcasts rank 0's such results.
+
     Example::
 
         optimizer = Adam(model.parameters(), lr=1e-3)
@@ -63,7 +66,8 @@ class Adam(ExactOptimizer):
         lazy_mode: A sparse gradient changes only the rows that some rank lists, and only those are
             sent. Otherwise the other rows have a gradient of zero. A group can set its own.
         communication_dtype: ``torch.float16`` or ``torch.bfloat16`` halves what float32 gradients
-            send. Float64 gradients and lazy rows are always sent as they are.
+            send. Each value is rounded twice, on any number of ranks, and float16 is scaled so that
+            no sum overflows. Float64 gradients and lazy rows are always sent as they are.
         decoupled_weight_decay: Decay weights as :class:`AdamW` does. A group can set its own.
 
     The other arguments mean what OneBitAdam's do.

@@ -31,12 +31,21 @@ from compressed_optim.warnings import warn
 
 
 class DataParallelOptimizer(SteppingOptimizer):
-    """Takes each rank's own gradients, and does all the communication itself.
+    """A ``torch.optim.Optimizer`` that takes each rank's own gradients, and does the communication.
 
-    Args:
-        rule: The class of its update rule.
-        defaults: What each parameter group holds, unless it has its own.
-        options: Those that the rule declares, and ``process_group``.
+    Build it on every rank. All then hold rank 0's parameters, of which only those that differ are
+    sent. If ranks differ in shapes, options or later in learning rates, all raise.
+
+    Parameters must be on one device, in any memory format. Trained ones can be float32, bfloat16,
+    float16 or complex64. A 16-bit one gets a float32 master, which follows the parameter wherever
+    the script changes that. So the model can be loaded, or cast between these types, at any step.
+    Moving or resizing a parameter is an error, and so is replacing one in its module, as by
+    ``load_state_dict(assign=True)``. The replacement of a whole submodule goes unnoticed.
+
+    To reset moments, remove a parameter's entry from ``state`` on every rank, or clear it all.
+
+    A deep copy can go on stepping if every rank steps its copy. A pickle holds one rank's state,
+    steps only on that rank of as many, and opens only in the version that wrote it.
     """
 
     run_id: str  # tells its checkpoints from another run's; loading one takes that one's
@@ -90,6 +99,22 @@ class DataParallelOptimizer(SteppingOptimizer):
     ) -> float | None:
         """Take one step from each rank's own gradients. Every rank must call it.
 
+        A gradient that is None on some ranks counts as zero there. If it is None on all, the tensor
+        is left alone, as in torch. Sparse gradients are made dense, except under ``lazy_mode``.
+
+        Weights that the script has written since the last step stand:
+
+        - If only some ranks have written, all take their values, with a warning. A frozen
+          parameter's third such write stays on its rank, as a moving average should.
+        - Values that differ as little as local steps or rounding explain are averaged exactly.
+          Others raise on all ranks, except at the start or after a load, when the first rank's win.
+        - A small change in every step, such as a clamp, counts as part of training.
+        - A write through ``.data`` shows only in samples that local steps take, or in the periodic
+          check of the replicas. So do the rows that an embedding's ``max_norm`` rewrites.
+
+        It waits once for a GPU. It waits more often under MPI, in local steps and at their
+        exchanges, with a loss scaler, with ``lazy_mode`` and under ``rule="deepspeed"``.
+
         Args:
             max_grad_norm: For this step, in place of the constructor's.
         """
@@ -118,7 +143,17 @@ class DataParallelOptimizer(SteppingOptimizer):
         self.guards.clipping.default = Options.of({"max_grad_norm": max_grad_norm}).max_grad_norm
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As in torch. If that comes in place of a step on only some ranks, all skip the step."""
+        """As in torch. If that comes in place of a step on only some ranks, all skip the step.
+
+        The others wait for this call, so make it before any collective or forward pass, and clear
+        several optimizers in the order in which they step. Some scripts, such as a GAN's, throw
+        sound gradients away all the time. After three such steps close together, or under
+        OneBitDiLoCo after one, that counts as a routine. The script must then decide on a skip by
+        ``clip_grad_norm_`` or by the scaler, which are the same on all ranks.
+
+        If a rank holds its scheduler back for a step that it skipped alone, later exchanges take
+        rank 0's learning rates, at the cost of three more round trips.
+        """
         super().zero_grad(set_to_none)
         self.after_clearing()
 
@@ -128,7 +163,12 @@ class DataParallelOptimizer(SteppingOptimizer):
         All ranks take rank 0's frozen parameters and buffers, of which only those that differ are
         sent. So a ``DistributedDataParallel`` wrapper can have ``init_sync=False``. It stops
         averaging this optimizer's gradients, and does the rest as before. Without one, the
-        gradients that another package's optimizer needs are averaged here.
+        gradients that another package's optimizer needs are averaged here, so freeze what nothing
+        trains. Buffers that change are then sent from rank 0 in every step that exchanges.
+
+        Parameters on DDP's ignore list stay each rank's own, and take exact steps from its
+        gradients. Set that list before you build the optimizer. A copy of a DDP wrapper is not
+        attached. To go back to one of torch's optimizers, wrap the model again.
         """
         with self.working():
             attach.attach(model, self)
@@ -149,13 +189,13 @@ class DataParallelOptimizer(SteppingOptimizer):
         """This rank's figures. It calls no collective.
 
         Returns:
-            ``step`` (steps taken), ``phase`` (of the last step: ``"warmup"``, ``"compressed"``,
-            ``"local"``, or ``"exact"`` if it will never compress), ``bytes_sent`` (all payload
-            of the run), ``bits_per_parameter`` (in the last step), ``skipped_steps``, ``kernel``,
-            ``hierarchical``, ``grad_norm`` (of the last mean gradient, before clipping) and
-            ``repairs`` (of replicas that differed). In a hierarchy, only what goes to other hosts
-            counts as sent. Under FSDP so does only what goes to other replicas, and the bits are
-            per parameter of this rank's shards.
+            A dict with ``step`` (steps taken), ``phase`` (of the last step: ``"warmup"``,
+            ``"compressed"``, ``"local"``, or ``"exact"`` if it will never compress), ``bytes_sent``
+            (all payload of the run), ``bits_per_parameter`` (in the last step), ``skipped_steps``,
+            ``kernel``, ``hierarchical``, ``grad_norm`` (of the last mean gradient, before clipping,
+            and mostly an estimate) and ``repairs`` (of replicas that differed). In a hierarchy,
+            only what goes to other hosts counts as sent. Under FSDP so does only what goes to other
+            replicas, and the bits are per parameter of this rank's shards.
         """
         rule, progress, (sent, elements) = self.rule, self.rule.progress, self._last_step
         return {
@@ -215,7 +255,27 @@ class DataParallelOptimizer(SteppingOptimizer):
     def load_state_dict(self, state_dict: Saved) -> None:
         """Go on from a ``state_dict()``. One that does not fit raises, and changes nothing.
 
-        If the model is sharded, every rank must call it at the same time.
+        Every rank must load, and from the same step; if the model is sharded, at the same time.
+        The groups' keys are loaded, as in torch, and other options come from the constructor. A run
+        that has begun to compress goes on compressing, whatever ``freeze_step`` is.
+
+        A rank's own state resumes bit for bit. Load its own weights too, after the constructor has
+        run, and with ``overlap`` save both with no ``synchronize()`` between them. With any other
+        state, a warning says what was rebuilt:
+
+        - Another rank's, or that of another number of ranks: the residuals restart from zero.
+        - Hierarchical, where a rank lacks its shard: the moments come from a copy that each rank
+          saves. A version 2 file has none, and takes 32 exact steps with a rising learning rate.
+        - Flat, on ranks that could form a hierarchy: it stays flat unless ``hierarchical=True``.
+        - Compressed, on one rank alone: steps are exact, and a pending update is discarded.
+        - torch's Adam or AdamW: the moments are kept, except under ``rule="deepspeed"``.
+        - DeepSpeed 0.19.6's: the moments are scaled to give its step, and from then on corrected
+          for bias. Under fp16, pass its wrapper's whole state dict. ZeRO's partitions do not load.
+
+        With ``torch.distributed.checkpoint``, give ``async_save`` a process group of its own. A
+        parameter that never had a gradient needs a partial load, as with torch's optimizers. Load
+        a distributed checkpoint of torch's AdamW into that class first. State that was gathered
+        with ``full_state_dict=True`` must come here directly, and not through ``set_state_dict``.
         """
         restored: restore.Restored
         ignored: Ignored
@@ -257,7 +317,10 @@ class DataParallelOptimizer(SteppingOptimizer):
             restore.restore(state.parse(state_dict, self.rule), self.rule)
 
     def to_adamw_state_dict(self) -> Saved:
-        """State for a ``torch.optim.AdamW`` over the same groups. Every rank must call it."""
+        """State for a ``torch.optim.AdamW`` over the same groups. Every rank must call it.
+
+        It synchronizes first, and the run can go on. Float32 masters are not exported.
+        """
         self.synchronize()
         with self.working():
             if export.lacks_state(self.rule, can_fall_back=self._fallback is not None):

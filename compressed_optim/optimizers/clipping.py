@@ -2,6 +2,16 @@
 
 Under DDP each ``.grad`` is that mean. Here it is this rank's own, so these functions ask the
 optimizer. One factor on all ranks then clips the mean, because the mean is linear.
+
+``clip_grad_norm_`` costs a round trip. If ``max_grad_norm`` is set too, both limits apply. With a
+norm other than 2, float64 or ``lazy_mode``, the gradients are averaged exactly first.
+``clip_grad_value_`` sends a tensor in full if any rank's gradient passes the bound.
+``get_total_norm`` estimates from this rank's gradients until all ranks are seen to call it.
+
+Clipping that is written by hand shows in samples of the gradients, which are taken in the first 16
+steps, in every 32nd, and in all once some has been seen. The step then takes it back, and does it
+to the mean, at the cost of three round trips or of sending clamped tensors in full. Until then,
+and for the first clamp, it stays each rank's own.
 """
 
 import math

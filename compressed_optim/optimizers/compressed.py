@@ -105,7 +105,8 @@ class OneBitAdam(CompressedOptimizer):
 
     Args:
         params: Parameters on one device, or groups of them. A group with ``non_freeze`` stays
-            exact. Where its ``exp_avg_mask`` is 0, compressed steps only decay a parameter.
+            exact, and is sent in every step. Its ``exp_avg_mask`` is a tensor of 0 and 1 that
+            broadcasts to each parameter. Where it is 0, compressed steps only decay the parameter.
         lr: The learning rate.
         freeze_step: The number of exact steps before compression starts. By default there are
             16 whose gradients travel in 8 bits. DeepSpeed's rule takes one fewer, but at least
@@ -121,6 +122,7 @@ class OneBitAdam(CompressedOptimizer):
         process_group: The ranks that share these parameters, as a torch.distributed group or an
             mpi4py communicator; by default all of them.
         comm_backend_name: ``"auto"``, or ``"gloo"``, ``"nccl"`` or ``"mpi"`` to insist on one.
+            ``"mpi"`` with no ``process_group`` takes ``MPI.COMM_WORLD``.
         rule: ``"live"``, or ``"deepspeed"`` for the published rule, step for step.
         hierarchical: Average exactly within each host, and send one bit per parameter per host.
             Each rank then keeps a shard of the state. ``"auto"`` does so when several hosts hold
@@ -139,7 +141,8 @@ class OneBitAdam(CompressedOptimizer):
             process group's own limit, or 30 minutes under MPI.
         overlap: Exchange in the background, during the next forward and backward passes, and
             delay each compressed update by a step. ``synchronize()`` applies the last. The
-            default warm-up then has 100 steps.
+            default warm-up then has 100 steps. MPI must allow ``MPI_THREAD_MULTIPLE``, as it does
+            under mpi4py by default.
         maximize: Climb the gradient instead. A group can set its own.
         foreach, capturable, fused: Torch's hints, which change nothing here.
         differentiable: Must be False.

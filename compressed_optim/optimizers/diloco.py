@@ -45,7 +45,12 @@ class OneBitDiLoCo(WrappingOptimizer):
     ``flatten`` evens out a matrix's singular values. The idea is from Douillard et al., "DiLoCo"
     (arXiv 2311.08105). Replicas differ between exchanges, so call ``synchronize()`` before
     evaluating or saving weights. With one replica it is the inner optimizer alone. Every rank must
-    construct it, and all then hold rank 0's parameters.
+    construct it, and all then hold rank 0's parameters. Ranks of one host need the same hardware.
+
+    Buffers come from rank 0 at each exchange. Weights that have never had a gradient only decay, if
+    the inner optimizer decays as torch's AdamW or Muon does, and otherwise stay still. On another
+    number of ranks, a checkpoint's inner state is averaged. What is not a float for each weight,
+    such as 8-bit state, is the first replica's, and starts afresh on another FSDP mesh.
 
     Example::
 
@@ -54,7 +59,8 @@ class OneBitDiLoCo(WrappingOptimizer):
 
     Args:
         inner: A torch optimizer, or :class:`Muon`. Its ``param_groups`` and ``state`` become this
-            one's too. From now on, step only this one.
+            one's too. From now on, step only this one. It must need no closure, and in place of our
+            Adam classes it must be torch's.
         sync_every: The most steps per exchange. Early windows are shorter: 4 steps, and then a
             twentieth of the steps so far, or a fortieth on more than four replicas.
         overlap: Layers take turns to exchange, and travel during the steps that follow.

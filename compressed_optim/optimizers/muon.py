@@ -113,7 +113,8 @@ class Muon(WrappingOptimizer):
     That makes its steps about as long as AdamW's, so start from AdamW's learning rate. AdamW takes
     vectors, embeddings, and the model's last matrix, which is its head. The rule is from Jordan et
     al., "Muon" (2024), and the scale from Liu et al. (arXiv 2502.16982). Wrap it in
-    :class:`OneBitDiLoCo` for a slow network.
+    :class:`OneBitDiLoCo` for a slow network, or if the ranks' hardware differs: on its own, each
+    rank computes every step, and other hardware would round it differently.
 
     Example::
 

@@ -2,7 +2,10 @@
 
 An overflow on any rank makes all ranks skip the step and lower the scale. In local steps a rank
 does both alone, and at the next exchange all take the lowest scale. With any other optimizer the
-scaler is as it was.
+scaler is as it was. ``compressed_optim.GradScaler`` is the same class.
+
+Call ``unscale_`` before you clip, as always. Without that call, the step makes a float32 copy of
+the gradients. It leaves float16 gradients scaled, and the clipping functions allow for that.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,6 @@
 """The live rule: exact steps to warm up, and then one error-compensated bit per parameter.
 
-docs/algorithm.md gives the mathematics and the reasons.
+docs/algorithms.md gives the mathematics and the reasons.
 """
 
 from collections.abc import Callable, Iterator

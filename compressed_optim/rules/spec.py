@@ -55,7 +55,7 @@ def keys_of(spec: Spec, *when: str) -> list[str]:
 
 @dataclass
 class Snapshot:
-    """One rank's saved state, by the numbers of the tensors. docs/checkpoints.md has the header."""
+    """One rank's saved state, by the numbers of the tensors. See docs/reference/formats.md."""
 
     states: dict[int, TensorState]
     groups: Groups

@@ -1,4 +1,4 @@
-"""Compressed steps against the formulas in docs/algorithm.md."""
+"""Compressed steps against the formulas in docs/algorithms.md."""
 
 import pytest
 import torch

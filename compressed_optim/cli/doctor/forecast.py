@@ -1,4 +1,10 @@
-"""The time and the traffic of a whole run, for DDP and for each compressed optimizer."""
+"""The time and the traffic of a whole run, for DDP and for each compressed optimizer.
+
+A run begins with DDP's broadcast of the weights. Each step then takes its forward and backward
+passes, the optimizer's computation, and its time on the link. The forecast compares equal numbers
+of steps, and says nothing of the loss. It leaves out the bytes of the gradient statistics and of
+early variance syncs, and takes all replicas to be equally fast.
+"""
 
 from typing import NamedTuple
 
