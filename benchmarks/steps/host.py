@@ -42,7 +42,8 @@ class DryKernels(CudaKernels):
         self.device, self._ordinal, self._real = CPU, 0, real
 
     def execute(self, job: Job) -> None:
-        (super() if self.dry else self._real).execute(job)
+        execute = super().execute if self.dry else self._real.execute
+        execute(job)
 
     def _statistics(self, job: Job) -> Tensor:
         if self.dry:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from compressed_optim import kernels
 from compressed_optim.comm.buckets import plan_for
@@ -87,7 +88,7 @@ class CompressedAllReduce:
         else:
             library = _library_of(tensor)
             # DLPack also makes each library's stream wait for the other's.
-            mean = self._mean(torch.from_dlpack(library.asarray(tensor, order="C")))
+            mean = self._mean(from_dlpack(library.asarray(tensor, order="C")))
             # Older NumPy would make what it takes through DLPack read-only.
             result = mean.numpy() if library is np else library.from_dlpack(mean)
         return result  # type: ignore[no-any-return]
