@@ -1,4 +1,4 @@
-"""The state dict of a sharded model's optimizer. docs/checkpoints.md describes it.
+"""The state dict of a sharded model's optimizer. See docs/reference/formats.md.
 
 torch.distributed.checkpoint loads into the keys of a fresh optimizer, and keeps one rank's copy of
 whatever is not a DTensor. So the state is saved in two forms. The *common* one is the rule's

@@ -34,6 +34,13 @@ def load_checkpoint(
     warning says what was rebuilt. A checkpoint that is damaged or does not fit raises on every
     rank, and changes nothing.
 
+    Parameters must have the saved names, shapes, types and order. Devices, wrappers and FSDP meshes
+    may differ. State is converted on the CPU, and only a rank's own part goes to its device. On
+    another mesh, the residuals restart, and an update that ``overlap`` had delayed is dropped.
+
+    The newest checkpoint is the one with the highest step. So if you have saved a rollback, a host
+    that still has a step that it took back is an error.
+
     Returns:
         The ``extra`` that this rank saved; on another number of ranks, or if that is lost, that of
         the first rank whose files are left.

@@ -28,7 +28,8 @@ def save_checkpoint(
     """Save every rank's state, atomically. Every rank of the optimizer must call it.
 
     The checkpoint that was at ``path`` stays whole until the new one is. If any rank fails, all
-    raise. Saving does not change the run, so it needs no ``synchronize()`` first.
+    raise. Saving does not change the run, so it needs no ``synchronize()`` first. With several
+    optimizers on one model, give each its own path, and load one that takes local steps last.
 
     Args:
         path: A folder, which is made if need be. Hosts may share it, or each have their own.

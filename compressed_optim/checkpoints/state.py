@@ -1,4 +1,4 @@
-"""The format of ``state_dict()``. docs/checkpoints.md describes it.
+"""The format of ``state_dict()``. docs/reference/formats.md describes it.
 
 It is torch's, with a *header* in the first parameter group: tools that shard or convert
 optimizer state drop unknown top-level keys, but keep groups whole.

@@ -19,7 +19,7 @@ from compressed_optim.optimizers.base import DataParallelOptimizer
 
 Method = Callable[..., Any]
 
-TO_SHARD = "To shard the model, use FSDP2 within each host: see docs/integrations/fsdp.md."
+TO_SHARD = "To shard the model, use FSDP2 within each host: see docs/frameworks.md."
 
 
 @contextmanager

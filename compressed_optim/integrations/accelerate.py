@@ -47,7 +47,13 @@ def setup(accelerator: Accelerator) -> None:
 
     From then on ``prepare`` stops DDP from averaging their gradients, ``clip_grad_norm_`` clips the
     mean gradient, ``log`` adds the traffic, and ``save_state`` and ``load_state`` keep each rank's
-    own state. Other optimizers work as before.
+    own state. Other optimizers work as before. ``wait_for_everyone`` also calls ``synchronize()``.
+    Our schedulers advance by one per call, and any other once per process, as always here.
+
+    If only the main process calls ``save_state``, all resume from its state, with a warning. To
+    hand our parameters to one of torch's optimizers, call ``accelerator.free_memory()``, and
+    prepare the unwrapped model again. To stop DDP from broadcasting constant buffers, give the
+    Accelerator ``kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)]``.
 
     Example::
 

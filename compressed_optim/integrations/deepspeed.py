@@ -39,7 +39,17 @@ def initialize(
 
     The optimizer averages and clips in the engine's place, and each rank's own state goes into
     the engine's checkpoints. With an optimizer that DeepSpeed has, this is ``deepspeed.initialize``
-    itself. Every rank must call it.
+    itself. Every rank must call it, and the engine's ``save_checkpoint``, ``save_16bit_model`` and
+    ``load_checkpoint``.
+
+    The optimizer comes back unwrapped in every precision, with ``cur_scale`` and ``overflow``. The
+    config's scheduler is ours of that name, or else torch's. An ``lr_scheduler`` must be a function
+    of the optimizer, unless you pass ``optimizer`` too. The engine averages any trainable
+    parameters that ``model_parameters`` leaves out in full.
+
+    ``timers.throughput.synchronized`` defaults to false, since a wait for the whole device would
+    undo ``overlap``. The hybrid engine, DeepCompile, universal checkpoints and a
+    ``gradient_allreduce_op`` of ``sum`` are refused.
 
     Example::
 

@@ -28,6 +28,11 @@ def fully_shard(module: nn.Module | list[nn.Module], *, mesh: DeviceMesh, **opti
     over the second alone, and the optimizer finds the replicas by itself. With one of torch's
     optimizers nothing would average them, so its first step raises.
 
+    If only some ranks train this model, give the optimizer
+    ``process_group=mesh["replicate"].get_group()``. It takes the mean over replicas, so a factor
+    for ``set_gradient_divide_factor`` must not count them. It also averages ``ignored_params``.
+    Exact steps do not overlap the backward pass, and an ``exp_avg_mask`` must be a whole tensor.
+
     Example::
 
         mesh = init_device_mesh("cuda", (hosts, 8), mesh_dim_names=("replicate", "shard"))

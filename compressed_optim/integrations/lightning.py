@@ -40,7 +40,15 @@ class CompressedOptimCallback(_lightning.Callback):  # type: ignore[name-defined
 
     ``configure_optimizers`` returns one or more of this library's optimizers in any form that
     Lightning takes, or the pair that ``from_config`` returns. Other optimizers beside them work as
-    usual. The strategy must be DDP, or a single device.
+    usual. The strategy must be DDP, with no ``ddp_comm_hook``, or a single device. The traffic, the
+    gradient's norm and the skipped steps are logged under ``compressed_optim/``.
+
+    A checkpoint that is renamed within its directory finds its old ``.ranks`` folder only until
+    Lightning saves under the old name again. No such folder is written for a URL such as ``s3://``.
+    If some rank has missed the save after an exception, all resume from rank 0's state.
+
+    In local steps, ``WeightAveraging`` averages each rank's own weights, and Lightning still
+    broadcasts a flag before each batch.
 
     Example::
 

@@ -38,7 +38,14 @@ class Membership:
     """Lets a run go on when a host dies, and lets hosts join it, with no restart.
 
     Each process is one replica, and needs neither a launcher nor a process group. It saves and
-    loads its checkpoints alone. Hosts that are behind take the state of one that is furthest.
+    loads its checkpoints alone. Hosts that are behind take the state of one that is furthest, which
+    is 16 to 20 bytes per parameter with AdamW. Make it before you load a checkpoint, and give it
+    any scheduler and scaler, so that a newcomer gets them. It exchanges over Gloo, from GPUs too.
+
+    A host that is cut off loses its steps since the last exchange, and comes back as a newcomer. If
+    the others have finished by then, it finishes alone, with a warning. One with other options,
+    another model or another run's checkpoint is told so, and the run goes on without it. A
+    lighthouse serves one run. Parameter groups cannot be added later.
 
     Example::
 

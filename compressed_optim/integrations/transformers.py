@@ -48,7 +48,16 @@ def setup(trainer: Trainer, config: Source | None = None) -> None:
     """Make a ``Trainer`` train with one of our optimizers. Call it on every rank, before ``train``.
 
     The optimizer takes over DDP's averaging and the Trainer's clipping. Logs gain the traffic, and
-    checkpoints each rank's own state.
+    checkpoints each rank's own state. The parameter groups are the Trainer's.
+
+    An ``"auto"`` can also stand for a batch size, ``fp16.enabled``, ``bf16.enabled``, and a
+    scheduler's peak learning rate, warm-up and total. A warning names the arguments that the config
+    displaces, such as ``optim``. With a config, a subclass's ``create_optimizer`` must call the
+    Trainer's, or build from ``self.optimizer_cls_and_kwargs``. An optimizer for ``optimizers=``
+    must be built after the ``TrainingArguments``, and with the model on ``args.device``.
+
+    All ranks resume from the newest checkpoint that any host is given or finds. One that was saved
+    with ``save_only_model``, or by DeepSpeed, starts the optimizer afresh, with a warning.
 
     Example::
 

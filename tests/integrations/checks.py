@@ -29,7 +29,7 @@ def wants_slow(request):
 
 
 def formula_bits(replicas, refresh_interval):
-    """Per parameter per step, as docs/algorithm.md gives it."""
+    """Per parameter per step, as docs/algorithms.md gives it."""
     return 2 * (replicas - 1) / replicas * (33 / 32 + 16 / refresh_interval)
 
 
