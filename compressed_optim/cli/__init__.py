@@ -42,7 +42,7 @@ def main(argv: list[str] | None = None) -> int:
 def _training(args: argparse.Namespace, world_size: int) -> Task:
     basics = args.config, args.data, args.out, args.steps, world_size, args.seed, args.compare
     named = {"model": args.model, "window": args.window, "tensorboard": args.tensorboard}
-    named["lighthouse"] = args.lighthouse
+    named |= {name: getattr(args, name) for name in ("lighthouse", "column", "lora", "wandb")}
     prepared = job.prepare(*basics, args.resume, args.save_every, args.timeout, **named)
     return Training(prepared, args.device, args.out)
 
@@ -101,8 +101,11 @@ def _parser() -> argparse.ArgumentParser:
         "--data",
         type=Path,
         metavar="FILE_OR_FOLDER",
-        help="UTF-8 text (default: Python's standard library)",
+        help="text, JSON, JSONL, CSV, TSV, Parquet or nanoGPT's .bin, compressed or not "
+        "(default: Python's standard library)",
     )
+    add("--column", metavar="NAME", help="of a table, to train on (default: messages, or text)")
+    add("--lora", type=int, metavar="RANK", help="train only a LoRA adapter of --model")
     add(
         "--window",
         type=int,
@@ -132,6 +135,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--tensorboard", action="store_true", help="also write the metrics to tensorboard/ in --out"
     )
+    add("--wandb", action="store_true", help="also log the metrics to Weights & Biases")
     add(
         "--timeout",
         type=float,

@@ -1,13 +1,12 @@
-import os
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compressed_optim.cli.train import data
+from compressed_optim.cli.train import data, tokens
+from compressed_optim.cli.train.corpus import _drawn
 from compressed_optim.cli.train.data import load_corpus
-from compressed_optim.warnings import CompressedOptimWarning
+from tests.train.samples import chat_tokenizer
 
 TEXT = "".join(f"Zeile {number}: größer als {number % 7}.\n" for number in range(200))
 
@@ -44,9 +43,9 @@ def test_a_folder_gives_its_text_files_and_says_what_it_left_out(tmp_path):
     }.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content)
-    os.truncate(tmp_path / "c.png", data.MAX_BYTES + 1)  # which does not count
-    with pytest.warns(CompressedOptimWarning, match=r"Left out 1 file.*c\.png"):
-        corpus = load_corpus(tmp_path, 8)
+    (tmp_path / "d.md").write_bytes(TEXT.encode() * 20 + b"\xe9")
+    corpus = load_corpus(tmp_path, 8)
+    assert "Left out 2 file(s) (c.png, d.md): not UTF-8 text." in corpus.summary
     assert torch.equal(corpus.train, load_corpus(tmp_path / "a" / "b.md", 8).train)
 
 
@@ -61,9 +60,23 @@ def test_text_that_cannot_be_used_is_named(tmp_path, content, problem):
         load_corpus(tmp_path / "text", 8)
 
 
-def test_too_much_text_is_refused_unread(tmp_path):
-    with (tmp_path / "huge").open("wb") as file:
-        file.write(TEXT.encode())
-        file.truncate(data.MAX_BYTES + 1)
-    with pytest.raises(ValueError, match="limit of 100 MiB"):
-        load_corpus(tmp_path, 8)
+@given(st.lists(st.text("ab1 \n.,é", max_size=40), max_size=6))
+def test_text_in_chunks_has_the_pieces_of_the_whole(chunks):
+    pieces = [piece for some in tokens._matches(tokens._PIECE, chunks) for piece in some]
+    assert pieces == tokens._PIECE.findall("".join(chunks))
+
+
+def test_text_of_several_segments_has_the_checksums_that_the_release_gave_it(tmp_path):
+    (tmp_path / "a").write_text(TEXT * 30, encoding="utf-8")
+    (tmp_path / "b").touch()
+    (tmp_path / "c").write_text("  one line" * 15000)
+    assert load_corpus(tmp_path, 8).checksum == "427be6ee6e6d"
+    assert load_corpus(tmp_path, 8, chat_tokenizer()).checksum == "a984d2ce6e1b"
+
+
+@given(st.integers(1, 2**40) | st.sampled_from([2**28 - 1, 2**28, 2**32]))
+def test_a_batch_moves_the_generator_alike_whatever_the_size_of_the_data(size):
+    small, other = torch.Generator(), torch.Generator()
+    _drawn(5, 64, small)
+    assert size // 2 <= _drawn(size, 64, other).max() < size
+    assert torch.equal(small.get_state(), other.get_state())

@@ -228,7 +228,7 @@ def test_a_run_within_the_folder_of_the_text_is_no_part_of_the_text(home, short,
     shutil.copy(home / "text", tmp_path)
     shutil.copytree(short, tmp_path / "runs" / "earlier")
     corpus = job.prepare(None, tmp_path, None, 1, 2, 0, False, model="tiny").corpus
-    assert corpus.digest() == prepare().corpus.digest()
+    assert corpus.checksum == prepare().corpus.checksum
 
 
 @pytest.mark.slow
@@ -327,6 +327,8 @@ def test_bad_input_gets_one_line_and_writes_nothing(home, arguments, problem):
     [
         ("transformers", "transformers", "pretrained", ["--model", "tiny"]),
         ("tensorboard", "torch.utils.tensorboard", "board", ["--tensorboard"]),
+        ("wandb", "wandb", "wandb_run", ["--wandb"]),
+        ("lora", "peft", "lora", ["--model", "tiny", "--lora", "2"]),
     ],
 )
 def test_a_missing_extra_is_named(home, monkeypatch, extra, module, importer, arguments):

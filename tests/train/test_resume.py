@@ -14,6 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compressed_optim.cli.train import folder, job, learner, loop
+from compressed_optim.cli.train.data import corpus_of
+from compressed_optim.cli.train.files import Files
 from compressed_optim.cli.train.learner import ResumeError
 from compressed_optim.cli.train.model import GPT
 from compressed_optim.warnings import CompressedOptimWarning
@@ -272,3 +274,53 @@ def test_a_fixed_scale_stays_even_if_it_overflows(train):
     assert [(r["loss_scale"], r["skipped_steps"]) for r in records] == [
         (2**30, n) for n in (1, 2, 3)
     ]
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """The release stopped each run after step 6 of 12, having read its data as raw text."""
+    saved = Path(__file__).parent / "saved" / "875211b-tables"
+    shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(loop, "WIDTH", 4)
+    return {"data": tmp_path / "data", "window": 4, "ranks": 1, "resume": True}
+
+
+def test_a_run_that_the_release_began_on_a_table_goes_on_with_it_parsed(train, released):
+    before, rest = metrics(Path("out")), {k: v for k, v in released.items() if k != "data"}
+    raw = corpus_of(Files(released["data"], None, raw=True), 4, None)
+    with pytest.raises(ValueError, match="the text's checksum was"):
+        train("out", 12, data=TEXT, **rest)
+    shutil.copytree("out", "whole")
+    saved = torch.load(next(Path("out").glob("checkpoints/*/*/shared.pt")))
+    train("whole", 6, column="body", **released)
+    assert "The data is now parsed" in train.warnings
+    for name, weight in torch.load("whole/model.pt")["model"].items():
+        assert torch.equal(weight, saved[f"model/{name}"])
+    whole = train("whole", 12, column="body", **released)
+    assert [r["loss"] for r in whole[:6]] == [r["loss"] for r in before]
+    assert torch.load("whole/model.pt")["tokens"] == raw.vocabulary
+
+    train("out", 12, column="body", stop_after=2, **released)
+    assert train("out", 12, column="body", **released) == whole
+    assert not train.warnings
+    with pytest.raises(ValueError, match="the text's checksum was"):
+        train("out", 12, data=released["data"] / "cabs.jsonl", column="body", **rest)
+
+
+def test_it_goes_on_with_raw_text_if_the_table_cannot_be_parsed(train, released):
+    assert len(train("out", 12, **released)) == 12
+    assert "goes on with raw text, as it began" in train.warnings
+    assert "pick one with --column" in train.warnings
+    train("new", 1, window=4)
+    with pytest.raises(ValueError, match="pick one with --column"):
+        train("new", 2, **released)
+
+
+def test_a_run_on_plain_text_keeps_the_files_that_it_began_with(train, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for name in ("README.md", "a.txt"):
+        shutil.copy(TEXT, data / name)
+    whole = train("whole", 4, data=data)
+    train("out", 4, data=data, stop_after=2)
+    (data / ".gitattributes").touch()  # which makes it a dataset, whose README is not data
+    assert train("out", 4, data=data, resume=True) == whole

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.cli.launch.rank import TERMINATED, USAGE_ERROR, complain
 from compressed_optim.cli.launch.task import LaunchOptions, World
 from compressed_optim.cli.train import folder, loop
-from compressed_optim.cli.train.job import Job
+from compressed_optim.cli.train.job import TEXT, Job
 from compressed_optim.cli.train.learner import ResumeError
 from compressed_optim.comm.hosts import hierarchy
 from compressed_optim.config.constructors import options
@@ -33,15 +34,16 @@ class Training:
         )
 
     def facts(self) -> dict[str, object]:
-        settings = self.job.settings()
+        settings = self.job.shared_settings()
         return {
-            "--model": settings["--model"],  # before the text, which its tokenizer changes
+            "--model": settings["--model"],
             "--tensorboard": self.job.tensorboard,
+            "--wandb": self.job.wandb,
             "--compare": self.job.baseline is not None,
             "--resume": self.job.resume,
             "--save-every": self.job.save_every,
             "--out": str(self.given_out or "the default"),
-            "their text (copy it to every host, and name it with --data)": self.job.corpus.digest(),
+            "their text (copy it to every host, and name it with --data)": settings.get(TEXT),
             **settings,
         }
 
@@ -62,6 +64,7 @@ class Training:
         with suppress(OSError):
             if memo and not memo.exists():
                 memo.write_bytes(os.fsencode(out))
+        _describe_data(job, ranks)
         notes = remarks(job.config, job.steps)
         if len(job.config.precisions()) > 1:
             notes.append(f"The trainer uses {job.precision}.")
@@ -78,6 +81,17 @@ class Training:
             if world.transport.rank == 0:
                 complain(error)
             return USAGE_ERROR
+
+
+def _describe_data(job: Job, ranks: Ranks) -> None:
+    sites: dict[str, tuple[int, str]] = {}
+    for rank, (checksum, summary) in enumerate(
+        ranks.gather([job.corpus.checksum, job.corpus.summary])
+    ):
+        sites.setdefault(checksum, (rank, summary))
+    for rank, summary in sites.values() if ranks.rank == 0 else []:
+        heading = f"The host of rank {rank} has its own data.\n" if len(sites) > 1 else ""
+        print(heading + summary, file=sys.stderr, flush=True)
 
 
 def _memo() -> Path | None:

@@ -1,137 +1,229 @@
-"""Text, as tokens to train on and tokens to validate on."""
+"""Reads ``--data`` into the cache, unless it is there already, and gives its corpus."""
 
 import hashlib
-import re
-import sysconfig
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import chain
+import json
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from tqdm import tqdm
 
-from compressed_optim.warnings import warn
+from compressed_optim.cli.train import cache, chat, formats, tokens
+from compressed_optim.cli.train.cache import Facts, Writer
+from compressed_optim.cli.train.corpus import Conversations, Corpus
+from compressed_optim.cli.train.documents import Reader
+from compressed_optim.cli.train.files import Files
+from compressed_optim.cli.train.tokens import Tokens
 
 VOCABULARY = 2048
-MAX_BYTES = 100 * 2**20  # every rank holds all the text in memory
-HOLD_OUT_EVERY = 12  # one segment in this many is kept for validation
+HOLD_OUT_EVERY = 12  # without a validation split, one segment or conversation in this many
 SEGMENT = 4096  # tokens, if there is enough text
-
-# A word or a run of punctuation, with the space before it; white space; or any other character.
-_PIECE = re.compile(r" ?[^\W\d_]{1,24}| ?[^\w\s]{1,4}|\s{1,24}|.", re.DOTALL)
-# A tokenizer needs hundreds of bytes for each token of its input. This ends with a line, if it can.
-_PASSAGE = re.compile(r".{1,65536}[^\n]{0,65536}\n?", re.DOTALL)
+_VERSION = 1  # of the cache: raise it when the same files would give other tokens
+_PARTS = ["train", "held_out"]
 
 
-@dataclass(frozen=True)
-class Corpus:
-    vocabulary: list[bytes]  # the 256 bytes, then the commonest longer pieces; or none
-    train: Tensor
-    held_out: Tensor
-    context: int
-
-    def batch(self, count: int, random: torch.Generator) -> Tensor:
-        starts = torch.randint(len(self.train) - self.context, (count,), generator=random)
-        return self._windows(self.train, starts)
-
-    def validation(self, count: int) -> Tensor:
-        """Windows spread evenly over the held-out text."""
-        last = len(self.held_out) - self.context - 1
-        return self._windows(self.held_out, torch.arange(count) * last // max(count - 1, 1))
-
-    def digest(self) -> str:
-        parts = [self.train.numpy().tobytes(), self.held_out.numpy().tobytes(), *self.vocabulary]
-        return hashlib.sha256(b"".join(parts)).hexdigest()[:12]
-
-    def _windows(self, tokens: Tensor, starts: Tensor) -> Tensor:
-        return tokens[starts[:, None] + torch.arange(self.context + 1)].long()
-
-
-def load_corpus(source: Path | None, context: int) -> Corpus:
-    """Read a file, the text files in a folder, or by default Python's standard library."""
-    text = "\n".join(_read(source))
-    counts = Counter(match[0] for match in _PIECE.finditer(text))
-    longer = [piece for piece, _ in counts.most_common() if len(piece.encode()) > 1]
-    common = longer[: VOCABULARY - 256]
-    spellings = {piece: tuple(piece.encode()) for piece in counts}
-    spellings |= {piece: (number,) for number, piece in enumerate(common, start=256)}
-    ids = chain.from_iterable(spellings[match[0]] for match in _PIECE.finditer(text))
-    vocabulary = [bytes([byte]) for byte in range(256)] + [piece.encode() for piece in common]
-    return Corpus(vocabulary, *_divided(np.fromiter(ids, np.int16), source, context), context)
-
-
-def tokenized(
-    source: Path | None, context: int, encode: Callable[[str], list[int]], end: int | None
+def load_corpus(
+    source: Path | None,
+    context: int,
+    tokenizer: Any = None,
+    column: str | None = None,
 ) -> Corpus:
-    """Read the same with a model's tokenizer. The token ``end`` follows each file."""
-
-    def ids() -> Iterator[int]:
-        for text in _read(source):
-            for passage in _PASSAGE.finditer(text):
-                yield from encode(passage[0])
-            if end is not None:
-                yield end
-
-    return Corpus([], *_divided(np.fromiter(ids(), np.int32), source, context), context)
+    """Read a file, a folder, or by default Python's standard library."""
+    return corpus_of(Files(source, column), context, tokenizer, column)
 
 
-def _divided(
-    tokens: NDArray[np.integer], source: Path | None, context: int
-) -> tuple[Tensor, Tensor]:
-    """Those to train on, and those held out."""
-    if len(tokens) < (least := HOLD_OUT_EVERY * (context + 1)):
+def corpus_of(
+    files: Files,
+    context: int,
+    tokenizer: Any,
+    column: str | None = None,
+    vocabulary: list[bytes] | None = None,
+) -> Corpus:
+    """Without a ``tokenizer`` it has the small GPT's tokens, by default for these very files."""
+    reader = partial(Reader, column, raw=files.raw)
+    common = [piece.decode() for piece in vocabulary[256:]] if vocabulary else None
+    talks = not files.are_plain and reader().has_conversations(files.train)
+    if talks and not (tokenizer and tokenizer.chat_template):
         raise ValueError(
-            f"{source or 'the standard library'}: has {len(tokens)} tokens, and training needs at "
-            f"least {least}; give more text, or a --window below {context}"
+            f"{files.name}: holds conversations, which need a --model that has a chat template, "
+            "such as an instruct model; or pick a column of text with --column NAME"
         )
-    segment = min(SEGMENT, len(tokens) // HOLD_OUT_EVERY)
-    held_out = np.resize(np.arange(segment * HOLD_OUT_EVERY) < segment, len(tokens))
-    return torch.from_numpy(tokens[~held_out]), torch.from_numpy(tokens[held_out])
+    contents = _contents(files)
+
+    def build(writer: Writer) -> Facts:
+        if talks:
+            facts = _write_conversations(writer, files, reader(), tokenizer, context)
+        else:
+            facts = _write_text(writer, files, reader, tokenizer, common)
+        if _contents(files) != contents:
+            raise ValueError(f"{files.name}: changed while it was being read; try again")
+        digest = writer.digest([*_PARTS, *(f"{part}_bounds" for part in _PARTS)])
+        digest.update(b"".join(_vocabulary(facts["common"])))
+        return facts | {"checksum": digest.hexdigest()[:12]}
+
+    reading = _identity(tokenizer) if tokenizer else common or VOCABULARY
+    key = [_VERSION, contents, column, talks and context, reading, unicodedata.unidata_version]
+    folder, facts = cache.cached(json.dumps(key), build)
+    corpus = (Conversations if talks else Corpus)(
+        **cache.mapped(folder),
+        context=context,
+        vocabulary=_vocabulary(facts["common"]),
+        highest=facts["highest"],
+        checksum=facts["checksum"],
+        summary=_summary(files, facts, "conversation" if talks else "document"),
+        folder=folder,
+        problem=None,
+    )
+    if not talks:
+        _require_enough(corpus, files)
+    return corpus
 
 
-def _read(source: Path | None) -> list[str]:
-    texts: list[str] = []
-    candidates: list[Path] = []
-    skipped: list[Path] = []
-    size = 0
-    for path in _files(source):
+def _contents(files: Files) -> list[Any]:
+    """By their bytes, since a file can change and keep its size and time."""
+
+    def described(path: Path) -> list[Any]:
         with path.open("rb") as file:
-            binary = b"\0" in file.read(4096)
-        (skipped if binary else candidates).append(path)
-        if (size := size + (0 if binary else path.stat().st_size)) > MAX_BYTES:
-            raise ValueError(f"{source}: has more text than the limit of {MAX_BYTES // 2**20} MiB")
-    for path in sorted(candidates):
-        try:
-            texts.append(path.read_text(encoding="utf-8-sig"))
-        except UnicodeDecodeError:
-            skipped.append(path)
-    if skipped and not texts:
-        raise ValueError(f"{skipped[0]}: is not UTF-8 text; save it as UTF-8")
-    if not texts:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        table = not files.raw and formats.is_table(path) and formats.suffix(path)
+        return [digest, table, formats.is_compressed(path), files.are_tokens]
+
+    return [[*map(described, paths)] for paths in (files.train, files.validation)]
+
+
+def _identity(tokenizer: Any) -> list[Any]:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = backend.to_str() if backend else repr([tokenizer, tokenizer.get_vocab()])
+    special = tokenizer.special_tokens_map, tokenizer.split_special_tokens
+    return [type(tokenizer).__name__, rules, repr(special), tokenizer.chat_template]
+
+
+def _vocabulary(common: list[str] | None) -> list[bytes]:
+    if common is None:
+        return []
+    return [bytes([byte]) for byte in range(256)] + [piece.encode() for piece in common]
+
+
+def _write_text(
+    writer: Writer,
+    files: Files,
+    reader: Callable[[], Reader],
+    tokenizer: Any,
+    common: list[str] | None,
+) -> Facts:
+    if common is None and not (tokenizer or files.are_tokens):
+        common = tokens.commonest(reader().texts(files.train), VOCABULARY - 256)
+    counted, highest = reader(), 0
+
+    def read(paths: list[Path]) -> Iterator[Tokens]:
+        if files.are_tokens:
+            return _with_a_bar(tokens.stored(paths))
+        if common is None:
+            return _with_a_bar(tokens.encoded(counted.texts(paths), tokenizer))
+        return _with_a_bar(tokens.spelt(counted.texts(paths), common))
+
+    parts = _divided(read(files.train))
+    if files.validation:
+        splits = zip(_PARTS, (files.train, files.validation), strict=True)
+        parts = ((name, part) for name, paths in splits for part in read(paths))
+    for name in _PARTS:
+        writer.append(name, np.empty(0, np.int16))
+    for name, part in parts:
+        writer.append(name, part)
+        highest = max(highest, int(part.max(initial=0)))
+    return _facts(writer, counted, highest) | {"common": common}
+
+
+def _divided(parts: Iterable[Tokens]) -> Iterator[tuple[str, Tokens]]:
+    """The first of every so many segments is held out."""
+    rest, size, segment = None, SEGMENT * HOLD_OUT_EVERY, 0
+    for part in parts:
+        rest = part if rest is None else np.concatenate([rest, part])
+        while len(rest) >= size:
+            yield from (("held_out", rest[:SEGMENT]), ("train", rest[SEGMENT:size]))
+            rest, segment = rest[size:], SEGMENT
+    if rest is not None:
+        segment = segment or len(rest) // HOLD_OUT_EVERY
+        held_out = np.resize(np.arange(segment * HOLD_OUT_EVERY) < segment, len(rest))
+        yield from (("held_out", rest[held_out]), ("train", rest[~held_out]))
+
+
+def _write_conversations(
+    writer: Writer, files: Files, reader: Reader, tokenizer: Any, context: int
+) -> Facts:
+    highest = cut = answers = 0
+    for name in _PARTS:
+        writer.append(f"{name}_bounds", np.zeros(1, np.int64))
+
+    def read(paths: list[Path]) -> Iterator[Tokens]:
+        nonlocal cut
+        for conversation in reader.conversations(paths):
+            whole = chat.encoded(conversation, tokenizer)
+            if (whole[1 : context + 1] >= 0).any():
+                cut += bool((whole[context + 1 :] >= 0).any())
+                yield whole[: context + 1]
+                continue
+            late = f"whose first answer lies beyond the --window of {context}"
+            reader.left_out[late if (whole >= 0).any() else 'with no "assistant" message'] += 1
+            reader.count -= 1
+
+    for name, paths in zip(_PARTS, (files.train, files.validation), strict=True):
+        for number, part in enumerate(_with_a_bar(read(paths))):
+            to = name if files.validation or number % HOLD_OUT_EVERY else "held_out"
+            writer.append(to, part)
+            writer.append(f"{to}_bounds", np.array([writer.length(to)], np.int64))
+            highest = max(highest, int(part.max()), int(~part.min()))
+            answers += int((part[1:] >= 0).sum())
+    if not all(map(writer.length, _PARTS)):
+        left_out = "".join(f"; {n:,} row(s) {why}" for why, n in reader.left_out.items())
         raise ValueError(
-            f"{source or 'the standard library'}: has no text files; pass some with --data"
+            f"{files.name}: has {reader.count} conversation(s) that can be used, and needs one to "
+            f"train on and one to validate on{left_out}"
         )
-    if skipped:
-        warn(f"Left out {len(skipped)} file(s) that are not UTF-8 text, such as {skipped[0]}.")
-    return texts
+    return _facts(writer, reader, highest) | {"common": None, "cut": cut, "answers": answers}
 
 
-def _files(source: Path | None) -> Iterator[Path]:
-    if source is None:
-        yield from Path(sysconfig.get_path("stdlib")).glob("*.py")
-    elif source.is_dir():
-        # The trainer's own metrics and tokenizers, which would change the text before a resume.
-        runs = {path.parents[1] for path in source.glob("*/**/checkpoints/trainer.json")}
-        for path in source.rglob("*"):
-            hidden = any(part.startswith(".") for part in path.relative_to(source).parts)
-            if path.is_file() and not hidden and runs.isdisjoint(path.parents):
-                yield path
-    elif source.is_file():
-        yield source
+def _with_a_bar(parts: Iterator[Tokens]) -> Iterator[Tokens]:
+    with tqdm(desc="Tokenizing", unit=" tokens", unit_scale=True, delay=2, mininterval=2) as bar:
+        for part in parts:
+            bar.update(len(part))
+            yield part
+
+
+def _facts(writer: Writer, reader: Reader, highest: int) -> Facts:
+    lengths = {name: writer.length(name) for name in _PARTS}
+    return lengths | {"documents": reader.count, "left_out": reader.left_out, "highest": highest}
+
+
+def _summary(files: Files, facts: Facts, kind: str) -> str:
+    documents = "" if files.are_tokens else f"{facts['documents']:,} {kind}(s), "
+    answers = f", of which {facts['answers']:,} are in answers" if "answers" in facts else ""
+    split = f", from {files.shown(files.validation)}" if files.validation else ""
+    lines = [
+        f"Read {files.shown(files.train + files.validation)} from {files.name}: {documents}"
+        f"{facts['train'] + facts['held_out']:,} tokens{answers}.",
+        f"Held out {facts['held_out']:,} tokens for validation{split}.",
+        *(f"Left out {files.shown(paths)}: {why}." for why, paths in files.left_out.items()),
+        *(f"Left out {count:,} row(s): {why}." for why, count in facts["left_out"].items()),
+    ]
+    if cut := facts.get("cut"):
+        lines.append(f"Cut {cut:,} conversation(s) short; a longer --window would keep more.")
+    return "\n".join(lines)
+
+
+def _require_enough(corpus: Corpus, files: Files) -> None:
+    sizes, least = {"": len(corpus.train) + len(corpus.held_out)}, corpus.context + 1
+    if files.validation:
+        sizes = {"its train split ": len(corpus.train)}
+        sizes["its validation split "] = len(corpus.held_out)
     else:
-        problem = "is not a plain file or folder" if source.exists() else "no such file or folder"
-        raise ValueError(f"{source}: {problem}")
+        least *= HOLD_OUT_EVERY
+    for part, size in sizes.items():
+        if size < least:
+            raise ValueError(
+                f"{files.name}: {part}has {size} tokens, and training needs at least {least}; "
+                f"give more text, or a --window below {corpus.context}"
+            )

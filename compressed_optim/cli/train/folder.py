@@ -15,7 +15,15 @@ from filelock import BaseFileLock, FileLock, Timeout
 from compressed_optim.checkpoints.folder import MANIFEST, Summary, newest_first, replaceable
 from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.checkpoints.store import Store, make_folder, write
-from compressed_optim.cli.train.job import BATCH_KEYS, DEFAULT_PARENT, MODEL_FILE, Job, batch_sizes
+from compressed_optim.cli.train import raw_text
+from compressed_optim.cli.train.job import (
+    BATCH_KEYS,
+    DEFAULT_PARENT,
+    MODEL_FILE,
+    TEXT,
+    Job,
+    batch_sizes,
+)
 from compressed_optim.comm.group import Group
 from compressed_optim.comm.transports.base import Solo
 from compressed_optim.warnings import warn
@@ -29,8 +37,9 @@ _SETTINGS = Path(CHECKPOINTS, "trainer.json")
 _FIXED = (
     "--seed",
     "the model's checksum",
+    "--lora",
     "--window",
-    "the text's checksum",
+    TEXT,
     "the optimizer",
     "rule",
     "the precision",
@@ -42,7 +51,7 @@ _OF_THE_MACHINE = "comm_backend_name", "cuda_aware", "timeout"
 def claim(job: Job, ranks: Ranks | None = None) -> Job:
     """Make the folder on each disk, and keep it until this process ends. Returns the job."""
     ranks = ranks or Ranks(Group(Solo(), torch.device("cpu")))
-    out, settings = job.out, json.loads(json.dumps(job.settings()))
+    out = job.out
     leads = ranks.leaders(out / CHECKPOINTS)[ranks.rank] == ranks.rank
     with ranks.together():
         own = _checkpoints(out) if leads else {}
@@ -55,8 +64,14 @@ def claim(job: Job, ranks: Ranks | None = None) -> Job:
         ages = [sum(1 + (summary or [0])[0] for summary in each.values()) for each in found]
         furthest = ages.index(max(ages))
         record = _record(out) if own and ranks.rank == furthest else None
-    if record := ranks.group.share(record, furthest):
-        job, notes = _continued(job, settings, record)
+    record = ranks.group.share(record, furthest)
+    job, texts, notes = _with_its_data(job, record[0][TEXT].split() if record else [], ranks)
+    settings = json.loads(json.dumps(job.settings())) | {TEXT: " ".join(sorted(texts))}
+    if record:
+        if notes:  # which say how the text has changed
+            record[0][TEXT] = settings[TEXT]
+        job, changes = _continued(job, settings, record)
+        notes += changes
     else:
         notes = [f"{out} holds no checkpoint, so the run starts at step 1."] if job.resume else []
         total, micro = batch_sizes(job.config, job.world_size)
@@ -148,8 +163,34 @@ def _record(out: Path) -> list[Any]:
         ) from None
 
 
+def _with_its_data(job: Job, recorded: list[str], ranks: Ranks) -> tuple[Job, set[str], list[str]]:
+    """Also the checksums of the data of all sites that the run has had, and what has changed."""
+    corpus, notes, parsed = job.corpus, [], False
+    known = not set(ranks.gather(corpus.checksum)).isdisjoint(recorded)
+    with ranks.together():
+        if corpus.problem and corpus.checksum not in recorded:
+            raise ValueError(corpus.problem)
+        if corpus.problem:
+            notes.append(f"The run goes on with raw text, as it began: {corpus.problem}.")
+        elif len(recorded) == 1 and not known:
+            tokenizer = job.pretrained and job.pretrained.tokenizer()
+            corpus, parsed = raw_text.continuation(
+                corpus, job.data, job.column, tokenizer, recorded[0]
+            )
+    checksums, changed = zip(*ranks.gather([corpus.checksum, parsed]), strict=True)
+    texts = set(checksums)
+    if any(changed):
+        notes.append(raw_text.PARSED)
+    elif not texts.isdisjoint(recorded):  # sites come and go, and so does their data
+        if new := [rank for rank, each in enumerate(checksums) if each not in recorded]:
+            notes.append(f"The data of rank(s) {new} is new to the run.")
+        texts.update(recorded)
+    return replace(job, corpus=corpus), texts, notes
+
+
 def _continued(job: Job, settings: dict[str, Any], record: list[Any]) -> tuple[Job, list[str]]:
     before, total, micro, ranks = record
+    before = {"--lora": None} | before
     changes = {
         key: f"{key} was {_shown(before[key])}, and is now {_shown(value)}"
         for key, value in settings.items()
@@ -160,7 +201,7 @@ def _continued(job: Job, settings: dict[str, Any], record: list[Any]) -> tuple[J
         if "--model" in changes and "the model's checksum" in changes:
             refused = [changes["--model"]]
         flags = "--model, " if before["--model"] or job.pretrained else ""
-        flags += "--window, " if "--window" in changes else ""
+        flags += "".join(f"{flag}, " for flag in ("--lora", "--window") if flag in changes)
         raise ValueError(
             f"{job.out}: cannot be resumed: {'; '.join(refused)}. Give the {flags}--seed, --data "
             "and --config that it began with, or start another run in another --out"

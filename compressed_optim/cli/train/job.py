@@ -4,13 +4,16 @@ import importlib.util
 import os
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from compressed_optim import kernels
-from compressed_optim.cli.train.data import Corpus, load_corpus
+from compressed_optim.cli.train.corpus import Corpus
+from compressed_optim.cli.train.data import load_corpus
+from compressed_optim.cli.train.raw_text import parsed_or_raw
 from compressed_optim.comm.transports.base import Solo
 from compressed_optim.config.baseline import baseline
 from compressed_optim.config.constructors import build, options
@@ -38,11 +41,13 @@ FINE_TUNING_CONFIG: dict[str, Any] = DEFAULT_CONFIG | {
         "params": {"lr": 5e-5, "betas": [0.9, 0.99], "weight_decay": 0.01},
     },
 }
+LORA_LR = 2e-4
 DEFAULT_SAVE_EVERY = 100
 STARTING_HOSTS = 2  # at a lighthouse. Their batch is the run's, however many come later.
 BATCH_KEYS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 DEFAULT_PARENT = Path("runs")
 MODEL_FILE = "model.pt"
+TEXT = "the text's checksum"
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,9 @@ class Job:
     pretrained: "Pretrained | None" = None  # or else the small GPT
     tensorboard: bool = False
     lighthouse: str | None = None
+    data: Path | None = None
+    column: str | None = None
+    wandb: bool = False
 
     def runs(self) -> dict[Path, tuple[str, Config]]:
         """Each optimizer's name and config, by the file or folder that its model goes to."""
@@ -90,8 +98,10 @@ class Job:
             "--seed": self.seed,
             "--model": self.pretrained and self.pretrained.name,
             "the model's checksum": self.pretrained and self.pretrained.checksum,
+            "the tokenizer's checksum": self.pretrained and self.pretrained.tokenizer_checksum,
+            "--lora": self.pretrained and self.pretrained.lora,
             "--window": self.corpus.context,
-            "the text's checksum": self.corpus.digest(),
+            TEXT: self.corpus.checksum,
             "the optimizer": self.config.optimizer,
             **values,
             "the scheduler": scheduler and {"type": scheduler.type, **scheduler.params.arguments()},
@@ -100,6 +110,11 @@ class Job:
             "communication_data_type": document.communication_data_type,
             **{key: getattr(document, key) for key in BATCH_KEYS},
         }
+
+    def shared_settings(self) -> dict[str, Any]:
+        """Those that all hosts must have. The small GPT's vocabulary comes from its text."""
+        own = [TEXT] if self.pretrained else []
+        return {name: value for name, value in self.settings().items() if name not in own}
 
 
 def prepare(
@@ -118,6 +133,9 @@ def prepare(
     window: int | None = None,
     tensorboard: bool = False,
     lighthouse: str | None = None,
+    column: str | None = None,
+    lora: int | None = None,
+    wandb: bool = False,
 ) -> Job:
     """Raise ValueError, OSError or ImportError, with a message of one line, for bad input."""
     if steps < 1:
@@ -132,9 +150,17 @@ def prepare(
         raise ValueError(f"--window must be at least 1, but is {window}")
     if model == "":
         raise ValueError("--model is empty; give a name on the Hugging Face Hub, or a folder")
-    if tensorboard:
-        importlib.import_module("compressed_optim.cli.train.board")  # for its error
+    if lora is not None and lora < 1:
+        raise ValueError(f"--lora must be at least 1, but is {lora}")
+    if lora and not model:
+        raise ValueError("--lora needs a --model to adapt")
+    for module, wanted in {"board": tensorboard, "wandb_run": wandb, "lora": lora}.items():
+        if wanted:
+            importlib.import_module(f"compressed_optim.cli.train.{module}")  # for its error
     default = FINE_TUNING_CONFIG if model else DEFAULT_CONFIG
+    if lora:
+        params = default["optimizer"]["params"] | {"lr": LORA_LR}
+        default = default | {"optimizer": default["optimizer"] | {"params": params}}
     if lighthouse is not None:
         default = default | {"optimizer": default["optimizer"] | {"type": DILOCO}}
     config = load_config(config_file or default, {"timeout": timeout} if timeout else None)
@@ -145,12 +171,16 @@ def prepare(
     batch_size, micro_batch_size = batch_sizes(config, None if resume else world_size)
     exact = baseline(config, steps) if compare else None
     _try_out(config)
+    saved = out.glob("checkpoints/*") if out else DEFAULT_PARENT.glob("*/checkpoints/*")
+    read = partial(load_corpus, data, column=column)
+    if resume and column is None and any(saved):
+        read = partial(parsed_or_raw, data)
     if model:
         from compressed_optim.cli.train.pretrained import examine  # transformers is an extra
 
-        pretrained, corpus = examine(model, data, window)
+        pretrained, corpus = examine(model, read, window, lora)
     else:
-        pretrained, corpus = None, load_corpus(data, window or CONTEXT)
+        pretrained, corpus = None, read(window or CONTEXT, None)
     return Job(
         config=config,
         baseline=exact,
@@ -167,6 +197,9 @@ def prepare(
         pretrained=pretrained,
         tensorboard=tensorboard,
         lighthouse=lighthouse,
+        data=data,
+        column=column,
+        wandb=wandb,
     )
 
 

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from compressed_optim.checkpoints.loading import load_checkpoint
 from compressed_optim.checkpoints.saving import save_checkpoint
 from compressed_optim.cli.launch.task import World
+from compressed_optim.cli.train.corpus import targets
 from compressed_optim.cli.train.job import Job
 from compressed_optim.cli.train.model import GPT
 from compressed_optim.cli.train.report import Record
@@ -33,9 +35,14 @@ class Learner:
     def __init__(self, model: "GPT | CausalLM", config: Config, job: Job, world: World) -> None:
         self.model, self._job, self._world = model, job, world
         group = world.group(job.timeout)  # which limits the waits of checkpoints, as well as steps
+        self.trained: nn.Module = model
+        if job.pretrained and job.pretrained.lora:  # frozen weights are neither saved nor sent
+            named = model.named_parameters()
+            adapter = [(name.replace(".", "/"), p) for name, p in named if p.requires_grad]
+            self.trained = nn.ParameterDict(adapter)
         # The job has given the warnings already.
         with warnings.catch_warnings(action="ignore", category=CompressedOptimWarning):
-            self.optimizer, self._scheduler = build(model.parameters(), config, group)
+            self.optimizer, self._scheduler = build(self.trained.parameters(), config, group)
         self._fp16 = config.document.fp16
         self._scaler = GradScaler(
             world.device.type, enabled=job.precision == "fp16", **self._fp16.scaler_arguments()
@@ -46,7 +53,8 @@ class Learner:
         if job.lighthouse:
             from compressed_optim.integrations import torchft  # it is an extra
 
-            settings = {k: v for k, v in job.settings().items() if k not in ("--model", "timeout")}
+            shared = job.shared_settings().items()
+            settings = {k: v for k, v in shared if k not in ("--model", "timeout")}
             parts: dict[str, Any] = self._parts() | {"scheduler": self._scheduler}
             settings["the batch size"] = job.batch_size
             self._hosts = torchft.Membership(job.lighthouse, settings=settings, **parts)
@@ -80,7 +88,7 @@ class Learner:
             torch.manual_seed(int(place.generate_state(1)[0]))
             with torch.autocast(world.device.type, dtype, enabled=job.precision != "fp32"):
                 loss = self.model.loss(windows)
-            loss = loss / (job.batch_size / (shares * len(windows)))
+            loss = loss / (targets(batch) / (shares * targets(batch[rows])))
             scaler.scale(loss).backward()
             record["loss"] += loss.item()
         taken = optimizer.stats()["step"]
@@ -123,4 +131,4 @@ class Learner:
         return record
 
     def _parts(self) -> dict[str, Any]:
-        return {"model": self.model, "optimizer": self.optimizer, "scaler": self._scaler}
+        return {"model": self.trained, "optimizer": self.optimizer, "scaler": self._scaler}

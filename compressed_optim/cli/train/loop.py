@@ -15,6 +15,7 @@ from torch import nn
 from compressed_optim.checkpoints import store
 from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.cli.launch.task import World
+from compressed_optim.cli.train.corpus import targets
 from compressed_optim.cli.train.folder import CHECKPOINTS
 from compressed_optim.cli.train.job import LAYERS, WIDTH, Job
 from compressed_optim.cli.train.learner import Learner
@@ -46,16 +47,16 @@ class _Loop:
         rank, ranks = self._group.rank, self._group.world_size
         leads = Ranks(self._group).leaders(job.out / CHECKPOINTS)[rank] == rank
         self._report = Report(job, shown=rank == 0) if leads else None
-        count = min(VALIDATION_TOKENS, len(job.corpus.held_out)) // job.corpus.context
+        count = min(VALIDATION_TOKENS // job.corpus.context, job.corpus.held_out_windows)
         self._validation = job.corpus.validation(max(count, ranks))[rank::ranks].to(world.device)
         self.step, self._is_saved = 0, False
 
     def run(self) -> bool:
         job, world = self._job, self._world
-        shape = {"vocabulary": len(job.corpus.vocabulary), "context": job.corpus.context}
-        shape |= {"width": WIDTH, "layers": LAYERS}
+        shape = {"vocabulary": len(job.corpus.vocabulary) or job.corpus.highest + 1}
+        shape |= {"context": job.corpus.context, "width": WIDTH, "layers": LAYERS}
         for path, (name, config) in job.runs().items():
-            model = job.pretrained.load() if job.pretrained else GPT(**shape, seed=job.seed)
+            model = job.pretrained.load(job.seed) if job.pretrained else GPT(**shape, seed=job.seed)
             model.to(world.device)
             self._train(name, Learner(model, config, job, world), job.out / CHECKPOINTS / name)
             if self.step < job.steps:
@@ -71,7 +72,7 @@ class _Loop:
                 with saving_into(path) as folder:
                     model.save(folder)
         if self._report:
-            self._report.finish(sum(p.numel() for p in model.parameters()), world)
+            self._report.finish(list(model.parameters()), world)
         return True
 
     def _train(self, name: str, learner: Learner, checkpoint: Path) -> None:
@@ -142,7 +143,7 @@ class _Loop:
     def _conclude(self, learner: Learner, record: Record, start: float) -> None:
         if self._validates():
             learner.optimizer.synchronize()  # at the last step, also to compare and save replicas
-            count = len(self._validation)
+            count = targets(self._validation)
             total, count = self._sums(learner.model.evaluate(self._validation) * count, count)
             record["bytes_sent"] = learner.optimizer.stats()["bytes_sent"]
             record |= {"validation_loss": total / count, "seconds": time.perf_counter() - start}

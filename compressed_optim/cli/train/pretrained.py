@@ -1,7 +1,8 @@
 """A causal language model of Hugging Face's, and its tokenizer."""
 
+import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from compressed_optim.cli.train.data import Corpus, tokenized
+from compressed_optim.cli.train.corpus import Corpus, targets
 from compressed_optim.cli.train.model import checksum
 from compressed_optim.integrations._frameworks import needing
 from compressed_optim.warnings import warn
@@ -20,6 +21,7 @@ with needing("transformers"):
     import transformers
 
 DEFAULT_WINDOW = 256
+_ADAPTER = "adapter_config.json"
 
 
 class CausalLM(nn.Module):
@@ -35,19 +37,25 @@ class CausalLM(nn.Module):
         return logits
 
     def loss(self, windows: Tensor) -> Tensor:
-        return F.cross_entropy(self(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+        """The mean over the tokens that have one. The others are inverted, as in the corpus."""
+        windows = windows[:, : int((windows >= 0).any(dim=0).nonzero().max()) + 1]  # less padding
+        logits = self(windows.maximum(~windows)[:, :-1]).flatten(0, 1)
+        return F.cross_entropy(logits, windows[:, 1:].flatten().clamp(min=-1), ignore_index=-1)
 
     @torch.no_grad()
     def evaluate(self, windows: Tensor) -> float:
         """A window at a time, so that its logits need less memory than those of any step."""
         self.eval()
-        total = sum(self.loss(window).item() for window in windows.split(1))
+        total = sum(self.loss(window).item() * targets(window) for window in windows.split(1))
         self.train()
-        return total / len(windows)
+        return total / targets(windows)
 
     def save(self, folder: Path) -> None:
         with _quiet():
-            self.network.save_pretrained(folder)
+            if isinstance(self.network, transformers.PreTrainedModel):
+                self.network.save_pretrained(folder)
+            else:
+                _lora().save(self.network, folder)
             self._tokenizer.save_pretrained(folder)
 
 
@@ -56,49 +64,78 @@ class Pretrained:
     """A model that has been checked, and whose files are on this host."""
 
     name: str
+    base: str  # the same, unless ``name`` is an adapter
     checksum: str
+    tokenizer_checksum: str
+    lora: int | None
 
-    def load(self) -> CausalLM:
-        network, _ = _network(self.name, local_files_only=True)
+    def load(self, seed: int = 0) -> CausalLM:
+        network, _ = _network(self.base, local_files_only=True)
+        network = _adapted(network, self.name, self.base, self.lora, seed)
         # They may be views of their file, which can change, and may start at any byte of it.
         for parameter in network.parameters():
             parameter.data = parameter.data.clone()
-        return CausalLM(network, _tokenizer(self.name, local_files_only=True))
+        return CausalLM(network, self.tokenizer())
+
+    def tokenizer(self) -> Any:
+        return _tokenizer(_with_tokenizer(self.name, self.base), local_files_only=True)
 
 
-def examine(name: str, data: Path | None, window: int | None) -> tuple[Pretrained, Corpus]:
-    """Fetch the model and tokenize the text. The weights come last, since they take longest."""
-    config = _config(name).get_text_config()
+def examine(
+    name: str, read: Callable[[int, Any], Corpus], window: int | None, lora: int | None
+) -> tuple[Pretrained, Corpus]:
+    """Fetch the model and ``read`` the data. The weights come last, since they take longest."""
+    base = _lora().base_of(name, lora) if Path(name, _ADAPTER).is_file() else name
+    try:
+        config = _config(base).get_text_config()
+    except ValueError as error:
+        raise error if base == name else ValueError(f"{name}: its base model {error}") from None
     positions = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
     if positions and positions > 0:
         window = window or min(DEFAULT_WINDOW, positions)
         if window > positions:
             raise ValueError(f"--window is {window}, but {name} has only {positions} positions")
-    tokenizer = _tokenizer(name)
-    corpus = tokenized(
-        data,
-        window or DEFAULT_WINDOW,
-        lambda text: tokenizer.encode(text, add_special_tokens=False, verbose=False),
-        tokenizer.eos_token_id,
-    )
+    tokenizer = _tokenizer(_with_tokenizer(name, base))
+    corpus = read(window or DEFAULT_WINDOW, tokenizer)
 
-    network, found = _network(name)
-    highest = max(int(corpus.train.max()), int(corpus.held_out.max()))
-    if highest >= (rows := len(network.get_input_embeddings().weight)):
+    network, found = _network(base)
+    if corpus.highest >= (rows := len(network.get_input_embeddings().weight)):
         raise ValueError(
-            f"{name}: its tokenizer gives token {highest}, but the model has only {rows} tokens; "
-            "save the model with its own tokenizer"
+            f"{name}: the data has token {corpus.highest}, but the model has only {rows} tokens; "
+            "save the model with its own tokenizer, and make any token files with that one"
         )
+    network = _adapted(network, name, base, lora, seed=0)
     model = CausalLM(network, tokenizer)
     with _explained(f"{name}: cannot be run on text alone"):
-        looks_ahead = _looks_ahead(model, corpus.train[:4].long(), rows)
+        first = corpus.train[:4].long()
+        looks_ahead = _looks_ahead(model, first.maximum(~first), rows)
     if looks_ahead:
         raise _not_causal(name, "it sees the tokens that it is to predict")
     if missing := found["missing_keys"]:
         raise _not_causal(name, f"its weights lack {min(missing)}")
     if unused := found["unexpected_keys"]:
         warn(f"Left out {len(unused)} tensor(s) that {name} does not use, such as {min(unused)}.")
-    return Pretrained(name, checksum(model)[:12]), corpus
+    rules = repr([sorted(tokenizer.get_vocab().items()), tokenizer.chat_template]).encode()
+    checksums = checksum(model)[:12], hashlib.sha256(rules).hexdigest()[:12]
+    return Pretrained(name, base, *checksums, lora), corpus
+
+
+def _lora() -> Any:
+    from compressed_optim.cli.train import lora  # peft is an extra
+
+    return lora
+
+
+def _adapted(network: Any, name: str, base: str, rank: int | None, seed: int) -> Any:
+    if name != base:
+        with _explained(f"{name}: its adapter cannot be loaded"):
+            return _lora().loaded(network, name, merged=rank is None)
+    return _lora().added(network, rank, seed) if rank else network
+
+
+def _with_tokenizer(name: str, base: str) -> str:
+    """An adapter need not have been saved with one."""
+    return name if Path(name, "tokenizer_config.json").exists() else base
 
 
 def _config(name: str) -> Any:

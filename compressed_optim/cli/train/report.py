@@ -5,8 +5,9 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Protocol
 
+from torch import Tensor
 from tqdm import tqdm
 
 from compressed_optim.checkpoints import store
@@ -19,6 +20,12 @@ from compressed_optim.warnings import warn
 
 Record = dict[str, Any]  # one line of metrics.jsonl
 SLOW_LINE_RATE = 100e6
+
+
+class Logger(Protocol):
+    def add(self, record: Record) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Report:
@@ -41,10 +48,15 @@ class Report:
         self._runs[optimizer] = earlier
         self._shown.append(optimizer)
         self._rewrite()
+        self._loggers: list[Logger] = []
         if self._job.tensorboard:
             from compressed_optim.cli.train.board import Board  # tensorboard is an extra
 
-            self._board = Board(self._job.out / TENSORBOARD / optimizer, self._runs[optimizer])
+            self._loggers.append(Board(self._job.out / TENSORBOARD / optimizer, earlier))
+        if self._job.wandb and self._visible:
+            from compressed_optim.cli.train.wandb_run import WandbRun  # and so is wandb
+
+            self._loggers.append(WandbRun(self._job.out, optimizer, self._job.settings(), earlier))
         self._bar = tqdm(
             desc=f"{optimizer:12}",
             initial=earlier[-1]["step"] if earlier else 0,
@@ -58,8 +70,8 @@ class Report:
         self._runs[record["optimizer"]].append(record)
         with self._writing(), self._metrics.open("a") as file:
             file.write(_line(record))
-        if self._job.tensorboard:
-            self._board.add(record)
+        for logger in self._loggers:
+            logger.add(record)
         sent = record["bytes_sent"] / 1e6
         status = f"loss {record['loss']:.3f}, {record['phase']}, {sent:.0f} MB sent"
         self._bar.set_postfix_str(status, refresh=False)
@@ -74,11 +86,11 @@ class Report:
 
     def end(self) -> None:
         self._bar.close()
-        if self._job.tensorboard:
-            self._board.close()
+        for logger in self._loggers:
+            logger.close()
         self._rewrite()  # the lines of an extended run go before its baseline's
 
-    def finish(self, parameters: int, world: World) -> None:
+    def finish(self, parameters: list[Tensor], world: World) -> None:
         job, runs = self._job, {name: self._runs[name] for name in self._shown}
         if job.plot and all(runs.values()):
             from compressed_optim.cli.train.plot import plot  # matplotlib is an extra
@@ -95,8 +107,11 @@ class Report:
             return
         finals = [_final(records) for records in runs.values()]
         model = f"{job.pretrained.name}, a model" if job.pretrained else "GPT"
+        size = f"{sum(p.numel() for p in parameters):,} parameters"
+        if job.pretrained and job.pretrained.lora:
+            size += f" ({sum(p.numel() for p in parameters if p.requires_grad):,} in its adapter)"
         print(
-            f"\n{model} of {parameters:,} parameters, {job.steps:,} steps, {job.world_size} "
+            f"\n{model} of {size}, {job.steps:,} steps, {job.world_size} "
             f"rank(s) on {world.device.type} over {world.transport.name}, "
             f"{finals[0]['kernel']} kernels"
             + ("" if job.precision == "fp32" else f", {job.precision} autocast")
