@@ -43,7 +43,9 @@ def test_the_tokens_are_the_templates_and_the_loss_is_on_each_answer_and_its_end
 
 
 def test_every_format_gives_the_same_conversations(tmp_path):
-    paths = (talks(tmp_path / f"d.{kind}") for kind in ("jsonl", "json", "csv", "parquet"))
+    paths = [talks(tmp_path / f"d.{kind}") for kind in ("jsonl", "json", "csv", "parquet")]
+    typed = paths[0].read_text().replace('"assistant"', '"Assistant "')
+    paths[0].write_text(typed)
     assert len({load_corpus(path, 60, TOKENIZER).checksum for path in paths}) == 1
 
 

@@ -34,6 +34,7 @@ def fill(root, names):
         ("a.jsonl b.csv", "", "README.md LICENSE load.py dataset_infos.json"),
         ("data/train_sft.parquet", "data/val.parquet", "data/test_sft.parquet stats.json"),
         ("train/data-0.arrow", "", "train/state.json test/data-0.arrow dataset_dict.json"),
+        ("train.csv", "", "README_de.md a.md b.md c.md"),
         ("latest.jsonl", "", "test.jsonl"),
         ("wiki-train.txt", "wiki-valid.txt", "README.md wiki-test.txt"),
         ("corpus.txt", "", "README.md .gitattributes"),

@@ -55,6 +55,8 @@ def test_compressed_text_is_the_text(tmp_path):
     [
         ("lines.json", '{"text": "a"}\n{"text": "b"}\n'),
         ("gaps.jsonl", '{"id": 1}\n\n{"text": "a", "id": "x"}\nnull\n{"text": NaN}\n{"text": "b"}'),
+        ("semicolons.csv", "score;text\n1,5;a\n2,5;b\n"),
+        ("tabs.csv", "id\ttext\n1\ta\n2\tb\n"),
         ("typed.csv", ",\nid, Text \n1,a\n\n,\n2,b"),
     ],
 )
@@ -74,8 +76,7 @@ def test_another_layout_lists_its_columns_and_the_option_picks_one(tmp_path, kin
 
 
 BAD = {
-    "semicolons.csv": (b"id;text\n1;a, b\n", "header has ';' between the columns"),
-    "commas.tsv": (b"id,text\n1,a\n", "header has ',' between the columns"),
+    "title.csv": (b"Report\nid,text\n1,a\n", "remove any lines above the header"),
     "cp1252.csv": ("text\ngröße\n".encode("cp1252"), "is not UTF-8 text; save it as UTF-8"),
     "utf16.tsv": ("text\na\n".encode("utf-16"), "is not UTF-8 text; save it as UTF-8"),
     "open.csv": (b'id,text\n1,a\n2,"b\n3,c\n', "line 3 cannot be read"),

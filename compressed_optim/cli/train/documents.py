@@ -85,15 +85,15 @@ def _clean(text: str, place: str) -> str:
 def _message(given: Any, place: str) -> Message:
     # Parquet gives each message the keys of all the others, as nulls.
     message = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
-    content = message.get("content", "")
-    if "role" not in message or not isinstance(content, str):
+    role, content = message.get("role"), message.get("content", "")
+    if not (isinstance(role, str) and isinstance(content, str)):
         raise ValueError(
             f"{place} has {given!r:.60}, which is not a message such as "
             '{"role": "user", "content": "..."}; convert it, or pick another with --column NAME'
         )
     if "content" not in given and "tool_calls" not in message:
         raise ValueError(f'{place} has a message with no "content", only {", ".join(given)}')
-    return message | {"content": _clean(content, place)}
+    return message | {"role": role.strip().lower(), "content": _clean(content, place)}
 
 
 def _mixed(place: str, what: str) -> ValueError:

@@ -19,8 +19,8 @@ _SPLITS = {
 }
 # What the Hub, datasets and nanoGPT keep beside the data.
 _METADATA = re.compile(
-    r"(readme|licen[cs]e|citation|changelog)(\.(md|txt|rst|cff))?|requirements\.txt|meta\.pkl"
-    r"|(dataset_infos?|dataset_dict|dataset-metadata|state)\.json|cache-\w+\.arrow",
+    r"(readme|licen[cs]e|citation|changelog)([-_]\w+)?(\.(md|txt|rst|cff))?|requirements\.txt"
+    r"|(dataset_infos?|dataset_dict|dataset-metadata|state)\.json|cache-\w+\.arrow|meta\.pkl",
     re.IGNORECASE,
 )
 
@@ -79,7 +79,8 @@ class Files:
     def _is_a_dataset(self, paths: list[Path]) -> bool:
         """A folder of notes or of code may hold the odd table too."""
         if tables := [path for path in paths if is_table(path)]:
-            return 2 * _size(tables) >= _size(paths)
+            shallow = (path for path in tables if self._root in path.parents[:2])
+            return "train" in map(self._split, shallow) or 2 * _size(tables) >= _size(paths)
         splits = {self._split(path) for path in paths}
         from_the_hub = (self._root / ".gitattributes").exists()
         marked = from_the_hub or ("train" in splits and None not in splits)

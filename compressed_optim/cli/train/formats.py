@@ -90,11 +90,13 @@ def _named(path: Path) -> Iterator[None]:
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ValueError(f"{path}: cannot be read ({cause})") from None
+    except RecursionError:
+        raise ValueError(f"{path}: is nested more than {MAX_NESTING} deep") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _pick(names: list[str], column: str | None) -> str:
+def _pick(names: list[str], column: str | None, advice: str = "") -> str:
     for wanted in COLUMNS if column is None else [column]:
         found = [name for name in names if name == wanted]
         found = found or [name for name in names if name.strip().lower() == wanted.lower()]
@@ -105,7 +107,7 @@ def _pick(names: list[str], column: str | None) -> str:
     listed = ", ".join(repr(name[:60]) for name in names[:30]) + (", ..." if names[30:] else "")
     raise ValueError(
         f"has no column named {' or '.join(map(repr, [column] if column else COLUMNS[::-1]))}. "
-        f"Its columns are {listed or 'unnamed'}; pick one with --column NAME"
+        f"Its columns are {listed or 'unnamed'}; pick one with --column NAME{advice}"
     )
 
 
@@ -120,13 +122,8 @@ def _decoded(source: str, place: str) -> Any:
     try:
         return json.loads(source)
     except json.JSONDecodeError as error:
-        raise ValueError(f"{place} is not valid JSON ({error.msg.removesuffix(' at')})") from None
-    except RecursionError:
-        raise _too_deep(place) from None
-
-
-def _too_deep(place: str) -> ValueError:
-    return ValueError(f"{place} is nested more than {MAX_NESTING} deep")
+        cause = f"{error.msg.removesuffix(' at')}, in {source[max(error.pos - 20, 0) :][:40]!r}"
+        raise ValueError(f"{place} is not valid JSON by itself ({cause})") from None
 
 
 def _too_long(place: str) -> ValueError:
@@ -141,24 +138,28 @@ def _lines(path: Path) -> Iterator[str]:
             yield line
 
 
-def _delimited(delimiter: str, separators: str, path: Path, column: str | None) -> Cells:
+def _delimited(delimiters: str, path: Path, column: str | None) -> Cells:
+    """By the first of ``delimiters`` that the header has. In many locales Excel writes ``;``."""
+    header = next(filter(str.strip, _lines(path)), "")
+    delimiter = next((each for each in delimiters if each in header), delimiters[0])
     csv.field_size_limit(MAX_ROW)
     # Unless it is strict, a quote that is never closed swallows the rows after it.
     rows, line = csv.reader(_lines(path), delimiter=delimiter, strict=True), 1
-    advice = f"separate cells by {separators}, and put those with {separators} or quotes in quotes"
     try:
         if (names := next(filter(any, rows), None)) is None:
             return
-        if len(names) == 1 and names[0] != column and (other := {*names[0]} & {*",;\t|"}):
-            raise ValueError(f"its header has {min(other)!r} between the columns; {advice}")
-        index, line = names.index(_pick(names, column)), rows.line_num + 1
+        index = names.index(_pick(names, column, ", or remove any lines above the header"))
+        line = rows.line_num + 1
         for row in rows:
             if (filled := any(map(str.strip, row))) and len(row) != len(names):
                 raise csv.Error(f"it has {len(row)} cell(s), and the header has {len(names)}")
             yield _cell(names[index], row[index] if filled else None, f"line {line}")
             line = rows.line_num + 1
     except csv.Error as error:
-        raise ValueError(f"line {line} cannot be read ({error}); {advice}") from None
+        raise ValueError(
+            f"line {line} cannot be read ({error}); a cell that has {delimiter!r}, a line break or "
+            "quotes must be in quotes, with its own doubled"
+        ) from None
 
 
 def _json_lines(path: Path, column: str | None) -> Cells:
@@ -189,7 +190,7 @@ def _json_rows(path: Path) -> Cells:
                         continue
                     depth += event.startswith("start_") - event.startswith("end_")
                     if depth > MAX_NESTING:
-                        raise _too_deep(f"row {number}")
+                        raise RecursionError
                     row.event(event, float(value) if isinstance(value, Decimal) else value)
                     if not depth:
                         yield f"row {number}", row.value
@@ -248,8 +249,8 @@ def _seekable(path: Path) -> Iterator[IO[bytes]]:
 
 
 _TABLES: dict[str, Callable[[Path, str | None], Cells]] = {
-    ".csv": partial(_delimited, ",", "commas"),
-    ".tsv": partial(_delimited, "\t", "tabs"),
+    ".csv": partial(_delimited, ",;\t"),
+    ".tsv": partial(_delimited, "\t,;"),
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".json": _json,
