@@ -22,6 +22,8 @@ from tests.helpers import error_from, flat
 
 def on_each_rank(home):
     os.chdir(home)
+    # Hugging Face's libraries import these if they are installed, which takes seconds.
+    sys.modules.update(dict.fromkeys(["bitsandbytes", "deepspeed", "wandb"]))
     rank, cpu = dist.get_rank(), torch.device("cpu")
     world = World("test", connect(None, "gloo", cpu), cpu)
 

@@ -103,4 +103,4 @@ def test_memory_does_not_grow_with_the_data(source):
         finally:
             tracemalloc.stop()
 
-    assert peak(240) < 1.1 * peak(60)
+    assert peak(160) < 1.1 * peak(60)

@@ -37,6 +37,11 @@ def ranks(home):
         return on_gloo(2, partial(on_each_rank, home))
 
 
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
 @pytest.fixture
 def adapter(home, ranks):
     return home / "disk-0/whole/model"
@@ -103,8 +108,7 @@ def test_a_resume_needs_the_same_rank(home, adapter):
         ("--model partial", "partial: its adapter cannot be loaded"),
     ],
 )
-def test_bad_input_gets_one_line(home, adapter, monkeypatch, arguments, problem):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+def test_bad_input_gets_one_line(home, adapter, arguments, problem):
     for name in ("orphan", "partial"):
         shutil.copytree(adapter, home / name, dirs_exist_ok=True)
     config = json.loads((file := home / "orphan/adapter_config.json").read_text())
