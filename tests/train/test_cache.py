@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import data_memory
+from benchmarks.memory import resident
 from compressed_optim.cli.train import tokens
 from compressed_optim.cli.train.data import load_corpus
 from tests.helpers import on_gloo
@@ -45,7 +46,7 @@ def test_other_bytes_of_the_same_size_and_time_or_another_tokenizer_are_read_ane
 def test_an_entry_that_is_unfinished_or_cut_short_is_built_again(source, name, damage):
     corpus = load_corpus(source, 8)
     expected = corpus.train.clone()
-    damage(corpus.folder / name)
+    damage(corpus.entry.folder / name)
     assert torch.equal(load_corpus(source, 8).train, expected)
 
 
@@ -104,3 +105,12 @@ def test_memory_does_not_grow_with_the_data(source):
             tracemalloc.stop()
 
     assert peak(160) < 1.1 * peak(60)
+
+
+def test_the_tokens_that_were_drawn_do_not_stay_in_memory(tmp_path):
+    (path := tmp_path / "tokens.bin").write_bytes(bytes(2**25))
+    corpus = load_corpus(path, 8)
+    corpus.batch(1, random := torch.Generator())
+    before = resident("RssFile")
+    corpus.batch(2000, random)
+    assert resident("RssFile") - before < 2**21

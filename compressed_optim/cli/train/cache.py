@@ -4,21 +4,19 @@ import hashlib
 import mmap
 import os
 import shutil
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from filelock import FileLock
 from numpy.typing import NDArray
-from torch import Tensor
 
 from compressed_optim.checkpoints import store
 
 _MANIFEST = "manifest.json"  # written last, so that only a finished entry has one
+_HUGE_PAGE = 2**21  # bytes, which the kernel may map when one of them is read
 
 Facts = dict[str, Any]
 
@@ -44,17 +42,42 @@ class Writer:
         return digest
 
 
-def cached(key: str, build: Callable[[Writer], Facts]) -> tuple[Path, Facts]:
-    """The entry's folder, and what ``build`` returned. The key must cover all that it reads."""
+class Entry:
+    """Its ``arrays`` must not be written to. A copy in another process maps them again."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._maps = folder, dict[str, mmap.mmap]()
+        self.arrays: dict[str, NDArray[Any]] = {}
+        manifest = store.Store(folder).get(_MANIFEST)
+        self.facts: Facts = manifest["facts"]
+        for name, (dtype, length) in manifest["arrays"].items():
+            if length:
+                with (folder / name).open("rb") as file:
+                    self._maps[name] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._maps[name].madvise(mmap.MADV_RANDOM)
+            self.arrays[name] = np.frombuffer(self._maps.get(name, b""), dtype, length)
+
+    def release(self, name: str, start: int, end: int) -> None:
+        """After a read. Its pages would stay in this process, until it held the whole array."""
+        size = self.arrays[name].itemsize
+        first = max(start * size // _HUGE_PAGE - 1, 0) * _HUGE_PAGE
+        self._maps[name].madvise(mmap.MADV_DONTNEED, first, end * size + _HUGE_PAGE - first)
+
+    def __reduce__(self) -> tuple[type["Entry"], tuple[Path]]:
+        return Entry, (self.folder,)
+
+
+def cached(key: str, build: Callable[[Writer], Facts]) -> Entry:
+    """With the facts that ``build`` returned. The key must cover all that it reads."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "compressed-optim")
     root = Path(os.path.expanduser(root)).absolute()  # noqa: PTH111 (it never raises)
     folder = root / hashlib.sha256(key.encode()).hexdigest()[:32]
-    if facts := _finished(folder):
-        return folder, facts
+    if entry := _finished(folder):
+        return entry
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            return folder, _finished(folder) or _built(folder, build)
+            return _finished(folder) or _built(folder, build)
     except OSError as error:
         raise ValueError(
             f"{root}: cannot hold the tokens ({error.strerror or error}); make room there, or set "
@@ -62,32 +85,13 @@ def cached(key: str, build: Callable[[Writer], Facts]) -> tuple[Path, Facts]:
         ) from None
 
 
-def mapped(folder: Path) -> dict[str, Tensor]:
-    """They must not be written to."""
-    tensors = {}
-    for name, (dtype, length) in store.Store(folder).get(_MANIFEST)["arrays"].items():
-        values = np.empty(0, dtype)
-        if length:
-            with (folder / name).open("rb") as file:
-                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            memory.madvise(mmap.MADV_RANDOM)  # or each window would bring in its neighbours
-            values = np.frombuffer(memory, dtype)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            tensors[name] = torch.from_numpy(values)
-    return tensors
-
-
-def _finished(folder: Path) -> Facts | None:
-    with suppress(OSError, ValueError, KeyError):
-        manifest = store.Store(folder).get(_MANIFEST)
-        sizes = {name: np.dtype(t).itemsize * n for name, (t, n) in manifest["arrays"].items()}
-        if all((folder / name).stat().st_size == size for name, size in sizes.items()):
-            return dict(manifest["facts"])
+def _finished(folder: Path) -> Entry | None:
+    with suppress(OSError, ValueError):  # also if an array is shorter than the manifest says
+        return Entry(folder)
     return None
 
 
-def _built(folder: Path, build: Callable[[Writer], Facts]) -> Facts:
+def _built(folder: Path, build: Callable[[Writer], Facts]) -> Entry:
     shutil.rmtree(folder, ignore_errors=True)
     try:
         folder.mkdir()
@@ -98,4 +102,4 @@ def _built(folder: Path, build: Callable[[Writer], Facts]) -> Facts:
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    return facts
+    return Entry(folder)

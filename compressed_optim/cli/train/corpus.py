@@ -1,15 +1,16 @@
 """Tokens to train on and tokens to validate on, and the windows that are drawn from them."""
 
+import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from compressed_optim.cli.train import cache
+from compressed_optim.cli.train.cache import Entry
 
+PARTS = ["train", "held_out"]
 _WIDE = 2**28  # from this range on, torch takes twice the random bits for each number
 
 
@@ -17,61 +18,74 @@ _WIDE = 2**28  # from this range on, torch takes twice the random bits for each 
 class Corpus:
     train: Tensor
     held_out: Tensor
+    entry: Entry  # of the cache, from which they are mapped
     context: int
     vocabulary: list[bytes]  # the 256 bytes, then the commonest longer pieces; or none
     highest: int  # token
     checksum: str
     summary: str  # of what was read, and what was left out
-    folder: Path  # in the cache
-    problem: str | None  # why the files were not parsed, but read as raw text
+    problem: str | None = None  # why the files were not parsed, but read as raw text
 
     def batch(self, count: int, random: torch.Generator) -> Tensor:
-        return self._windows(self.train, _drawn(len(self.train) - self.context, count, random))
+        return self._windows("train", _drawn(self._choices("train"), count, random))
 
     def validation(self, count: int) -> Tensor:
         """Windows spread evenly over the held-out text."""
-        return self._windows(self.held_out, _spread(len(self.held_out) - self.context, count))
+        last = self._choices("held_out") - 1
+        return self._windows("held_out", torch.arange(count) * last // max(count - 1, 1))
 
     @property
     def held_out_windows(self) -> int:
         return len(self.held_out) // self.context
 
-    def _windows(self, tokens: Tensor, starts: Tensor) -> Tensor:
-        places = starts[:, None] + torch.arange(self.context + 1)
-        return torch.from_numpy(tokens.numpy()[places.numpy()].astype(np.int64))
+    def _choices(self, part: str) -> int:
+        return len(getattr(self, part)) - self.context
+
+    def _span(self, part: str, choice: int) -> tuple[int, int]:
+        return choice, choice + self.context + 1
+
+    def _windows(self, part: str, choices: Tensor) -> Tensor:
+        tokens = getattr(self, part).numpy()
+        windows = np.full((len(choices), self.context + 1), ~0, np.int64)
+        for window, choice in zip(windows, choices.tolist(), strict=True):
+            start, end = self._span(part, choice)
+            window[: end - start] = tokens[start:end]
+            self.entry.release(part, start, end)
+        return torch.from_numpy(windows)
 
     def __getstate__(self) -> dict[str, Any]:
         """Local ranks map the tokens too, and get no copy."""
-        return {name: value for name, value in vars(self).items() if not torch.is_tensor(value)}
+        return {name: value for name, value in vars(self).items() if name not in PARTS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state | cache.mapped(state["folder"]))
+        vars(self).update(state | tensors(state["entry"]))
 
 
-@dataclass(frozen=True)
 class Conversations(Corpus):
-    """Each window is one conversation. A token that has no loss is inverted, and so negative."""
-
-    train_bounds: Tensor  # where each begins, and where the last ends
-    held_out_bounds: Tensor
-
-    def batch(self, count: int, random: torch.Generator) -> Tensor:
-        numbers = _drawn(len(self.train_bounds) - 1, count, random)
-        return self._padded(self.train, self.train_bounds, numbers)
-
-    def validation(self, count: int) -> Tensor:
-        numbers = _spread(self.held_out_windows, count)
-        return self._padded(self.held_out, self.held_out_bounds, numbers)
+    """Each window is one conversation, padded. A token with no loss is inverted, so negative."""
 
     @property
     def held_out_windows(self) -> int:
-        return len(self.held_out_bounds) - 1
+        return self._choices("held_out")
 
-    def _padded(self, tokens: Tensor, bounds: Tensor, numbers: Tensor) -> Tensor:
-        windows = torch.full((len(numbers), self.context + 1), ~0)
-        for window, start, end in zip(windows, bounds[numbers], bounds[numbers + 1], strict=True):
-            window[: end - start] = tokens[start:end]
-        return windows
+    def _choices(self, part: str) -> int:
+        return len(self.entry.arrays[bounds(part)]) - 1
+
+    def _span(self, part: str, choice: int) -> tuple[int, int]:
+        start, end = self.entry.arrays[bounds(part)][choice : choice + 2].tolist()
+        self.entry.release(bounds(part), choice, choice + 2)
+        return start, end
+
+
+def bounds(part: str) -> str:
+    """The array that says where each conversation begins, and where the last ends."""
+    return f"{part}_bounds"
+
+
+def tensors(entry: Entry) -> dict[str, Any]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return {part: torch.from_numpy(entry.arrays[part]) for part in PARTS}
 
 
 def targets(windows: Tensor) -> int:
@@ -85,7 +99,3 @@ def _drawn(choices: int, count: int, random: torch.Generator) -> Tensor:
         return torch.randint(choices, (count,), generator=random)
     seed = torch.randint(_WIDE - 1, (count,), generator=random).tolist()
     return torch.from_numpy(np.random.default_rng(seed).integers(choices, size=count))
-
-
-def _spread(choices: int, count: int) -> Tensor:
-    return torch.arange(count) * (choices - 1) // max(count - 1, 1)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from compressed_optim.cli.train import cache, chat, formats, tokens
 from compressed_optim.cli.train.cache import Facts, Writer
-from compressed_optim.cli.train.corpus import Conversations, Corpus
+from compressed_optim.cli.train.corpus import PARTS, Conversations, Corpus, bounds, tensors
 from compressed_optim.cli.train.documents import Reader
 from compressed_optim.cli.train.files import Files
 from compressed_optim.cli.train.tokens import Tokens
@@ -22,7 +22,6 @@ VOCABULARY = 2048
 HOLD_OUT_EVERY = 12  # without a validation split, one segment or conversation in this many
 SEGMENT = 4096  # tokens, if there is enough text
 _VERSION = 1  # of the cache: raise it when the same files would give other tokens
-_PARTS = ["train", "held_out"]
 
 
 def load_corpus(
@@ -60,22 +59,22 @@ def corpus_of(
             facts = _write_text(writer, files, reader, tokenizer, common)
         if _contents(files) != contents:
             raise ValueError(f"{files.name}: changed while it was being read; try again")
-        digest = writer.digest([*_PARTS, *(f"{part}_bounds" for part in _PARTS)])
+        digest = writer.digest([*PARTS, *map(bounds, PARTS)])
         digest.update(b"".join(_vocabulary(facts["common"])))
         return facts | {"checksum": digest.hexdigest()[:12]}
 
     reading = _identity(tokenizer) if tokenizer else common or VOCABULARY
     key = [_VERSION, contents, column, talks and context, reading, unicodedata.unidata_version]
-    folder, facts = cache.cached(json.dumps(key), build)
+    entry = cache.cached(json.dumps(key), build)
+    facts = entry.facts
     corpus = (Conversations if talks else Corpus)(
-        **cache.mapped(folder),
+        **tensors(entry),
+        entry=entry,
         context=context,
         vocabulary=_vocabulary(facts["common"]),
         highest=facts["highest"],
         checksum=facts["checksum"],
         summary=_summary(files, facts, "conversation" if talks else "document"),
-        folder=folder,
-        problem=None,
     )
     if not talks:
         _require_enough(corpus, files)
@@ -127,9 +126,9 @@ def _write_text(
 
     parts = _divided(read(files.train))
     if files.validation:
-        splits = zip(_PARTS, (files.train, files.validation), strict=True)
+        splits = zip(PARTS, (files.train, files.validation), strict=True)
         parts = ((name, part) for name, paths in splits for part in read(paths))
-    for name in _PARTS:
+    for name in PARTS:
         writer.append(name, np.empty(0, np.int16))
     for name, part in parts:
         writer.append(name, part)
@@ -155,8 +154,8 @@ def _write_conversations(
     writer: Writer, files: Files, reader: Reader, tokenizer: Any, context: int
 ) -> Facts:
     highest = cut = answers = 0
-    for name in _PARTS:
-        writer.append(f"{name}_bounds", np.zeros(1, np.int64))
+    for name in PARTS:
+        writer.append(bounds(name), np.zeros(1, np.int64))
 
     def read(paths: list[Path]) -> Iterator[Tokens]:
         nonlocal cut
@@ -170,14 +169,14 @@ def _write_conversations(
             reader.left_out[late if (whole >= 0).any() else 'with no "assistant" message'] += 1
             reader.count -= 1
 
-    for name, paths in zip(_PARTS, (files.train, files.validation), strict=True):
+    for name, paths in zip(PARTS, (files.train, files.validation), strict=True):
         for number, part in enumerate(_with_a_bar(read(paths))):
             to = name if files.validation or number % HOLD_OUT_EVERY else "held_out"
             writer.append(to, part)
-            writer.append(f"{to}_bounds", np.array([writer.length(to)], np.int64))
+            writer.append(bounds(to), np.array([writer.length(to)], np.int64))
             highest = max(highest, int(part.max()), int(~part.min()))
             answers += int((part[1:] >= 0).sum())
-    if not all(map(writer.length, _PARTS)):
+    if not all(map(writer.length, PARTS)):
         left_out = "".join(f"; {n:,} row(s) {why}" for why, n in reader.left_out.items())
         raise ValueError(
             f"{files.name}: has {reader.count} conversation(s) that can be used, and needs one to "
@@ -194,7 +193,7 @@ def _with_a_bar(parts: Iterator[Tokens]) -> Iterator[Tokens]:
 
 
 def _facts(writer: Writer, reader: Reader, highest: int) -> Facts:
-    lengths = {name: writer.length(name) for name in _PARTS}
+    lengths = {name: writer.length(name) for name in PARTS}
     return lengths | {"documents": reader.count, "left_out": reader.left_out, "highest": highest}
 
 

@@ -171,9 +171,8 @@ def prepare(
     batch_size, micro_batch_size = batch_sizes(config, None if resume else world_size)
     exact = baseline(config, steps) if compare else None
     _try_out(config)
-    saved = out.glob("checkpoints/*") if out else DEFAULT_PARENT.glob("*/checkpoints/*")
     read = partial(load_corpus, data, column=column)
-    if resume and column is None and any(saved):
+    if resume and column is None and _has_checkpoints(out):
         read = partial(parsed_or_raw, data)
     if model:
         from compressed_optim.cli.train.pretrained import examine  # transformers is an extra
@@ -208,6 +207,10 @@ def batch_sizes(config: Config, world_size: int | None) -> tuple[int, int]:
     micro, accumulation = config.batches(world_size)
     micro = micro or DEFAULT_MICRO_BATCH
     return micro * accumulation * (world_size or 1), micro
+
+
+def _has_checkpoints(out: Path | None) -> bool:
+    return any(out.glob("checkpoints/*") if out else DEFAULT_PARENT.glob("*/checkpoints/*"))
 
 
 def _require_fit_for_lighthouse(address: str, config: Config, ranks: int, *, compare: bool) -> None:
