@@ -21,6 +21,7 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 
+from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.cli.launch.task import World
 from compressed_optim.cli.train import folder, job
 from compressed_optim.cli.train.board import Board
@@ -119,14 +120,9 @@ def make_runs(home):
                 os.kill(os.getpid(), signal.SIGTERM)
             return real(self, number)
 
-        prepared = prepare(out, **flags)
-        if dist.get_rank() == 0:
-            with (
-                pytest.warns(CompressedOptimWarning)
-                if flags.get("resume")
-                else contextlib.nullcontext()
-            ):
-                prepared = folder.claim(prepared)
+        resumes = flags.get("resume")
+        with pytest.warns(CompressedOptimWarning) if resumes else contextlib.nullcontext():
+            prepared = folder.claim(prepare(out, **flags), Ranks(world.group()))
         task = pickle.loads(pickle.dumps(Training(replace(prepared, plot=False), "cpu", None)))
         torch.seed()  # as in a new process
         with mock.patch.object(Learner, "step", step):
