@@ -17,14 +17,9 @@ sums = [
     for a in range(16)
     for b in range(16)
 ]
+gpu = torch.cuda.is_available()
 args = SFTConfig(
-    "runs/trl",
-    max_steps=30,
-    learning_rate=1e-3,
-    per_device_train_batch_size=4,
-    logging_steps=5,
-    bf16=torch.cuda.is_available(),
-    use_cpu=not torch.cuda.is_available(),
+    "runs/trl", max_steps=30, learning_rate=1e-3, logging_steps=5, bf16=gpu, use_cpu=not gpu
 )
 trainer = SFTTrainer(
     sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct",

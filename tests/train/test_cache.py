@@ -59,7 +59,7 @@ def test_a_file_that_changes_while_it_is_read_leaves_no_entry(source, tmp_path, 
     monkeypatch.setattr(tokens, "commonest", commonest)
     with pytest.raises(ValueError, match="changed while it was being read"):
         load_corpus(source, 8)
-    assert not list(tmp_path.glob("cache/*/*/"))
+    assert not list(tmp_path.glob("cache/*/tokens/*/"))
 
 
 def test_a_disk_with_no_room_is_named_and_left_as_it_was(source, tmp_path):
@@ -70,7 +70,7 @@ def test_a_disk_with_no_room_is_named_and_left_as_it_was(source, tmp_path):
             load_corpus(source, 8)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert not list(tmp_path.glob("cache/*/*/"))
+    assert not list(tmp_path.glob("cache/*/tokens/*/"))
     assert len(load_corpus(source, 8).train) > 250
 
 

@@ -28,24 +28,26 @@ def fill(root, names):
             path.write_bytes(gzip.compress(TEXT) if name.endswith(".gz") else TEXT)
 
 
-@pytest.mark.parametrize(
-    ("train", "validation", "others"),
-    [
-        ("a.jsonl b.csv", "", "README.md LICENSE load.py dataset_infos.json"),
-        ("data/train_sft.parquet", "data/val.parquet", "data/test_sft.parquet stats.json"),
-        ("train/data-0.arrow", "", "train/state.json test/data-0.arrow dataset_dict.json"),
-        ("train.csv", "", "README_de.md a.md b.md c.md"),
-        ("latest.jsonl", "", "test.jsonl"),
-        ("wiki-train.txt", "wiki-valid.txt", "README.md wiki-test.txt"),
-        ("corpus.txt", "", "README.md .gitattributes"),
-        ("corpus.txt.gz", "", "README.md"),
-        ("train.bin", "val.bin", "input.txt meta.pkl prepare.py readme.md"),
-        ("README.md notes.txt test-results.txt train-times.txt", "", ""),
-        ("README.md test_a.py train.py", "", "package.json training_args.bin"),
-        ("a.md b.md c.md d.md tweets.csv", "", ""),
-    ],
-)
-def test_the_files_that_a_folder_gives(tmp_path, train, validation, others):
+# The files to train on, those to validate on, and the others.
+FOLDERS = """
+a.jsonl b.csv | | README.md LICENSE load.py dataset_infos.json
+data/train_sft.parquet | data/val.parquet | data/test_sft.parquet stats.json
+train/data-0.arrow | | train/state.json test/data-0.arrow dataset_dict.json
+train.csv | | README_de.md a.md b.md c.md
+latest.jsonl | | test.jsonl
+wiki-train.txt | wiki-valid.txt | README.md wiki-test.txt
+corpus.txt | | README.md .gitattributes
+corpus.txt.gz | | README.md
+train.bin | val.bin | input.txt meta.pkl prepare.py readme.md
+README.md notes.txt test-results.txt train-times.txt | |
+README.md test_a.py train.py | | package.json training_args.bin
+a.md b.md c.md d.md tweets.csv | |
+"""
+
+
+@pytest.mark.parametrize("names", FOLDERS.strip().splitlines())
+def test_the_files_that_a_folder_gives(tmp_path, names):
+    train, validation, others = names.split("|")
     fill(tmp_path, f"{train} {validation} {others}")
     files = Files(tmp_path, None)
     assert files.train == [tmp_path / name for name in train.split()]

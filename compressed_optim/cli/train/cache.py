@@ -69,7 +69,7 @@ class Entry:
 
 def cached(key: str, build: Callable[[Writer], Facts]) -> Entry:
     """With the facts that ``build`` returned. The key must cover all that it reads."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "compressed-optim")
+    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "compressed-optim", "tokens")
     root = Path(os.path.expanduser(root)).absolute()  # noqa: PTH111 (it never raises)
     folder = root / hashlib.sha256(key.encode()).hexdigest()[:32]
     if entry := _finished(folder):
