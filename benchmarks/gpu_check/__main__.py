@@ -50,7 +50,8 @@ def stages(device: str) -> list[Stage]:
     marked = [str(p) for p in Path("tests").rglob("test_*.py") if "mark.gpu" in p.read_text()]
     tests = ["-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
     tests += [f"--numprocesses={min(os.cpu_count() or 1, 6)}", "--timeout=120", "tests/gpu"]
-    tests += [*sorted(marked), "-m", "gpu" if on_gpu else "not slow"]
+    # Without a GPU the first only imports the tests, and the second runs them on the emulator.
+    runs = [[*tests, *sorted(marked), "-m", "gpu"], *[[*tests, "-m", "not gpu"]] * (not on_gpu)]
     benchmark = ["-m", "benchmarks.kernels", f"--device={device}", "--rounds=15"]
     return [
         Stage("Machine", 20, [["-c", MACHINE, device]], vital=True),
@@ -58,7 +59,7 @@ def stages(device: str) -> list[Stage]:
         Stage("Benchmark", 130, [benchmark + ["--models=toy"] * (not on_gpu)]),
         Stage("Training over Gloo", 80, [[*training, "gloo"]]),
         *[Stage("Training over NCCL", 100, [[*training, "nccl"]])] * on_gpu,
-        Stage("Tests", 170, [tests]),
+        Stage("Tests", 170, runs),
     ]
 
 

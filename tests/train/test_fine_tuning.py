@@ -21,6 +21,7 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 
+from compressed_optim.checkpoints.ranks import Ranks
 from compressed_optim.cli.launch.task import World
 from compressed_optim.cli.train import folder, job
 from compressed_optim.cli.train.board import Board
@@ -119,14 +120,9 @@ def make_runs(home):
                 os.kill(os.getpid(), signal.SIGTERM)
             return real(self, number)
 
-        prepared = prepare(out, **flags)
-        if dist.get_rank() == 0:
-            with (
-                pytest.warns(CompressedOptimWarning)
-                if flags.get("resume")
-                else contextlib.nullcontext()
-            ):
-                prepared = folder.claim(prepared)
+        resumes = flags.get("resume")
+        with pytest.warns(CompressedOptimWarning) if resumes else contextlib.nullcontext():
+            prepared = folder.claim(prepare(out, **flags), Ranks(world.group()))
         task = pickle.loads(pickle.dumps(Training(replace(prepared, plot=False), "cpu", None)))
         torch.seed()  # as in a new process
         with mock.patch.object(Learner, "step", step):
@@ -228,7 +224,7 @@ def test_a_run_within_the_folder_of_the_text_is_no_part_of_the_text(home, short,
     shutil.copy(home / "text", tmp_path)
     shutil.copytree(short, tmp_path / "runs" / "earlier")
     corpus = job.prepare(None, tmp_path, None, 1, 2, 0, False, model="tiny").corpus
-    assert corpus.digest() == prepare().corpus.digest()
+    assert corpus.checksum == prepare().corpus.checksum
 
 
 @pytest.mark.slow
@@ -327,6 +323,8 @@ def test_bad_input_gets_one_line_and_writes_nothing(home, arguments, problem):
     [
         ("transformers", "transformers", "pretrained", ["--model", "tiny"]),
         ("tensorboard", "torch.utils.tensorboard", "board", ["--tensorboard"]),
+        ("wandb", "wandb", "wandb_run", ["--wandb"]),
+        ("lora", "peft", "lora", ["--model", "tiny", "--lora", "2"]),
     ],
 )
 def test_a_missing_extra_is_named(home, monkeypatch, extra, module, importer, arguments):
