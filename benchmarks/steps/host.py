@@ -16,6 +16,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from benchmarks.harness import milliseconds
 from compressed_optim import kernels
 from compressed_optim.comm import group
 from compressed_optim.guards import statistics
@@ -66,11 +67,15 @@ def without_a_gpu() -> Iterator[DryKernels]:
         yield dry
 
 
-def measure(step: Callable[[], object], steps: int) -> dict[str, float]:
-    """Means over so many steps."""
+def measure(optimizer: torch.optim.Optimizer, steps: int) -> dict[str, float]:
+    """Means over so many steps. Fused AdamW takes turns with it, on as many tiny tensors."""
+    tiny = [p.new_ones(1).requires_grad_() for p in optimizer.param_groups[0]["params"]]
+    for p in tiny:
+        p.grad = torch.ones_like(p)
+    (fused := torch.optim.AdamW(tiny, fused=True)).step()
     counts: Counter[str] = Counter()
     waits: list[tuple[float, float]] = []
-    to_host, before, after = Tensor.cpu, [], []
+    to_host, before, after, theirs = Tensor.cpu, [], [], []
 
     def waiting(tensor: Tensor) -> Tensor:
         start, values = time.perf_counter(), to_host(tensor)
@@ -91,9 +96,11 @@ def measure(step: Callable[[], object], steps: int) -> dict[str, float]:
         for _ in range(steps):
             waits.clear()
             start = time.perf_counter()
-            step()
+            optimizer.step()
             end = time.perf_counter()
             before.append(waits[0][0] - start)
             after.append(end - waits[0][0] - sum(stop - begin for begin, stop in waits))
+            theirs.append(milliseconds(fused.step))
     times = {"ms before the wait": 1000 * fmean(before), "ms after it": 1000 * fmean(after)}
+    times["both, over fused AdamW's"] = sum(times.values()) / fmean(theirs)
     return times | {name: counts[name] / steps for name, *_ in COUNTED}

@@ -89,13 +89,13 @@ def host_without_a_gpu(model: Gpt) -> dict[str, float]:
         kernels.dry = True
         vars(mirror).update(all_to_all=lambda *_: Done(), all_gather=lambda *_: Done())
         vars(optimizer.guards.divergence).update(due=lambda _: False)
-        return host.measure(optimizer.step, HOST_STEPS - WARM_STEPS)
+        return host.measure(optimizer, HOST_STEPS - WARM_STEPS)
 
 
 def measure(model: Gpt, device: torch.device, rounds: int) -> Figures:
     params, on_gpu = with_gradients(model, device), device.type == "cuda"
     onebit = warm_optimizer(params, Mirror("nccl" if on_gpu else "gloo"))
-    on_host = {"host": host.measure(onebit.step, HOST_STEPS - WARM_STEPS)} if on_gpu else {}
+    on_host = {"host": host.measure(onebit, HOST_STEPS - WARM_STEPS)} if on_gpu else {}
     while onebit.stats()["step"] < STEADY_STEP:
         onebit.step()
     others = [nn.Parameter(p.detach().clone()) for p in params]  # or ours would see them written
