@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +26,13 @@ DATA = ROOT / "tests" / "data"
 def _kernels_are_cached_apart(tmp_path_factory):
     with mock.patch.object(image_cache, "folder", return_value=tmp_path_factory.mktemp("cache")):
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _collections_are_brief():
+    """Scanning all that the frameworks have imported takes seconds, and stops every thread."""
+    gc.collect()
+    gc.freeze()
 
 
 def slow(values):

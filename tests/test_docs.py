@@ -98,7 +98,7 @@ def test_the_commands_are_understood_and_those_that_need_no_ranks_run(folder):
         r"(?:compressed.optim|comm/\w+\.sh) ((?:train|doctor|check).*)", "\n".join(lines)
     )
     assert len(ours) > 15
-    for words in map(shlex.split, ours):
+    for words in (shlex.split(line, comments=True) for line in ours):
         if words[0] == "check" or "--bandwidth" in words:
             assert cli.main(words) == 0
         else:

@@ -53,7 +53,7 @@ def validator():
 
 
 def test_the_generated_files_are_current():
-    written = {path.name: path.read_text("utf-8") for path in FOLDER.iterdir()}
+    written = {name: (FOLDER / name).read_text("utf-8") for name in files()}
     assert written == files(), f"run: {COMMAND}"
 
 

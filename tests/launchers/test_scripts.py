@@ -60,6 +60,7 @@ def test_srun_can_start_mpi(tmp_path, slurm):
     require_mpi()
     command = SCRIPTS / "srun.sh", "doctor", "--backend", "mpi", "--device", "cpu"
     variables = {"NODES": "2", "RANKS_PER_HOST": "1", "SLURM_MPI_TYPE": "pmi2"}
+    variables["MPIR_CVAR_CH4_NETMOD"] = "ofi"  # Slurm's PMI cannot parse some of UCX's addresses
     result = launch(tmp_path, *command, **variables, **slurm)
     assert result.returncode == 0, result.stderr
     assert "2 rank(s), started by srun" in result.stdout
