@@ -42,6 +42,12 @@ def test_the_tokens_are_the_templates_and_the_loss_is_on_each_answer_and_its_end
     assert found == [f"{turn}</s>\n" for turn in turns[1::2]]
 
 
+def test_the_tokens_do_not_depend_on_the_day():
+    dated = chat_tokenizer("{{ strftime_now('%d %b %Y') }}" + CHATML)
+    tokens = chat.encoded(Conversation("here", TALKS[0]), dated)
+    assert dated.decode([max(n, ~n) for n in tokens]).startswith("01 Jan 2025<s>")
+
+
 def test_every_format_gives_the_same_conversations(tmp_path):
     paths = [talks(tmp_path / f"d.{kind}") for kind in ("jsonl", "json", "csv", "parquet")]
     typed = paths[0].read_text().replace('"assistant"', '"Assistant "')

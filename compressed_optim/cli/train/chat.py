@@ -1,6 +1,8 @@
 """A conversation as the model's chat template writes it, and which of its tokens are answers."""
 
+import re
 from collections.abc import Callable
+from datetime import date
 from functools import partial
 from typing import Any
 
@@ -10,13 +12,15 @@ from compressed_optim.cli.train.documents import Conversation, Message
 from compressed_optim.cli.train.tokens import Tokens
 
 _MARK = "\ue000answer\ue000"  # between characters for private use
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 def encoded(conversation: Conversation, tokenizer: Any) -> Tokens:
     """Each token outside the assistant's turns is inverted, as ``Conversations`` keeps it."""
     place, messages = conversation
-    render = partial(tokenizer.apply_chat_template, tokenize=False)
     try:
+        template = _on_a_fixed_day(tokenizer.get_chat_template())
+        render = partial(tokenizer.apply_chat_template, chat_template=template, tokenize=False)
         whole = render(messages)
         turns = [turn for turn, message in enumerate(messages) if _answers(message)]
         spans = [_span(render, messages, turn, whole) for turn in turns]
@@ -31,6 +35,11 @@ def encoded(conversation: Conversation, tokenizer: Any) -> Tokens:
         answer = (start < ends) & (ends <= end) & (tokens < 0)
         tokens[answer] = ~tokens[answer]
     return tokens
+
+
+def _on_a_fixed_day(template: str) -> str:
+    """Llama 3.2's writes today's date, and a run does not resume if its tokens have changed."""
+    return _NOW.sub(lambda call: repr(date(2025, 1, 1).strftime(call[2])), template)
 
 
 def _answers(message: Message) -> bool:

@@ -21,7 +21,7 @@ from compressed_optim.cli.train.tokens import Tokens
 VOCABULARY = 2048
 HOLD_OUT_EVERY = 12  # without a validation split, one segment or conversation in this many
 SEGMENT = 4096  # tokens, if there is enough text
-_VERSION = 1  # of the cache: raise it when the same files would give other tokens
+_VERSION = 2  # of the cache: raise it when the same files would give other tokens
 
 
 def load_corpus(
