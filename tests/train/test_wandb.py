@@ -1,6 +1,7 @@
 """--wandb, offline, read back from the files that ``wandb sync`` would send."""
 
 import json
+from unittest import mock
 
 import pytest
 import wandb
@@ -56,3 +57,12 @@ def test_a_run_outlives_a_wandb_that_cannot_start(tmp_path, monkeypatch):
     with pytest.warns(CompressedOptimWarning, match="goes on without wandb.*not/a:name"):
         train(tmp_path / "out", 2)
     assert len(metrics(tmp_path / "out")) == 2
+
+
+@pytest.mark.parametrize("method", ["log", "finish"])
+def test_a_run_outlives_a_wandb_whose_process_has_ended(tmp_path, monkeypatch, method):
+    run = mock.Mock(step=0, **{f"{method}.side_effect": ConnectionResetError("Connection lost")})
+    monkeypatch.setattr(wandb, "init", lambda **_: run)
+    with pytest.warns(CompressedOptimWarning, match="goes on without wandb.*Connection lost"):
+        train(tmp_path / "out", 2)
+    assert (tmp_path / "out" / "model.pt").exists()

@@ -2,6 +2,8 @@
 
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +48,22 @@ class WandbRun:
     def add(self, record: dict[str, Any]) -> None:
         if self._run and record["step"] >= self._next:  # wandb cannot take a step back
             numbers = {name: value for name, value in record.items() if type(value) in (int, float)}
-            self._run.log(numbers, step=numbers.pop("step"), commit=True)
+            with self._outliving_it():
+                self._run.log(numbers, step=numbers.pop("step"), commit=True)
 
     def close(self) -> None:
         if self._run:
-            self._run.finish()
+            with self._outliving_it():
+                self._run.finish()
+
+    @contextmanager
+    def _outliving_it(self) -> Iterator[None]:
+        """wandb works in a process of its own, which a scheduler's SIGTERM ends at once."""
+        try:
+            yield
+        except Exception as error:  # not all of its own are a wandb.Error
+            self._run = None
+            warn(
+                f"The run goes on without wandb, which has stopped ({error}). "
+                "--resume --wandb sends it the steps that it lacks."
+            )
