@@ -37,6 +37,7 @@ train.csv | | README_de.md a.md b.md c.md
 latest.jsonl | | test.jsonl
 wiki-train.txt | wiki-valid.txt | README.md wiki-test.txt
 corpus.txt | | README.md .gitattributes
+train.txt | valid.txt | README.md .gitattributes load.py test.txt
 corpus.txt.gz | | README.md
 train.bin | val.bin | input.txt meta.pkl prepare.py readme.md
 README.md notes.txt test-results.txt train-times.txt | |

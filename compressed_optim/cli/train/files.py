@@ -78,11 +78,13 @@ class Files:
 
     def _is_a_dataset(self, paths: list[Path]) -> bool:
         """A folder of notes or of code may hold the odd table too."""
-        if tables := [path for path in paths if is_table(path)]:
-            shallow = (path for path in tables if self._root in path.parents[:2])
-            return "train" in map(self._split, shallow) or 2 * _size(tables) >= _size(paths)
-        splits = {self._split(path) for path in paths}
         from_the_hub = (self._root / ".gitattributes").exists()
+        shallow = (path for path in paths if self._root in path.parents[:2])
+        if "train" in map(self._split, filter(_is_data if from_the_hub else is_table, shallow)):
+            return True
+        if tables := [path for path in paths if is_table(path)]:
+            return 2 * _size(tables) >= _size(paths)
+        splits = {self._split(path) for path in paths}
         marked = from_the_hub or ("train" in splits and None not in splits)
         return bool(paths) and all(map(_is_data if marked else is_compressed, paths))
 
