@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(
     ("engine", "kinds", "steps"),
     [
         ("lighthouse", ["partition", "kill in a transfer", "full disk", "freeze"], 700),
-        ("torchrun", ["wiped disk"], 200),
+        ("torchrun", ["wiped disk"], 600),
     ],
 )
 def test_a_run_goes_on_unattended(tmp_path, engine, kinds, steps):

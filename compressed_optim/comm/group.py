@@ -61,7 +61,9 @@ class Group(Transport):
 
     def like(self, transport: Transport) -> "Group":
         """Another group, with the same device and timeout."""
-        return Group(transport, self.device, self.timeout, self._own_name)
+        same = transport.world_size == self.world_size
+        name = self._world_rank if same else self._own_name
+        return Group(transport, self.device, self.timeout, name)
 
     @cached_property
     def background(self) -> Background:

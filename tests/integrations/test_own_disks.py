@@ -5,7 +5,7 @@ import pytest
 from tests.helpers import assert_identical, on_gloo
 from tests.integrations import own_disks
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,8 @@
 
 NCCL takes no limit for one collective. Torch's watchdog has one for each communicator, counts from
 when work was queued, and ends the process. So we wait on the host, and leave the watchdog to catch
-a wait that we never reach.
+a wait that we never reach. A communicator connects within its first collective, which only the
+store's own limit covers.
 """
 
 import time
@@ -79,7 +80,11 @@ _ours = _Ours()
 
 
 def end_with_torchs(backend: Any) -> None:
-    """Have ``destroy_process_group`` shut it down. All its ranks then do so at the same point."""
+    """Have ``destroy_process_group`` shut it down. All its ranks then do so at the same point.
+
+    As after ``new_group``, ranks then count one more group, and all ranks of a later group that is
+    made with ``use_local_synchronization`` must count alike.
+    """
     _ours.append(backend)
     _groups()[_ours] = "compressed-optim"
 

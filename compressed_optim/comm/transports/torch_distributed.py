@@ -240,7 +240,8 @@ class TorchTransport(_Collectives):
         find = partial(_find, place, members, whole.group_name, backends[device.type], device)
         super().__init__(whole, backends[device.type], find, members)
         if self.name in _OWN_BACK_ENDS:
-            self.backend = whole._get_backend(device)
+            backend = whole._get_backend(device)  # which TORCH_DISTRIBUTED_DEBUG=DETAIL wraps
+            self.backend = getattr(backend, "wrapped_pg", backend)
 
     def split(self, ranks: list[int]) -> Transport:
         # new_group would need the ranks outside this group to call it too. With
