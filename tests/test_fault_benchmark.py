@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize(
     ("engine", "kinds", "steps"),
     [
-        ("lighthouse", ["partition", "kill in a transfer", "full disk", "freeze"], 700),
+        ("lighthouse", ["partition", "kill in a transfer", "full disk", "freeze"], 1000),
         ("torchrun", ["wiped disk"], 600),
     ],
 )
