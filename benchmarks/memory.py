@@ -84,11 +84,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--entrants", nargs="+", choices=ENTRANTS, default=list(ENTRANTS))
     parser.add_argument("--no-clip", action="store_true", help="leave out clip_grad_norm_")
+    parser.add_argument("--ranks-per-host", type=int, default=1, help="on each of the two hosts")
     args, results = parser.parse_args(), {}
     os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**16))
     print("Peak bytes per parameter on the larger rank, and over fused AdamW's")
     for name in dict.fromkeys([BASELINE, *args.entrants]):
-        ranks = network.on_hosts(partial(peaks, name, not args.no_clip), 2)
+        ranks = network.on_hosts(partial(peaks, name, not args.no_clip), 2, args.ranks_per_host)
         results[name] = row = {phase: max(rank[phase] for rank in ranks) for phase in ranks[0]}
         unit = results[BASELINE]["exact"]
         cells = ", ".join(f"{phase} {peak:.1f} ({peak / unit:.2f})" for phase, peak in row.items())

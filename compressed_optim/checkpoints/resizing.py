@@ -176,7 +176,8 @@ def _on_others(header: Header, rule: Rule, held: Collection[int]) -> dict[str, o
     if lacking:
         others = "The scaler and extra are those of the first rank whose files are left."
     return {
-        f"This host has no files of ranks {lacking}, and goes on from the others'.": lacking,
+        f"This host has no files of ranks {lacking}, so it goes on without what was their own, "
+        "such as their residuals.": lacking,
         others: header["world_size"] != rule.placement.world.world_size,
     }
 

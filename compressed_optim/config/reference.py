@@ -40,7 +40,7 @@ def files() -> dict[str, str]:
         "optimizers.md": _page(
             "Optimizer parameters",
             "The keys of `optimizer.params` for each `optimizer.type`, with their defaults in a "
-            "config.\nThe [API reference](api.md) explains them.",
+            "config.\n[Choosing an optimizer](../choosing.md) says when to set which.",
             *optimizers,
         ),
         "schedulers.md": _page(

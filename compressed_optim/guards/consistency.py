@@ -29,7 +29,8 @@ class Consistency:
         """Raise on all ranks, naming the first difference."""
         facts: dict[str, object] = {"the optimizer": self._optimizer}
         facts |= options_of(rule)
-        facts["the number of steps taken (did every rank load its state?)"] = rule.progress.step
+        causes = "did every rank load its state? Did every rank call synchronize()?"
+        facts[f"the number of steps taken ({causes})"] = rule.progress.step
         for number, group in enumerate(rule.groups if lr else ()):
             values = zip(rule.hyper_type._fields, rule.group_values(group), strict=True)
             facts |= {f"{name} of group {number}": value for name, value in values}

@@ -59,8 +59,8 @@ class OneBitDiLoCo(WrappingOptimizer):
 
     Args:
         inner: A torch optimizer, or :class:`Muon`. Its ``param_groups`` and ``state`` become this
-            one's too. From now on, step only this one. It must need no closure, and in place of our
-            Adam classes it must be torch's.
+            one's too. From now on, step only this one. It must need no closure. Our own Adam,
+            AdamW and AdamScale cannot go inside, so take torch's.
         sync_every: The most steps per exchange. Early windows are shorter: 4 steps, and then a
             twentieth of the steps so far, or a fortieth on more than four replicas.
         overlap: Layers take turns to exchange, and travel during the steps that follow.

@@ -107,7 +107,9 @@ class Options(Checked):
     """What applies to the whole optimizer."""
 
     max_grad_norm: NonNegative = option(
-        0.0, "Clips the global norm of the mean gradient; 0 is off", "`gradient_clipping`"
+        0.0,
+        "Clips the norm of the mean gradient, or in local steps of a replica's own; 0 is off",
+        "`gradient_clipping`",
     )
     comm_backend_name: Annotated[Backend, any_case(*BACKENDS)] = option(
         "auto", "The transport to insist on. `compressed` means `auto`."
@@ -120,7 +122,7 @@ class Options(Checked):
         128, "The steps between checks that replicas are identical; 0 is off"
     )
     on_drift: Annotated[Literal["repair", "raise"], any_case("repair", "raise")] = option(
-        "repair", "If replicas differ: give all ranks rank 0's values, or stop with an error"
+        "repair", "If replicas differ: give all the commonest one's values, or stop with an error"
     )
     timeout: Annotated[float, Field(gt=0, lt=10**9), NUMBER] | None = option(
         None,

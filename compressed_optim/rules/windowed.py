@@ -67,7 +67,7 @@ class WindowedOptions(HierarchicalOptions):
     offload: Flag = option(False, "Keep what only exchanges need in the host's memory")
     outer_lr: AboveZero | None = option(
         None,
-        "The length of the mean pseudo-gradient, over that of one replica's",
+        "The learning rate of the outer step, which applies the replicas' mean movement",
         "0.6 for up to four replicas, rising to 1 for 32",
     )
     outer_momentum: Beta = option(0.7, "The Nesterov momentum of the outer step")

@@ -43,6 +43,7 @@ def test_a_plan_gives_the_hours_and_gigabytes_of_whole_runs(planned):
     ddp, *ours = table(lines)
     assert ddp[1:3] == ["281", "6,003"]  # 6 GB a step and 3 at the start, at 47.5 Mbit/s
     assert all(float(row[1]) < 281 / 4 for row in ours)
+    assert [row[-1] for row in (ddp, ours[0])] == ["16.4", "17.1"]  # GB of memory
 
 
 @pytest.mark.parametrize(

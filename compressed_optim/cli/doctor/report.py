@@ -12,6 +12,15 @@ REASONS = {
     "ZeroOneAdam": "Its local steps cost a little loss, but here they save much time.",
     "OneBitDiLoCo": "It exchanges only once in up to 32 steps, and can run Muon in between.",
 }
+# Per parameter, as benchmarks/memory.py measures them.
+PEAK_BYTES = {
+    DDP: 16.4,
+    "OneBitAdam": 17.1,
+    "ZeroOneAdam": 23.1,
+    "OneBitLamb": 22.1,
+    "OneBitDiLoCo": 28.2,
+}
+OFFLOADED_BYTES = 10
 
 
 def table(rows: list[dict[str, str]]) -> str:
@@ -42,15 +51,19 @@ def verdict(workload: Workload, forecasts: dict[str, Forecast], sender: str) -> 
             f"GB sent per {sender}": show_number(sent / 1e9),
             "mean step": show_seconds(seconds / workload.steps),
             "speed-up": show_number(forecasts[DDP].seconds / seconds),
+            "GB of memory": show_number(PEAK_BYTES[name] * workload.parameters / 1e9),
         }
         for name, (seconds, sent) in forecasts.items()
     ]
-    best = recommend(forecasts)
+    best, offloaded = recommend(forecasts), OFFLOADED_BYTES * workload.parameters / 1e9
     config = {"optimizer": {"type": "AdamW" if best == DDP else best, "params": {}}}
     return (
         f"Modelled, for {workload.parameters:,} parameters and a whole run of {workload.steps:,} "
         f"steps with default options,\nat {show_seconds(workload.step_time)} of forward and "
-        f"backward per step:\n{table(rows)}\nOn its own, Muon sends what DDP does.\n\n"
+        f"backward per step:\n{table(rows)}\nOn its own, Muon sends what DDP does.\n"
+        "Memory is that of a host's only rank, without activations.\n"
+        f"With offload, OneBitDiLoCo moves {show_number(offloaded)} GB of it off the GPU."
+        "\n\n"
         f"Recommended: {best}. {REASONS[best]}\n"
         f"Put your AdamW's lr, betas and weight_decay into this config's params:\n"
         f"{json.dumps(config)}"
