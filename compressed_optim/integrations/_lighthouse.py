@@ -28,6 +28,7 @@ with needing("ft"):
 PORT = 29510
 BEAT_SECONDS = 0.5
 _ANSWER = timedelta(seconds=5)  # as long as the lighthouse waits for a heartbeat by default
+_RECONNECT_SECONDS = 3  # more than a client waits between two attempts to connect
 
 T = TypeVar("T")
 
@@ -72,7 +73,8 @@ class Lighthouse:
         asked = -math.inf
         while (now := time.monotonic()) < deadline:
             # A lighthouse that is back must hear from all hosts first, or one would go on alone.
-            if now - max(asked, heart.failed_at) < 4 * BEAT_SECONDS:
+            returning = heart.is_failing or now - heart.failed_at < _RECONNECT_SECONDS
+            if returning or now - asked < 4 * BEAT_SECONDS:
                 if heart.is_failing and not told and (cause := reach.obstacle(*self._place)):
                     told = True
                     warn(f"Waiting up to {self._timeout:g} s for {self._url}: {cause}.")
@@ -129,7 +131,8 @@ class _Heart:
             try:
                 client = client or LighthouseClient(url, _ANSWER)
                 client.heartbeat(name, _ANSWER)
-                self.is_failing = False
+                if self.is_failing:  # until just now: the client has been trying all along
+                    self.failed_at, self.is_failing = time.monotonic(), False
             except (RuntimeError, TimeoutError):
                 client, self.is_failing, self.failed_at = None, True, time.monotonic()
             self._stopped.wait(BEAT_SECONDS)

@@ -264,7 +264,7 @@ def test_when_the_lighthouse_comes_back_all_hosts_go_on_together():
     def restart(host, step):
         if step == 6 and host.hosts.rank == 0:
             servers.pop().shutdown()
-            time.sleep(0.5)
+            time.sleep(2.5)  # so that the hosts' attempts to connect lie far apart
             servers.append(LighthouseServer(own, 1, 600_000, 10, 1000))
 
     hosts = together(*[lambda: Host(own).train(12, restart)] * 2)
