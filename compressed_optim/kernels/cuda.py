@@ -79,9 +79,10 @@ class CudaKernels(NativeKernels):
         memory in stream order, keeps it until the last such kernel has run.
         """
         if (copy := table.uploads.get(place)) is None:
-            contents = lay_out(table).tobytes()
-            fresh = isinstance(table, Coefficients)  # in every step
-            memory = (_uploaded.__wrapped__ if fresh else _uploaded)(contents, self.device, place)
+            if isinstance(table, Coefficients):  # which differ in every step
+                memory = upload(lay_out(table), self.device)
+            else:
+                memory = _uploaded(lay_out(table).tobytes(), self.device, place)
             copy = table.uploads.setdefault(place, (memory.data_ptr(), memory))
         return copy[0]
 

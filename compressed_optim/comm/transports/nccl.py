@@ -62,18 +62,19 @@ class _OnHost:
         self.work.wait()
 
 
-class _Ours(list[Any]):
+class _Ours:
     """Our communicators, which stand among torch's process groups as one."""
 
-    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+    def __init__(self) -> None:
+        self.backends: list[Any] = []
 
     def shutdown(self) -> None:
-        while self:
-            self.pop().shutdown()
+        while self.backends:
+            self.backends.pop().shutdown()
 
     def abort(self) -> None:
-        while self:
-            self.pop().abort()
+        while self.backends:
+            self.backends.pop().abort()
 
 
 _ours = _Ours()
@@ -85,7 +86,7 @@ def end_with_torchs(backend: Any) -> None:
     As after ``new_group``, ranks then count one more group, and all ranks of a later group that is
     made with ``use_local_synchronization`` must count alike.
     """
-    _ours.append(backend)
+    _ours.backends.append(backend)
     _groups()[_ours] = "compressed-optim"
 
 

@@ -206,7 +206,7 @@ class _Subgroup(_Collectives):
             backend = dist.ProcessGroupNCCL(store, rank, len(names), options)
         super().__init__(backend, name, find, names)
         self._store, self._default, self._duplicates = store, timeout, itertools.count(1)
-        self._kept: list[Transport] = []  # under NCCL, its one duplicate
+        self._kept: list[Transport] = []  # under NCCL, its one duplicate, which its twins share
         if name == "nccl":
             nccl.end_with_torchs(backend)
         else:
@@ -221,7 +221,8 @@ class _Subgroup(_Collectives):
             self.name, store, self.rank, self._names, find, self._default, self._timeout
         )
         other._in_background = True
-        self._kept += [other] * (self.name == "nccl")
+        if self.name == "nccl":
+            self._kept.append(other)
         return other
 
 
