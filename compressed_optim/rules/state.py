@@ -58,7 +58,8 @@ class State:
         return np.fromiter(self._values(key, 0), dtype, len(self._states))
 
     def write(self, key: str, values: NDArray[Any], chosen: Flags) -> None:
-        for state, value in compress(zip(self._states, values.tolist()), chosen.tolist()):  # noqa: B905
+        pairs = zip(self._states, values.tolist(), strict=True)
+        for state, value in compress(pairs, chosen.tolist()):
             state[key] = value
 
     def zeros(self, key: str, number: int) -> Tensor:

@@ -53,7 +53,8 @@ def validator():
 
 
 def test_the_generated_files_are_current():
-    written = {name: (FOLDER / name).read_text("utf-8") for name in files()}
+    generated = (path for path in FOLDER.iterdir() if path.name not in ("api.md", "formats.md"))
+    written = {path.name: path.read_text("utf-8") for path in generated}
     assert written == files(), f"run: {COMMAND}"
 
 
